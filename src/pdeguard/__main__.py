@@ -1,0 +1,3 @@
+from pdeguard.cli import main
+
+main()

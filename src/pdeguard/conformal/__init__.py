@@ -1,0 +1,1 @@
+"""Quantiles, bands and failure bounds."""

@@ -1,0 +1,1 @@
+"""Safe planning from logs: task, dynamics, diffusion, planner and certificate."""

@@ -1,0 +1,1 @@
+"""Models that predict a field from scattered points."""

@@ -1,0 +1,1 @@
+"""File layouts, and the store that holds a model."""

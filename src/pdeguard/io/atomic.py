@@ -1,0 +1,37 @@
+"""Writes that leave the old file or the new one, never half of either."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pdeguard.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def check_output(path: PathLike, *inputs: PathLike) -> Path:
+    """Refuse an output path that is an input or cannot be written. Call it before the work starts."""
+    path = Path(path)
+    for source in map(Path, inputs):
+        if source.exists() and path.exists() and path.samefile(source):
+            raise InputError(f"The output {path} is also an input. Choose another output path.")
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write {path}: {folder} is not a writable folder. Choose another path.")
+    return path
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path with the same name; what the block writes there then takes the place of `path`."""
+    path = Path(path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
+        draft = Path(scratch, path.name)
+        yield draft
+        if draft.is_file():
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+        draft.replace(path)

@@ -1,0 +1,1 @@
+"""Built-in equations, simulators, logged data and their tasks."""

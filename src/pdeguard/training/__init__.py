@@ -1,0 +1,1 @@
+"""One training loop, with its budget, optimiser and device."""

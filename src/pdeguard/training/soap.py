@@ -1,0 +1,67 @@
+"""SOAP (Vyas et al., 2024): Adam, run in the eigenbasis of each weight matrix's gradient covariances.
+
+On small regression networks it reaches a far lower error than Adam in the same time.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MOMENTUM, MEMORY = 0.9, 0.99
+GATHER_EVERY, REFRESH_EVERY = 2, 40
+LONGEST_SIDE = 1024  # larger matrices get plain Adam
+
+
+class Soap(torch.optim.Optimizer):
+    """The last two axes of a parameter are its matrix; any axes before them hold separate matrices."""
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    direction = _direction(weight.grad, self.state[weight])
+                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])
+
+
+def _direction(gradient: Tensor, state: dict[str, Any]) -> Tensor:
+    if not state:
+        state.update(step=0, first=torch.zeros_like(gradient), second=torch.zeros_like(gradient))
+    rotated = gradient.ndim >= 2 and min(gradient.shape[-2:]) > 1 and max(gradient.shape[-2:]) <= LONGEST_SIDE
+    if rotated:
+        _follow_basis(gradient, state)
+        gradient = state["left"].mT @ gradient @ state["right"]
+    state["step"] += 1
+    first = state["first"].lerp_(gradient, 1 - MOMENTUM)
+    second = state["second"].mul_(MEMORY).addcmul_(gradient, gradient, value=1 - MEMORY)
+    unbias = (1 - MEMORY ** state["step"]) ** 0.5 / (1 - MOMENTUM ** state["step"])
+    direction = (first / second.sqrt().add_(1e-12)).mul_(unbias).clamp_(-3, 3)
+    return state["left"] @ direction @ state["right"].mT if rotated else direction
+
+
+def _follow_basis(gradient: Tensor, state: dict[str, Any]) -> None:
+    """Update the row and column covariances and, now and then, their eigenvectors."""
+    step = state["step"]
+    if step == 0:
+        state["rows"], state["columns"] = gradient @ gradient.mT, gradient.mT @ gradient
+    elif step % GATHER_EVERY == 0:
+        state["rows"].lerp_(gradient @ gradient.mT, 0.03)
+        state["columns"].lerp_(gradient.mT @ gradient, 0.03)
+    if step % REFRESH_EVERY == 0 or step in (2, 6, 14):
+        first = state["left"] @ state["first"] @ state["right"].mT if step else state["first"]
+        left, right = _eigenvectors(state["rows"]), _eigenvectors(state["columns"])
+        if step:  # each new direction inherits the second moments of the old ones that it overlaps
+            state["second"] = (left.mT @ state["left"]).square() @ state["second"]
+            state["second"] = state["second"] @ (state["right"].mT @ right).square()
+        state.update(left=left, right=right, first=left.mT @ first @ right)
+
+
+def _eigenvectors(covariance: Tensor) -> Tensor:
+    scaled = covariance / covariance.diagonal(dim1=-2, dim2=-1).amax(-1)[..., None, None].clamp_min(1e-30)
+    scaled.diagonal(dim1=-2, dim2=-1).add_(1e-6)
+    return torch.linalg.eigh(scaled.double()).eigenvectors.to(covariance.dtype)
