@@ -1,0 +1,45 @@
+"""The `pdeguard` command: arguments, progress and exit codes.
+
+Commands import what they call inside their bodies, so that `--help` stays quick.
+"""
+
+import sys
+
+import typer
+
+from pdeguard.cli import bench, conserve, control, demo, field, simulate
+from pdeguard.errors import InputError, TrainingError
+
+app = typer.Typer(
+    help="Predictions that conserve, controls that stay safe.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command()(conserve.conserve)
+app.command()(simulate.simulate)
+app.command()(bench.bench)
+app.add_typer(field.app, name="field")
+app.add_typer(control.app, name="control")
+
+EXTRAS = {"h5py", "netCDF4", "pandas", "pyarrow", "xarray", "zarr", "gpytorch"}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run one command, and exit with its status."""
+    try:
+        app(arguments, prog_name="pdeguard")
+    except (InputError, OSError) as error:
+        _fail(str(error), 2)
+    except TrainingError as error:
+        _fail(str(error), 1)
+    except ModuleNotFoundError as error:
+        if error.name not in EXTRAS:
+            raise
+        _fail(f"This needs {error.name}. Install it, or install pdeguard with its 'all' extra.", 2)
+
+
+def _fail(message: str, status: int) -> None:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,5 @@
+"""`pdeguard bench`."""
+
+
+def bench() -> None:
+    raise NotImplementedError

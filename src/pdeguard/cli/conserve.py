@@ -1,0 +1,5 @@
+"""`pdeguard conserve`."""
+
+
+def conserve() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`pdeguard demo`."""
+
+
+def demo() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`pdeguard simulate`."""
+
+
+def simulate() -> None:
+    raise NotImplementedError

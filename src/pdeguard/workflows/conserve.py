@@ -1,0 +1,5 @@
+"""The public `conserve`."""
+
+from pdeguard.conservation import conserve
+
+__all__ = ["conserve"]
