@@ -1,0 +1,86 @@
+"""The edge at which users' arrays become tensors, and become their own kind of array again."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdeguard.errors import InputError
+
+Array = Any  # a tensor, a NumPy array, nested lists or a number
+
+
+def as_tensor(array: Array, name: str) -> Tensor:
+    """`array` as a floating or complex tensor, sharing its memory where it can. Masked values become NaN."""
+    if isinstance(array, Tensor):
+        return array if array.is_floating_point() or array.is_complex() else array.double()
+    if isinstance(array, float | int):
+        return torch.full((), array, dtype=torch.float64)
+    if isinstance(array, list | tuple) and any(isinstance(item, Tensor) for item in array):
+        return torch.stack([as_tensor(item, name) for item in array])
+    try:
+        values = np.asanyarray(array)
+    except ValueError as error:
+        raise InputError(f"`{name}` is not a rectangular array: {error}") from None
+    if values.dtype.kind not in "biufc":
+        raise InputError(f"`{name}` must hold numbers, but is {type(array).__name__} of {values.dtype}.")
+    if values.dtype.char not in "efdFD":
+        values = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.filled(np.nan)
+    if not values.dtype.isnative or any(step < 0 or step % values.itemsize for step in values.strides):
+        values = values.astype(values.dtype.newbyteorder("="), order="C")
+    if values.flags.writeable:
+        return torch.from_numpy(values)
+    with warnings.catch_warnings(action="ignore"):  # torch warns of writing, and we never write to inputs
+        return torch.from_numpy(values)
+
+
+def as_real(array: Array, name: str) -> Tensor:
+    """`array` as a real floating tensor."""
+    tensor = as_tensor(array, name)
+    if tensor.is_complex():
+        raise InputError(f"`{name}` must be real, but is {tensor.dtype}.")
+    return tensor
+
+
+def require(holds: Tensor, name: str, fault: str, advice: str = "") -> None:
+    """Raises, with a count, unless `holds` is true everywhere."""
+    if not holds.all():
+        count = holds.numel() - int(holds.sum())
+        raise InputError(f"`{name}` has {count} {fault} among its {holds.numel()} values. {advice}".strip())
+
+
+def broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape to which the named shapes broadcast, or an error that lists them."""
+    result = [1] * max(map(len, shapes.values()), default=0)
+    for shape in shapes.values():
+        for axis in range(-len(shape), 0):
+            if result[axis] == 1:
+                result[axis] = shape[axis]
+            elif shape[axis] not in (1, result[axis]):
+                listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+                raise InputError(f"These shapes do not broadcast together: {listed}.")
+    return tuple(result)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The kind of array that came in, in which results go back."""
+
+    tensor: bool
+    masked: bool = False
+
+    @classmethod
+    def of(cls, *arrays: Array) -> "Kind":
+        tensor = any(isinstance(array, Tensor) for array in arrays)
+        return cls(tensor, isinstance(arrays[0], np.ma.MaskedArray))
+
+    def restore(self, result: Tensor) -> Array:
+        if self.tensor:
+            return result
+        values = result.numpy(force=True)
+        return np.ma.masked_invalid(values, copy=False) if self.masked else values
