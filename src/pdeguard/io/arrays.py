@@ -1,0 +1,194 @@
+"""Named arrays in `.npz`, HDF5 and NetCDF files. The suffix chooses the format."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pdeguard.errors import InputError
+from pdeguard.io.atomic import PathLike, replacing
+
+Arrays = dict[str, np.ndarray]
+
+ARRAY_SUFFIXES = (".npz", ".h5", ".hdf5", ".nc")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+MAX_BYTES = 16 * 2**30
+_PACKAGES = {".npz": (), ".h5": ("h5py",), ".hdf5": ("h5py",), ".nc": ("xarray", "netCDF4")}
+
+
+def check_suffix(path: PathLike, suffixes: Collection[str] = ARRAY_SUFFIXES) -> str:
+    """The lower-case suffix of a path, if it is a format that can be used. Call it before the work starts."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in suffixes:
+        raise InputError(f"Cannot tell the format of {path} by its suffix. Use one of {', '.join(suffixes)}.")
+    for package in _PACKAGES.get(suffix, ("pandas", "pyarrow")):
+        if find_spec(package) is None:
+            raise InputError(f"{suffix} files need {package}. Run: pip install 'pdeguard[files]'")
+    return suffix
+
+
+def check_size(source: PathLike, size: int) -> None:
+    """Refuse data that would take more than `MAX_BYTES` of memory."""
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{source} would take {size / 2**30:,.1f} GiB of memory, and the limit is "
+            f"{MAX_BYTES / 2**30:g} GiB. Use a part of the data."
+        )
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Turn the ways in which a file fails to decode into one message."""
+    if not Path(path).is_file():
+        raise InputError(f"There is no file {path}. Check the path.")
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot read {path} as a {Path(path).suffix} file ({cause}). "
+            "If it is damaged or in another format, export it again."
+        ) from None
+
+
+def read_arrays(path: PathLike) -> Arrays:
+    """Every array of a file, by lower-case name. One inside an HDF5 group is named `group/name`."""
+    reader = {".npz": _read_npz, ".nc": _read_netcdf}.get(check_suffix(path), _read_hdf5)
+    with reading(path):
+        stored = reader(path)
+    arrays: Arrays = {}
+    for name, array in stored.items():
+        if name.lower() in arrays:
+            raise InputError(f"{path} has two arrays named {name.lower()!r} but for letter case. Rename one.")
+        arrays[name.lower()] = _native(array)
+    return arrays
+
+
+def read_dimensions(path: PathLike) -> dict[str, tuple[str, ...]]:
+    """The lower-case names of each array's axes. Only NetCDF files have them."""
+    if check_suffix(path) != ".nc":
+        return {}
+    with reading(path), _open_netcdf(path) as dataset:
+        return {name.lower(): tuple(map(str.lower, array.dims)) for name, array in dataset.variables.items()}
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, ArrayLike]) -> None:
+    """Store arrays of numbers, booleans or text. The file is replaced whole or not at all."""
+    writer = {".npz": _write_npz, ".nc": _write_netcdf}.get(check_suffix(path), _write_hdf5)
+    if Path(path).is_dir():
+        raise InputError(f"{path} is a folder. Choose another output path.")
+    with replacing(path) as draft:
+        writer(draft, {name: _native(np.asarray(array)) for name, array in arrays.items()})
+
+
+def require(arrays: Collection[str], names: Iterable[str], source: PathLike) -> None:
+    """Refuse a `source` that lacks any of `names`."""
+    if missing := [name for name in names if name not in arrays]:
+        raise InputError(
+            f"{source} has no array {' or '.join(map(repr, missing))}. "
+            f"It holds: {', '.join(map(repr, arrays)) or 'nothing'}. Add or rename the arrays."
+        )
+
+
+def numeric(array: ArrayLike, name: str, *, allow_nan: bool = False) -> np.ndarray:
+    """Finite real numbers, as float32 or float64. With `allow_nan`, NaN may stand for an absent value."""
+    array = np.asarray(array)
+    if array.dtype.kind not in "biuf":
+        held = {"U": "text", "S": "text", "c": "complex numbers"}.get(array.dtype.kind, array.dtype.name)
+        raise InputError(f"`{name}` holds {held}, and must hold real numbers.")
+    if array.dtype not in (np.float32, np.float64):
+        array = array.astype(np.float64)
+    bad = np.isinf(array) if allow_nan else ~np.isfinite(array)
+    if bad.any():
+        first = [int(index) for index in np.unravel_index(bad.argmax(), bad.shape)]
+        raise InputError(
+            f"`{name}` is {'infinite' if allow_nan else 'NaN or infinite'} in {bad.sum():,} of its "
+            f"{bad.size:,} values, first at index {first}. Repair or remove them."
+        )
+    return array
+
+
+def _native(array: np.ndarray) -> np.ndarray:
+    """Text as Unicode, and numbers in this machine's byte order."""
+    if array.dtype.kind in "OS":
+        text = [item.decode(errors="replace") if isinstance(item, bytes) else item for item in array.flat]
+        return np.array(text, dtype=object).astype(str).reshape(array.shape)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _read_npz(path: PathLike) -> Arrays:
+    npy = np.lib.format
+    with zipfile.ZipFile(path) as archive:
+        members = [name for name in archive.namelist() if name.endswith(".npy")]
+        size = 0
+        for member in members:
+            with archive.open(member) as file:
+                header = (
+                    npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
+                )
+                shape, _, dtype = header(file)
+            if dtype.hasobject:
+                raise InputError(
+                    f"{member[:-4]!r} in {path} holds pickled Python objects, which are never loaded. "
+                    "Save it as numbers or text of one shape."
+                )
+            size += abs(math.prod(shape)) * dtype.itemsize
+        check_size(path, size)
+        return {member[:-4]: npy.read_array(archive.open(member), allow_pickle=False) for member in members}
+
+
+def _write_npz(path: Path, arrays: Arrays) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, array, allow_pickle=False)
+
+
+def _read_hdf5(path: PathLike) -> Arrays:
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        items: dict[str, Any] = {}
+        file.visititems(items.__setitem__)
+        datasets = {name: item for name, item in items.items() if getattr(item, "shape", None) is not None}
+        check_size(path, sum(math.prod(item.shape) * item.dtype.itemsize for item in datasets.values()))
+        return {name: np.asarray(item[()]) for name, item in datasets.items()}
+
+
+def _write_hdf5(path: Path, arrays: Arrays) -> None:
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        for name, array in arrays.items():
+            file[name] = array.astype(h5py.string_dtype()) if array.dtype.kind == "U" else array
+
+
+def _open_netcdf(path: PathLike) -> Any:
+    import netCDF4
+    import xarray
+
+    with netCDF4.Dataset(path) as header:  # xarray reads the coordinates as it opens a file
+        itemsize = {name: np.dtype(item.dtype).itemsize or 8 for name, item in header.variables.items()}
+        check_size(path, sum(math.prod(header[name].shape) * size for name, size in itemsize.items()))
+    return xarray.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False)
+
+
+def _read_netcdf(path: PathLike) -> Arrays:
+    with _open_netcdf(path) as dataset:
+        return {name: variable.values for name, variable in dataset.variables.items()}
+
+
+def _write_netcdf(path: Path, arrays: Arrays) -> None:
+    import xarray
+
+    variables = {name: ([f"{name}_{k}" for k in range(array.ndim)], array) for name, array in arrays.items()}
+    xarray.Dataset(variables).to_netcdf(path, engine="netcdf4")

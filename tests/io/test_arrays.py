@@ -1,0 +1,91 @@
+import zipfile
+
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+
+from pdeguard.errors import InputError
+from pdeguard.io.arrays import check_suffix, numeric, read_arrays, require, write_arrays
+
+SUFFIXES = [".npz", ".h5", ".nc", ".NPZ", ".HDF5"]
+ARRAYS = {
+    "state": np.random.default_rng(0).normal(size=(2, 3, 4)),
+    "single": np.array([1.5, np.nan, np.inf], np.float32),
+    "accepted": np.array([True, False]),
+    "reason": np.array(["", "zu heiß, 温度"]),
+    "count": np.array(3),
+    "flag": np.array(True),
+    "title": np.array("one"),
+    "none": np.zeros((0, 2)),
+    "file": np.arange(2),
+}
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_round_trip(tmp_path, suffix):
+    path = tmp_path / f"a{suffix}"
+    write_arrays(path, ARRAYS)
+    read = read_arrays(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert read.keys() == ARRAYS.keys()
+    for name, array in ARRAYS.items():
+        np.testing.assert_array_equal(read[name], array, strict=True)
+
+
+def test_numpy_reads_ours_and_we_read_numpys(tmp_path):
+    write_arrays(tmp_path / "a.npz", ARRAYS)
+    np.testing.assert_array_equal(np.load(tmp_path / "a.npz")["state"], ARRAYS["state"])
+    np.savez_compressed(tmp_path / "b.npz", State=ARRAYS["state"].astype(">f8"), tag=np.array([b"x"]))
+    read = read_arrays(tmp_path / "b.npz")
+    np.testing.assert_array_equal(read["state"], ARRAYS["state"], strict=True)
+    assert read["tag"].tolist() == ["x"]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[:3])
+def test_unusable_files(tmp_path, suffix):
+    path = tmp_path / f"a{suffix}"
+    with pytest.raises(InputError, match="no file"):
+        read_arrays(path)
+    write_arrays(path, {"u": [1], "U": [2]})
+    with pytest.raises(InputError, match="letter case"):
+        read_arrays(path)
+    for content in (path.read_bytes()[:200], b"", b"a,b\n1,2\n"):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match="Cannot read"):
+            read_arrays(path)
+
+
+def test_pickles_and_unknown_suffixes_are_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", state=np.array([{}]))
+    with pytest.raises(InputError, match="pickled"):
+        read_arrays(tmp_path / "a.npz")
+    with pytest.raises(InputError, match=r"\.npz, \.h5"):
+        check_suffix("a.mat")
+
+
+def test_a_small_file_that_claims_terabytes_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive, archive.open("u.npy", "w") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f8", "fortran_order": False, "shape": (2**40,)}
+        )
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("u", (2**40,), "f8", chunks=(16,))
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("u", 2**40)
+        file.createVariable("u", "f8", ("u",), chunksizes=(2**16,))
+    for path in tmp_path.iterdir():
+        with pytest.raises(InputError, match=r"8,192\.0 GiB"):
+            read_arrays(path)
+
+
+def test_checks_give_names_counts_and_places():
+    with pytest.raises(InputError, match=r"no array 'control'.*'state'"):
+        require({"state": 0}, ["state", "control"], "runs.npz")
+    with pytest.raises(InputError, match=r"2 of its 4 values, first at index \[0, 1\]"):
+        numeric([[0, np.nan], [np.inf, 1]], "state")
+    with pytest.raises(InputError, match="1 of its 2"):
+        numeric([np.nan, np.inf], "target", allow_nan=True)
+    with pytest.raises(InputError, match="complex"):
+        numeric([1j], "state")
+    assert numeric([1, 2], "state").dtype == np.float64
