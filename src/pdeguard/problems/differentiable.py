@@ -1,0 +1,69 @@
+"""Plants whose simulator is written in torch, so that gradient descent can find what the plant allows."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy.special import ndtr
+from torch import Tensor
+
+from pdeguard.errors import InputError
+from pdeguard.io.arrays import numeric, require
+from pdeguard.problems.plant import Arrays, Plant
+
+CHUNK_VALUES = 2**15  # states simulated together stay in the processor's cache
+
+
+class DifferentiablePlant(Plant):
+    """A plant whose logged runs have `steps` steps. The simulator takes any number."""
+
+    steps: int
+    needed: Mapping[str, tuple[int, ...]] = {}  # further inputs, with their shape at one step
+    optional: Mapping[str, tuple[int, ...]] = {}
+
+    @abstractmethod
+    def simulate(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The states (runs, steps + 1, ...) for float64 inputs. Control k holds from state k to state k + 1."""
+
+    def respond(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        tensors = {name: torch.tensor(array) for name, array in self._checked(inputs).items()}
+        size = CHUNK_VALUES // int(np.prod(self.state_shape))
+        chunks = zip(*(tensor.split(size) for tensor in tensors.values()), strict=True)
+        states = [self.simulate(dict(zip(tensors, chunk, strict=True))) for chunk in chunks]
+        return {"state": torch.cat(states).numpy()}
+
+    def _checked(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        require(inputs, ["initial", "control", *self.needed], "The input")
+        leading = (*np.shape(inputs["control"]), 1, 1)[:2]
+        per_step = {"control": self.control_shape, **self.needed, **self.optional}
+        shapes = {name: (*leading, *shape) for name, shape in per_step.items() if name in inputs}
+        shapes["initial"] = (leading[0], *self.state_shape)
+        arrays = {}
+        for name, shape in shapes.items():
+            arrays[name] = np.ascontiguousarray(numeric(inputs[name], name, allow_nan=True), np.float64)
+            if arrays[name].shape != shape:
+                raise InputError(f"`{name}` has shape {arrays[name].shape}, and this plant needs {shape}.")
+        return arrays
+
+
+def runge_kutta(slope: Callable[..., Tensor], u: Tensor, dt: float, *held: Tensor) -> Tensor:
+    """One classical fourth-order step of u' = slope(u, *held)."""
+    k1 = slope(u, *held)
+    k2 = slope(u.add(k1, alpha=dt / 2), *held)
+    k3 = slope(u.add(k2, alpha=dt / 2), *held)
+    k4 = slope(u.add(k3, alpha=dt), *held)
+    return u.add((k1 + k4).add(k2 + k3, alpha=2), alpha=dt / 6)
+
+
+def wander(
+    random: np.random.Generator, count: int, steps: int, low: ArrayLike, high: ArrayLike
+) -> np.ndarray:
+    """Signals (count, steps, channels), uniform between `low` and `high`. Some jump about, and some drift."""
+    low, high = np.asarray(low), np.asarray(high)
+    z = random.standard_normal((count, steps, len(low)))
+    memory = random.uniform(0.3, 0.95, (count, len(low)))
+    for k in range(1, steps):
+        z[:, k] = memory * z[:, k - 1] + np.sqrt(1 - memory**2) * z[:, k]
+    return low + (high - low) * ndtr(z)
