@@ -28,7 +28,7 @@ def conformal_quantile(
     Arguments:
         errors: The calibration errors r, with shape (n, *). A NaN counts as +∞.
         coverage: The probability 1 − α, between 0 and 1.
-        weights: The weights ωᵢ, with shape (n,). All are 1 by default.
+        weights: The weights ωᵢ, with shape (n,) or (n, *). All are 1 by default.
         new_weight: The new case's weight ω, on the same scale. An upper bound on it is conservative.
 
     Returns:
@@ -39,7 +39,7 @@ def conformal_quantile(
         raise InputError("The errors need a first axis, with one entry for each calibration case.")
     if not 0 <= new_weight < math.inf:
         raise InputError(f"`new_weight` must be finite and not negative, but it is {new_weight}.")
-    if weights is not None and weights.shape != errors.shape[:1]:
+    if weights is not None and weights.shape not in (errors.shape[:1], errors.shape):
         raise InputError(
             f"There are {len(errors)} errors, but the weights have shape {tuple(weights.shape)}. "
             "Give one weight for each case."
@@ -53,13 +53,12 @@ def conformal_quantile(
         return errors.kthvalue(rank, dim=0).values
 
     mass = _checked(weights).to(errors.device)
-    mass = torch.cat([mass, mass.new_full((1,), float(new_weight))])
-    if not mass.any():
-        return infinity[0]
+    mass = torch.cat([mass, mass.new_full((1, *mass.shape[1:]), float(new_weight))])
+    mass = (mass / mass.amax(dim=0)).nan_to_num()
     ordered, order = errors.sort(dim=0)
-    below = (mass / mass.max())[order].cumsum(dim=0)
+    below = (mass[order] if mass.ndim == 1 else mass.gather(0, order)).cumsum(dim=0)
     index = (below < level * below[-1]).sum(dim=0, keepdim=True)
-    return ordered.gather(0, index)[0]
+    return torch.where(below[-1] > 0, ordered.gather(0, index)[0], math.inf)
 
 
 def effective_size(weights: Tensor) -> float:
