@@ -1,5 +1,6 @@
 """Named arrays in `.npz`, HDF5 and NetCDF files. The suffix chooses the format."""
 
+import csv
 import math
 import zipfile
 import zlib
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pdeguard.errors import InputError
-from pdeguard.io.atomic import PathLike, replacing
+from pdeguard.io.atomic import PathLike, check_output, replacing
 
 Arrays = dict[str, np.ndarray]
 
@@ -21,6 +22,16 @@ ARRAY_SUFFIXES = (".npz", ".h5", ".hdf5", ".nc")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 MAX_BYTES = 16 * 2**30
 _PACKAGES = {".npz": (), ".h5": ("h5py",), ".hdf5": ("h5py",), ".nc": ("xarray", "netCDF4")}
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    KeyError,
+    EOFError,
+    RuntimeError,
+    csv.Error,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def check_suffix(path: PathLike, suffixes: Collection[str] = ARRAY_SUFFIXES) -> str:
@@ -28,10 +39,17 @@ def check_suffix(path: PathLike, suffixes: Collection[str] = ARRAY_SUFFIXES) -> 
     suffix = Path(path).suffix.lower()
     if suffix not in suffixes:
         raise InputError(f"Cannot tell the format of {path} by its suffix. Use one of {', '.join(suffixes)}.")
-    for package in _PACKAGES.get(suffix, ("pandas", "pyarrow")):
+    for package in _PACKAGES.get(suffix, ("pandas", "pyarrow", "charset_normalizer")):
         if find_spec(package) is None:
             raise InputError(f"{suffix} files need {package}. Run: pip install 'pdeguard[files]'")
     return suffix
+
+
+def check_destination(path: PathLike, suffixes: Collection[str] = ARRAY_SUFFIXES) -> str:
+    """As `check_suffix`, for a file that is to be written."""
+    if check_output(path).is_dir():
+        raise InputError(f"{path} is a folder. Choose another output path.")
+    return check_suffix(path, suffixes)
 
 
 def check_size(source: PathLike, size: int) -> None:
@@ -52,7 +70,7 @@ def reading(path: PathLike) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except _UNREADABLE as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"Cannot read {path} as a {Path(path).suffix} file ({cause}). "
@@ -83,9 +101,7 @@ def read_dimensions(path: PathLike) -> dict[str, tuple[str, ...]]:
 
 def write_arrays(path: PathLike, arrays: Mapping[str, ArrayLike]) -> None:
     """Store arrays of numbers, booleans or text. The file is replaced whole or not at all."""
-    writer = {".npz": _write_npz, ".nc": _write_netcdf}.get(check_suffix(path), _write_hdf5)
-    if Path(path).is_dir():
-        raise InputError(f"{path} is a folder. Choose another output path.")
+    writer = {".npz": _write_npz, ".nc": _write_netcdf}.get(check_destination(path), _write_hdf5)
     with replacing(path) as draft:
         writer(draft, {name: _native(np.asarray(array)) for name, array in arrays.items()})
 

@@ -2,9 +2,9 @@
 
     m w_tt + EI w_xxxx + damping = Σ F_i δ(x − x_i)
 
-The state is the deflection w in metres at the 15 inner points x = L j / 16. Velocities are not logged, so one
-state does not settle the next: the plant has memory. Every run starts at rest, from the shape that some earlier
-load held it in. The controls are the forces in newtons, each held for 30 ms. The 15 sine modes advance exactly.
+The state is the deflection w in metres at the 15 inner points x = L j / 16. Velocities are not logged, so
+one state does not settle the next: the plant has memory. Every run starts at rest, in the shape that an
+earlier load gave it. The controls are forces in newtons, held for 30 ms. The 15 sine modes advance exactly.
 """
 
 from collections.abc import Mapping

@@ -25,7 +25,7 @@ class DifferentiablePlant(Plant):
 
     @abstractmethod
     def simulate(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The states (runs, steps + 1, ...) for float64 inputs. Control k holds from state k to state k + 1."""
+        """The states (runs, steps + 1, ...) for float64 inputs. Control k holds from state k to k + 1."""
 
     def respond(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         tensors = {name: torch.tensor(array) for name, array in self._checked(inputs).items()}

@@ -3,8 +3,8 @@
     M_h H_t + F_h H_x = −(UA / c) (H − P),      M_p P_t − F_p P_x = (UA / c) (H − P),      0 < x < 1
 
 The state (24, 2) holds H and P in kelvin, in 24 well-mixed cells; hot water enters the first cell and product
-the last. The controls are the hot flow F_h in kg/s, which also sets UA, and its inlet temperature. The measured
-disturbance is the product's feed temperature. Each is held for 15 seconds.
+the last. The controls are the hot flow F_h in kg/s, which also sets UA, and its inlet temperature. The
+measured disturbance is the product's feed temperature. Each is held for 15 seconds.
 """
 
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ Flow = TypeVar("Flow", np.ndarray, Tensor)
 
 
 def transfer(flow: Flow) -> Flow:
-    """UA / c in kg/s: the hot film, which thins as F_h^0.8, in series with the wall and the product's film."""
+    """UA / c in kg/s: the hot film, which goes as F_h^0.8, in series with the wall and the other film."""
     film = 2.5 * abs(flow) ** 0.8
     return film * 2.0 / (film + 2.0)
 

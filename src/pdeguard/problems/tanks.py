@@ -2,9 +2,9 @@
 
     A_i h_i' = c_{i−1} √h_{i−1} − c_i √h_i + pump_i − leak_i
 
-The state is the four levels h in metres. The controls are two pumps in litres per second, which feed the first
-and the third tank, are held for a minute, and can change only so fast. `leak` (runs, steps, 4), in litres per
-second, is an input that the logs do not have: a disturbance that nobody measures.
+The state is the four levels h in metres. The controls are two pumps in litres per second, which feed the
+first and the third tank, are held for a minute, and can change only so fast. `leak` (runs, steps, 4), in
+litres per second, is an input that the logs do not have: a disturbance that nobody measures.
 """
 
 from collections.abc import Mapping

@@ -1,0 +1,76 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdeguard.errors import InputError
+from pdeguard.io.delimited import read_table, write_table
+
+CLEAN = "tag,Temp °C,flow\nA,1.5,-2e-3\nB,1234.25,\n"
+SAVED = {
+    "clean": CLEAN.encode(),
+    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": CLEAN.replace("\n", "\r").encode(),
+    "windows": CLEAN.encode("cp1252"),
+    "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "german": "tag;Temp °C;flow\nA;1,5;-0,002\nB;1.234,25;\n".encode(),
+    "quoted commas": 'tag,Temp °C,flow\nA,"1,5","−0,002"\nB,"1 234,25",#N/A\n'.encode(),
+    "title": ("Plant 3, Monday,\n\n" + CLEAN).encode(),
+    "empty rows": CLEAN.replace("\nB", "\n\n,,\n  \nB").encode(),
+    "retyped": " TAG , temp_°c , Flow\n A , 1.5 , -2E-3 ,\nB,1234.25\n".encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_way_of_saving_reads_alike(tmp_path, form):
+    (tmp_path / "a.csv").write_bytes(SAVED[form])
+    table = read_table(tmp_path / "a.csv")
+    assert table.text("tag").tolist() == ["A", "B"]
+    assert table.numbers("Temp °C").tolist() == [1.5, 1234.25]
+    np.testing.assert_array_equal(table.numbers("flow"), [-0.002, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x;y\n1,234;1\n", "line 2: '1,234' in column 'x' may hold decimals or thousands"),
+        ("x;y\n1.234;1\n", "may hold decimals or thousands"),
+        ("x;y\n1.5;1\n2,5;1\n", "line 3.*another decimal mark"),
+        ("Title\nx,y\n1,2\n\n3 m,4\n", "line 5: '3 m' in column 'x' is not a number"),
+        ("x,y\n1,2\n1,5,2\n1,2\n1,2\n", "line 3: the row has more cells"),
+        ("x,X\n1,2\n", "2 columns named 'x'"),
+        ("xx,y\n1,2\n", "no column 'x'. The nearest is 'xx'"),
+        ("x,y\n", "no rows"),
+        ("\n", "is empty"),
+        ("PK\x03\x04\0\0\0", "not text"),
+    ],
+)
+def test_unusable_tables_name_the_cause(tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_table(tmp_path / "a.csv").numbers("x")
+
+
+def test_the_decimal_mark_comes_from_other_columns_or_the_caller(tmp_path):
+    (tmp_path / "a.csv").write_text("x;y\n1,234;0,5\n")
+    assert read_table(tmp_path / "a.csv").numbers("x") == 1.234
+    assert read_table(tmp_path / "a.csv", ".").numbers("x") == 1234
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".TSV", ".parquet"])
+@given(st.lists(st.tuples(st.floats(), st.text("=+-@'\",;|aé1", max_size=6)), min_size=1, max_size=5))
+def test_round_trip_is_exact(tmp_path_factory, suffix, rows):
+    path = tmp_path_factory.mktemp("table") / f"a{suffix}"
+    numbers, text = zip(*rows, strict=True)
+    write_table(path, {"k": np.arange(len(rows)), "x": numbers, "=name": text})
+    table = read_table(path)
+    np.testing.assert_array_equal(table.numbers("x"), numbers)
+    assert tuple(table.text("=name")) == text
+
+
+def test_text_is_never_a_formula(tmp_path):
+    write_table(tmp_path / "a.csv", {"@x": ["=1+1", "-2", "ok"], "y": np.float32([-0.1, 1, 2])})
+    frame = pd.read_csv(tmp_path / "a.csv")
+    assert frame["'@x"].tolist() == ["'=1+1", "'-2", "ok"]
+    assert frame["y"][0] == pytest.approx(float(np.float32(-0.1)), rel=1e-14)
