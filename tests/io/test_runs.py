@@ -166,7 +166,7 @@ def test_an_excursion_between_instants_and_clashing_stamps_are_noted(tmp_path):
 
 
 def test_long_form_with_a_control_logged_only_when_it_changes(tmp_path):
-    readings = [(t, "LEVEL", t) for t in range(0, 90, 10)] + [(5, "other", "On")]
+    readings = [(t, "LEVEL", t) for t in range(0, 90, 10)] + [(5, "other", "12:30")]
     readings += [(0, "pump", 1), (55, "pump", 3), (80, "pump", 0)]
     frame = pd.DataFrame(readings, columns=["time", "tag", "value"])
     assert series(tmp_path, frame, tag="tag")["start"].tolist() == [60]
@@ -210,4 +210,6 @@ def test_series_that_give_no_runs_or_too_many(tmp_path):
     with pytest.raises(InputError, match="GiB"):
         series(tmp_path, frame, interval=1e-6, max_gap=1e4)
     with pytest.raises(InputError, match="0 good readings of 'pump'"):
-        series(tmp_path, frame | {"pump": "Bad"})
+        series(tmp_path, frame | {"pump": "Error 503"})
+    with pytest.raises(InputError, match=r"line 3: '\(2\)' in column 'pump' is not a plain number"):
+        series(tmp_path, frame | {"pump": ["1", "(2)", "3"]})

@@ -214,7 +214,7 @@ def _join_first_frame(arrays: Arrays, measured: str, initial: str) -> None:
     arrays.setdefault(initial, frames[:, 0].copy())
     if arrays[initial].shape != frames[:, 0].shape:
         raise InputError(f"The `{measured}` and `initial_{measured}` columns differ in number. Restore them.")
-    empty = np.isnan(frames).reshape(*frames.shape[:2], -1).all(-1)
+    empty = np.asarray(np.isnan(frames).reshape(*frames.shape[:2], -1).all(-1))
     ran = ~empty[:, 1:].all(1)
     frames[ran & empty[:, 0], 0] = arrays[initial][ran & empty[:, 0]]
     if not ran.any():

@@ -69,9 +69,9 @@ class Table:
             cells = pc.replace_substring_regex(cells, f"^'({FORMULA})", r"\1", max_replacements=1)
         return cells.to_numpy(zero_copy_only=False)
 
-    def filled(self, name: str) -> np.ndarray:
-        """Which cells of a column are not empty."""
-        return np.array(pc.not_equal(self._cells(name), ""))
+    def matches(self, name: str, pattern: str) -> np.ndarray:
+        """Which cells of a column match a regular expression."""
+        return spelling.matches(self._cells(name), pattern)
 
     def numbers(self, name: str, *, strict: bool = True) -> np.ndarray:
         """A column as float64. An empty cell is NaN, and so is other text unless `strict`."""
@@ -81,7 +81,7 @@ class Table:
         cells = self._cells(name)
         values = spelling.parse(cells, self.decimal or self._decimal_mark(name, cells))
         if strict and np.isnan(values).any():
-            self.refuse(np.isnan(values) & ~spelling.matches(cells, spelling.BLANK), name, "is not a number")
+            self.refuse(np.isnan(values) & ~self.matches(name, spelling.BLANK), name, "is not a number")
         return values
 
     def refuse(self, wrong: np.ndarray, name: str, fault: str, remedy: str = "Correct it.") -> None:
@@ -204,8 +204,8 @@ def _read_text(path: Path, decimal: str | None) -> Table:
     beyond = filled[_extent(names) :].any(0)
     if beyond.any():
         raise InputError(
-            f"{path}, line {title_lines + beyond.argmax() + 1}: the row has more cells than the header on line "
-            f"{title_lines + 1}. Name every column, and quote any cell that holds {separator!r}."
+            f"{path}, line {title_lines + beyond.argmax() + 1}: the row has more cells than the header on "
+            f"line {title_lines + 1}. Name every column, and quote any cell that holds {separator!r}."
         )
     rows = np.flatnonzero(filled.any(0))[1:]
     columns = [column.take(rows) for column in columns[: _extent(names)]]

@@ -98,8 +98,8 @@ def read_series(table: Table, columns: Columns, interval: float, steps: int) -> 
             values
         ):
             notes.append(
-                f"Between resampled instants {signal.name!r} goes up to {beyond:.3g} beyond a run's resampled "
-                "range. Limits are checked only at those instants."
+                f"Between resampled instants {signal.name!r} goes up to {beyond:.3g} beyond a run's "
+                "resampled range. Limits are checked only at those instants."
             )
     runs = {role: np.stack(values, -1) for role, values in resampled.items()}
     return runs | {"start": instants[:, 0], "notes": np.array(notes)}
@@ -128,8 +128,8 @@ def _signals(table: Table, columns: Columns, seconds: np.ndarray, notes: list[st
             )
         if len(failures):
             notes.append(
-                f"Left out {len(failures):,} of {len(time):,} readings of {name!r}: {(dated & ~good).sum():,} "
-                f"bad, and {clashing.sum():,} that disagree with another at the same stamp."
+                f"Left out {len(failures):,} of {len(time):,} readings of {name!r}: "
+                f"{(dated & ~good).sum():,} bad, and {clashing.sum():,} that disagree at one stamp."
             )
         yield Signal(name, role, readings["time"].to_numpy(), readings["value"].to_numpy(), failures)
 
@@ -139,9 +139,18 @@ def _readings(table: Table, columns: Columns) -> Iterator[tuple[str, str, np.nda
     signals = [(role, name) for role in ROLES for name in columns.names(role)]
     if columns.tag is None:
         for role, name in signals:
-            yield role, name, table.filled(name), table.numbers(name, strict=False)
+            yield role, name, table.matches(name, "."), _values(table, name, True)
         return
     index, tags = pd.factorize(table.text(columns.tag))
-    values = table.numbers(columns.value, strict=False)
+    keys = np.array([key(tag) for tag in tags])
+    values = _values(table, columns.value, np.isin(keys, [key(name) for _, name in signals])[index])
     for role, name in signals:
-        yield role, name, np.array([key(tag) == key(name) for tag in tags])[index], values
+        yield role, name, (keys == key(name))[index], values
+
+
+def _values(table: Table, name: str, wanted: np.ndarray | bool) -> np.ndarray:
+    """Words are bad readings. A number in another notation, such as `(1.5)`, is an error: it is not bad."""
+    values = table.numbers(name, strict=False)
+    if (unread := np.isnan(values) & wanted).any():
+        table.refuse(unread & table.matches(name, r"^\PL*\pN\PL*$"), name, "is not a plain number")
+    return values

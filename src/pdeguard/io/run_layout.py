@@ -50,7 +50,7 @@ def read_ordered(path: PathLike, columns: Columns) -> Arrays:
         ranks = [rank(axis) for axis in axes]
         if -2 in ranks and (-1 in ranks or set(axes) <= set(space)):
             arrays[name] = arrays[name].transpose(np.argsort(ranks, kind="stable"))
-        elif -2 in ranks:
+        elif -2 in ranks:  # an axis of unknown name may count the steps, so the rest keep their order
             arrays[name] = np.moveaxis(arrays[name], ranks.index(-2), 0)
         elif ranks[:1] == [-1] and len(axes) > 1 and name in ("state", "control"):
             raise InputError(
@@ -133,6 +133,6 @@ def refuse_repeats(table: Table, index: np.ndarray, step: np.ndarray, labels: np
     if same.any():
         first, second = order[same.argmax() :][:2]
         raise InputError(
-            f"{table.place(second)} repeats {noun} {str(labels[index[first]])!r} at the step of number "
-            f"{table.lines[first]} ({same.sum():,} repeated rows in all). Keep one row for each {noun} and step."
+            f"{table.place(second)} repeats {noun} {str(labels[index[first]])!r} and the step of "
+            f"{table.place(first)}. Keep one row for each {noun} and step (repeats: {same.sum():,})."
         )

@@ -111,7 +111,7 @@ def _from_rows(table: Table, columns: Columns) -> Arrays:
 
 
 def _arrange(table: Table, columns: Columns, label: str) -> np.ndarray:
-    """The row (runs, steps + 1) of each run and step. Runs are sorted by label, so row order has no effect."""
+    """The row (runs, steps + 1) of each run and step. Runs are sorted by label: row order has no effect."""
     from pdeguard.io.stamps import read_seconds
 
     labels, index = layout.group(table, label)
@@ -138,7 +138,8 @@ def _arrange(table: Table, columns: Columns, label: str) -> np.ndarray:
     common = np.bincount(lengths).argmax()
     if (odd := lengths != common).any():
         raise InputError(
-            f"Run {str(labels[odd.argmax()])!r} of {table.path} has {lengths[odd.argmax()]} rows, and most have "
-            f"{common} ({odd.sum():,} of {len(labels):,} runs differ). Cut the runs to one length, or remove those."
+            f"Run {str(labels[odd.argmax()])!r} of {table.path} has {lengths[odd.argmax()]} rows, and most "
+            f"have {common} ({odd.sum():,} of {len(labels):,} runs differ). Cut them to one length, or "
+            "remove those."
         )
     return order.reshape(len(labels), common)
