@@ -70,11 +70,11 @@ def test_filling_in_the_measured_columns_makes_a_replay(tmp_path):
     assert np.isnan(state[1]).all()
 
 
-def test_deleted_rows_are_missing_outcomes_or_absent_cases(tmp_path):
+@pytest.mark.parametrize("deleted", [[0], [3], [6], range(7)])
+def test_a_plan_that_lost_rows_is_absent(tmp_path, deleted):
     _, _, replay = make()
-    read = edited(tmp_path, replay, lambda f: f[(f["case"] != "007") & ~f["step"].isin(["3", "4"])])
-    replay["state"][:, 3:] = np.nan
-    for name in ("state", "plan_id", "initial"):
+    read = edited(tmp_path, replay, lambda frame: frame.drop(index=deleted))
+    for name in replay:
         np.testing.assert_array_equal(read[name], replay[name][1:])
 
 
@@ -83,6 +83,7 @@ def test_deleted_rows_are_missing_outcomes_or_absent_cases(tmp_path):
     [
         (lambda f: pd.concat([f, f[3:4]]), "line 23 repeats case '007'"),
         (lambda f: f.assign(accepted=["false", *f["accepted"][1:]]), "`accepted` differs"),
+        (lambda f: f[f["step"] != "4"], "has all its rows, steps -2 to 4"),
         (lambda f: f.assign(accepted="maybe"), "neither true nor false"),
         (lambda f: f.assign(step=["99", *f["step"][1:]]), "past the plan's 4 steps"),
         (lambda f: f.assign(step=["", *f["step"][1:]]), "not a count of steps"),

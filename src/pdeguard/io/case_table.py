@@ -2,7 +2,7 @@
 
 A signal's own column holds what the plant does: its past at negative steps, then the planned control, the
 forecast disturbance and the measured state. A prefix marks every other use, as in `target_level`.
-What belongs to a whole case is repeated on each of its rows, so that deleting one row loses only that step.
+What belongs to a whole case is repeated on each of its rows, so that a spreadsheet can sort and filter them.
 """
 
 import re
@@ -93,7 +93,7 @@ def to_columns(arrays: Arrays, columns: Columns) -> Arrays:
 
 
 def from_table(table: Table, columns: Columns) -> Arrays:
-    """The arrays of a table, with NaN for the rows that it lacks. Without a step column, a row is a case."""
+    """The arrays of a table. A plan that lost a row is left out. Without a step column, a row is a case."""
     label = layout.first_present(table, ["case", columns.run])
     if label is None and columns.step in table:
         labels, index = np.array(["0"]), np.zeros(len(table), int)
@@ -131,7 +131,15 @@ def from_table(table: Table, columns: Columns) -> Arrays:
             f"{table.path} has no columns for the first state, such as {names}; it starts with "
             f"{table.names[:10]}. Rename them, or name them under [table] in the task file."
         )
-    return arrays
+    if "steps" not in table:
+        return arrays
+    whole = np.bincount(index) == past + steps + 1
+    if not whole.any():
+        raise InputError(
+            f"No plan in {table.path} has all its rows, steps {-past} to {steps}. Restore the rows, and leave "
+            "a state empty where it was not measured."
+        )
+    return {name: array[whole] for name, array in arrays.items()}
 
 
 def _fits(block: Block, arrays: Arrays) -> bool:

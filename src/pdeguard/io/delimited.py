@@ -69,6 +69,10 @@ class Table:
             cells = pc.replace_substring_regex(cells, f"^'({FORMULA})", r"\1", max_replacements=1)
         return cells.to_numpy(zero_copy_only=False)
 
+    def filled(self, name: str) -> np.ndarray:
+        """Which cells of a column are not empty."""
+        return self.matches(name, ".")
+
     def matches(self, name: str, pattern: str) -> np.ndarray:
         """Which cells of a column match a regular expression."""
         return spelling.matches(self._cells(name), pattern)

@@ -139,7 +139,7 @@ def _readings(table: Table, columns: Columns) -> Iterator[tuple[str, str, np.nda
     signals = [(role, name) for role in ROLES for name in columns.names(role)]
     if columns.tag is None:
         for role, name in signals:
-            yield role, name, table.matches(name, "."), _values(table, name, True)
+            yield role, name, table.filled(name), _values(table, name, True)
         return
     index, tags = pd.factorize(table.text(columns.tag))
     keys = np.array([key(tag) for tag in tags])
