@@ -136,7 +136,7 @@ def from_table(table: Table, columns: Columns) -> Arrays:
     whole = np.bincount(index) == past + steps + 1
     if not whole.any():
         raise InputError(
-            f"No plan in {table.path} has all its rows, steps {-past} to {steps}. Restore the rows, and leave "
+            f"No plan in {table.path} has all its rows, steps {-past} to {steps}. Restore them, and leave "
             "a state empty where it was not measured."
         )
     return {name: array[whole] for name, array in arrays.items()}
