@@ -1,3 +1,5 @@
+from .bench.catalogue import run_benchmark as run_benchmark
+from .bench.demo import demo as demo
 from .conformal.bands import Band as Band
 from .conservation import Bounds as Bounds
 from .conservation import Gaussian as Gaussian
@@ -11,12 +13,26 @@ from .conservation import budget as budget
 from .conservation import smooth as smooth
 from .conservation.error_model import ErrorModel as ErrorModel
 from .conservation.layer import Conserving as Conserving
+from .control.audit import choose_margin as choose_margin
+from .control.certificate import Certificate as Certificate
+from .control.closed_loop import Controller as Controller
+from .control.planner import Planner as Planner
+from .control.task import Task as Task
+from .control.task import named as named
 from .errors import InputError as InputError
 from .errors import TrainingError as TrainingError
 from .workflows.conserve import conserve as conserve
 from .workflows.conserve_file import conserve_file as conserve_file
+from .workflows.control import calibrate as calibrate
+from .workflows.control import certify as certify
+from .workflows.control import load_planner as load_planner
+from .workflows.control import plan as plan
+from .workflows.control import train_planner as train_planner
 from .workflows.field import load_field as load_field
 from .workflows.field import predict_field as predict_field
 from .workflows.field import train_field as train_field
+from .workflows.simulate import replay as replay
+from .workflows.simulate import simulate as simulate
+from .workflows.simulate import write_simulated as write_simulated
 
 __version__: str

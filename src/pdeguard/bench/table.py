@@ -1,9 +1,14 @@
 """What a benchmark returns: measured figures beside the paper's and the targets."""
 
 import operator
+import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from pdeguard.report.page import Section
+
+Target = tuple[str, float]
 COMPARISONS = {"≤": operator.le, "≥": operator.ge}
 
 
@@ -15,7 +20,7 @@ class Row:
     what: str
     value: float
     paper: str = ""
-    target: tuple[str, float] | None = None
+    target: Target | None = None
 
     @property
     def met(self) -> bool | None:
@@ -37,7 +42,23 @@ class Table:
     title: str
     rows: list[Row]
     notes: list[str] = field(default_factory=list)
+    sections: list["Section"] = field(default_factory=list)  # pictures for a report
+
+    def section(self, title: str) -> "Section":
+        from pdeguard.report.page import Section
+
+        return Section(title, self.notes, table=[self.HEADER, *(row.cells() for row in self.rows)])
 
     def as_json(self) -> dict[str, Any]:
         rows = {row.key: vars(row) | {"value": float(row.value), "met": row.met} for row in self.rows}
         return {"title": self.title, "rows": rows, "notes": self.notes}
+
+
+def peak_memory(most: float) -> list[Row]:
+    """A row for this process's peak memory, where the system tells it."""
+    if sys.platform == "win32":
+        return []
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return [Row("peak_memory_gb", "peak memory, GB", peak / 1e9, target=("≤", most))]

@@ -1,5 +1,29 @@
 """`pdeguard bench`."""
 
+import json
+from typing import Annotated
 
-def bench() -> None:
-    raise NotImplementedError
+import typer
+
+from pdeguard.bench.catalogue import BENCHMARKS
+from pdeguard.cli.shared import Device, Json, Minutes, Report, Seed, Steps, print_table, progress_bars
+
+
+def bench(
+    name: Annotated[str, typer.Argument(help=f"One of: {', '.join(BENCHMARKS)}.")],
+    as_json: Json = False,
+    report: Report = None,
+    minutes: Minutes = None,
+    steps: Steps = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+) -> None:
+    """Train from nothing, and print the measured figures beside the papers' and the targets."""
+    from pdeguard.bench.catalogue import run_benchmark
+
+    with progress_bars():
+        table = run_benchmark(name, report=report, minutes=minutes, steps=steps, seed=seed, device=device)
+    if as_json:
+        print(json.dumps(table.as_json(), indent=2))
+    else:
+        print_table(table)

@@ -1,13 +1,17 @@
 """Options and progress bars that several commands share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from pdeguard.bench.table import Table
 from pdeguard.progress import listening
+from pdeguard.training.budget import Budget
+
+START_AND_EXIT = 1.0  # seconds that Python itself takes, before and after a command
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write.")]
 Minutes = Annotated[float | None, typer.Option(help="Wall-clock budget for training.")]
@@ -38,3 +42,24 @@ def progress_bars() -> Iterator[None]:
 
         with listening(show):
             yield
+
+
+def after_imports(minutes: float | None, steps: int | None) -> Callable[[], float | None]:
+    """Start a command's clock. The result gives the minutes left, since importing torch counts too."""
+    if minutes is None:
+        return lambda: None
+    budget = Budget.of(minutes, steps, default_minutes=minutes).less(START_AND_EXIT)
+    return lambda: max(budget.seconds or 0, 1e-3) / 60
+
+
+def print_table(table: Table) -> None:
+    """Print a benchmark's figures and notes."""
+    from rich import box, console
+    from rich.table import Table as Grid
+
+    grid = Grid(*table.HEADER, title=table.title, box=box.SIMPLE_HEAD)
+    for row in table.rows:
+        grid.add_row(*row.cells())
+    screen = console.Console(markup=False, highlight=False)
+    screen.width = screen.width if screen.is_terminal else 120
+    screen.print(grid, *table.notes, sep="\n")

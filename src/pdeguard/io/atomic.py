@@ -23,6 +23,12 @@ def check_output(path: PathLike, *inputs: PathLike) -> Path:
     return path
 
 
+def check_page(path: PathLike, *inputs: PathLike) -> None:
+    """The same for a report, whose name must also say that it is a web page."""
+    if check_output(path, *inputs).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report {path} is a web page. Give it a name that ends in .html.")
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path with the same name; what the block writes there then takes the place of `path`."""

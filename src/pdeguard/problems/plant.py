@@ -1,12 +1,20 @@
 """What every built-in control problem provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-Arrays = dict[str, np.ndarray]
+from pdeguard.control.batches import Layout, Runs
+from pdeguard.control.criteria import Criteria
+from pdeguard.control.task import Task
+from pdeguard.errors import InputError
+from pdeguard.io.arrays import Arrays, numeric, require
+from pdeguard.progress import announce
+
+LOGS, CASES = 0, 1  # separate random streams, so that no seed puts a test case among the logs
+OUTCOMES = ("state", "control", "output")
 
 
 class Plant(ABC):
@@ -14,6 +22,10 @@ class Plant(ABC):
 
     state_shape: tuple[int, ...]
     control_shape: tuple[int, ...]
+    steps: int  # of a logged run; the simulator takes any number
+    needed: Mapping[str, tuple[int, ...]] = {}  # further inputs, with their shape at one step
+    optional: Mapping[str, tuple[int, ...]] = {}
+    piece = 1000  # runs that are drawn together
 
     @abstractmethod
     def task(self) -> dict[str, Any]:
@@ -21,8 +33,79 @@ class Plant(ABC):
 
     @abstractmethod
     def draw(self, count: int, random: np.random.Generator) -> Arrays:
-        """The `initial` state and `control` of logged runs, and `disturbance` where there is one."""
+        """The `initial` state, the `control` and any further inputs of logged runs."""
 
     @abstractmethod
     def respond(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         """The true `state`, and `output` where there is one, for inputs such as `draw` returns."""
+
+    def record(self, count: int, random: np.random.Generator) -> Arrays:
+        """Up to `count` logged runs, with their inputs."""
+        inputs = self.draw(count, random)
+        return inputs | self.respond(inputs)
+
+    def instructive(self, runs: Arrays) -> np.ndarray:
+        """The runs that start and end safe but are unsafe between, so that copying one always fails."""
+        logged = Runs.of(runs)
+        criteria = Criteria(Task.of(self.task()), Layout.of(logged))
+        ends = criteria.safe(logged.between(0, 0)) & criteria.safe(logged.between(self.steps))
+        return (ends & ~criteria.safe(logged)).numpy()
+
+    def pose(self, runs: Arrays) -> Arrays:
+        """Test cases from recorded runs."""
+        keep = self.instructive(runs)
+        cases = {name: array[keep] for name, array in runs.items() if name not in OUTCOMES}
+        return cases | {"target": runs["state"][keep, -1]}
+
+    def logs(self, count: int, seed: int) -> Iterator[Arrays]:
+        """RUNS, in pieces."""
+        for runs in self._pieces(count, seed, LOGS):
+            yield {name: runs[name] for name in ("state", "control", "output", "disturbance") if name in runs}
+
+    def cases(self, count: int, seed: int) -> Arrays:
+        """CASES."""
+        return joined(self._pieces(count, seed, CASES))
+
+    def replay(self, plans: Mapping[str, np.ndarray]) -> Arrays:
+        """PLANS with the true response added. It is NaN for a refused case, whose control is NaN."""
+        inputs = self._checked(plans)
+        applied = np.isfinite(inputs["control"]).reshape(len(inputs["control"]), -1).all(1)
+        rows = applied if applied.any() else np.arange(len(applied)) == 0  # one run still gives the shapes
+        response = self.respond({name: np.nan_to_num(array[rows]) for name, array in inputs.items()})
+        replay = dict(plans)
+        for name, array in response.items():
+            replay[name] = np.full((len(applied), *array.shape[1:]), np.nan, array.dtype)
+            replay[name][applied] = array[: applied.sum()]
+        return replay
+
+    def _pieces(self, count: int, seed: int, stream: int) -> Iterator[Arrays]:
+        """Each piece has its own generator, so the first runs are the same however many are asked for."""
+        if count < 1:
+            raise InputError(f"The number of runs must be at least 1, not {count}.")
+        done, index = 0, 0
+        while done < count:
+            runs = self.record(self.piece, np.random.default_rng([seed, stream, index]))
+            runs = self.pose(runs) if stream == CASES else runs
+            yield {name: array[: count - done] for name, array in runs.items()}
+            done, index = done + len(runs["initial"]), index + 1
+            announce(
+                "Drawing test cases" if stream == CASES else "Simulating logged runs", min(done / count, 1)
+            )
+
+    def _checked(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        require(inputs, ["initial", "control", *self.needed], "The input")
+        leading = (*np.shape(inputs["control"]), 1, 1)[:2]
+        per_step = {"control": self.control_shape, **self.needed, **self.optional}
+        shapes = {name: (*leading, *shape) for name, shape in per_step.items() if name in inputs}
+        shapes["initial"] = (leading[0], *self.state_shape)
+        arrays = {name: numeric(inputs[name], name, allow_nan=name == "control") for name in shapes}
+        for name, shape in shapes.items():
+            if arrays[name].shape != shape or not arrays[name].size:
+                raise InputError(f"`{name}` has shape {arrays[name].shape}, and this plant needs {shape}.")
+        return arrays
+
+
+def joined(pieces: Iterator[Arrays]) -> Arrays:
+    """Pieces of runs as one set of arrays."""
+    parts = list(pieces)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

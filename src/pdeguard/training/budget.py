@@ -9,7 +9,7 @@ from pdeguard.errors import InputError
 
 @dataclass(frozen=True)
 class Budget:
-    """Either a `deadline` on the monotonic clock, or a number of `steps`."""
+    """A `deadline` on the monotonic clock, a number of `steps`, or whichever of the two comes first."""
 
     deadline: float | None = None
     steps: int | None = None
@@ -34,11 +34,20 @@ class Budget:
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.0)
 
     def share(self, fraction: float) -> "Budget":
-        """A budget for one stage: that fraction of the time left, or of the steps."""
-        if self.steps is not None:
-            return Budget(steps=max(1, round(fraction * self.steps)))
-        return Budget(deadline=time.monotonic() + fraction * (self.seconds or 0.0))
+        """A budget for one stage: that fraction of the time left, and of the steps."""
+        seconds = self.seconds
+        return Budget(
+            deadline=None if seconds is None else time.monotonic() + fraction * seconds,
+            steps=None if self.steps is None else max(1, round(fraction * self.steps)),
+        )
 
-    def less(self, seconds: float) -> "Budget":
-        """The same budget with some time kept back for the work that follows training."""
-        return self if self.deadline is None else Budget(deadline=self.deadline - seconds)
+    def less(self, seconds: float = 0.0, steps: int = 0) -> "Budget":
+        """What is left once some time is kept back, or some steps are taken."""
+        return Budget(
+            deadline=None if self.deadline is None else self.deadline - seconds,
+            steps=None if self.steps is None else max(self.steps - steps, 0),
+        )
+
+    def at_most(self, steps: int) -> "Budget":
+        """The same budget, ending after `steps` if that comes first."""
+        return Budget(self.deadline, steps if self.steps is None else min(steps, self.steps))

@@ -39,24 +39,26 @@ def fit(
     The learning rate falls linearly to zero over the budget.
     """
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimiser = Soap(parameters, rate, weight_decay)
+    optimiser = Soap(parameters, weight_decay)
     start, seconds = time.monotonic(), budget.seconds
     step, failures, done, usual = 0, 0, 0.0, torch.inf
     model.train()
     while done < 1:
-        optimiser.zero_grad()
+        model.zero_grad()
         value = loss(done)
         value.backward()
         norm = float(nn.utils.clip_grad_norm_(parameters, min(3 * usual, 1e30)))
         if norm < torch.inf and value.isfinite():
-            optimiser.param_groups[0]["lr"] = rate * min((step + 1) / WARM_UP, 1 - done)
-            optimiser.step()
+            optimiser.step(rate * min((step + 1) / WARM_UP, 1 - done))
             usual = 0.9 * usual + 0.1 * min(norm, 3 * usual) if 0 < usual < torch.inf else norm or torch.inf
             failures = 0
         else:
             failures += 1
         step += 1
-        done = step / budget.steps if budget.steps else (time.monotonic() - start) / max(seconds or 0, 1e-9)
+        done = max(
+            0.0 if budget.steps is None else step / max(budget.steps, 1),
+            0.0 if seconds is None else (time.monotonic() - start) / max(seconds, 1e-9),
+        )
         if failures >= PATIENCE or (done >= 1 and failures == step):
             raise TrainingError(
                 f"{job} diverged at step {step}: the loss is {value.item():.3g} and its gradient's norm "

@@ -1,6 +1,6 @@
 """SOAP (Vyas et al., 2024): Adam, run in the eigenbasis of each weight matrix's gradient covariances.
 
-On small regression networks it reaches a far lower error than Adam in the same time.
+On these small regression networks it reaches a lower error than Adam in the same time.
 """
 
 from collections.abc import Iterable
@@ -14,19 +14,21 @@ GATHER_EVERY, REFRESH_EVERY = 2, 40
 LONGEST_SIDE = 1024  # larger matrices get plain Adam
 
 
-class Soap(torch.optim.Optimizer):
-    """The last two axes of a parameter are its matrix; any axes before them hold separate matrices."""
+class Soap:
+    """The last two axes of a parameter are its matrix; any axes before them hold separate matrices.
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> None:
-        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+    It is no `torch.optim.Optimizer`, whose first use imports the compiler and takes a second.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], weight_decay: float = 0.0) -> None:
+        self.parameters, self.weight_decay = list(parameters), weight_decay
+        self.state: list[dict[str, Any]] = [{} for _ in self.parameters]
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    direction = _direction(weight.grad, self.state[weight])
-                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])
+    def step(self, rate: float) -> None:
+        for weight, state in zip(self.parameters, self.state, strict=True):
+            if weight.grad is not None:
+                weight.mul_(1 - rate * self.weight_decay).sub_(_direction(weight.grad, state), alpha=rate)
 
 
 def _direction(gradient: Tensor, state: dict[str, Any]) -> Tensor:

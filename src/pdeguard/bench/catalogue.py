@@ -1,0 +1,34 @@
+"""The benchmarks by name. Each loads when it is run."""
+
+from importlib import import_module
+from typing import Any
+
+from pdeguard.bench.table import Table
+from pdeguard.errors import unknown
+from pdeguard.io.atomic import PathLike, check_page
+
+# The module, its function, and the arguments that come before the options.
+BENCHMARKS: dict[str, tuple[str, ...]] = {
+    **{
+        name: ("fields", "bench_field", name)
+        for name in ("stefan", "heat", "pme", "advection", "burgers-shock")
+    },
+    "bands": ("bands", "bench_bands"),
+    "burgers": ("burgers", "bench_burgers"),
+    **{name: ("plants", "bench_plant", name) for name in ("aquifer", "tanks", "exchanger", "beam")},
+}
+
+
+def run_benchmark(name: str, *, report: PathLike | None = None, **options: Any) -> Table:
+    """Run one benchmark. The options are `minutes` or `steps` for each model, `seed` and `device`."""
+    if name not in BENCHMARKS:
+        raise unknown("benchmark", name, BENCHMARKS)
+    if report is not None:
+        check_page(report)
+    module, function, *arguments = BENCHMARKS[name]
+    table = getattr(import_module(f"pdeguard.bench.{module}"), function)(*arguments, **options)
+    if report is not None:
+        from pdeguard.report.page import write_page
+
+        write_page(report, table.title, [*table.sections, table.section("Figures")])
+    return table

@@ -1,0 +1,140 @@
+"""A plain account of a trained model: its error, its margin, and whether the logs can support the task."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pdeguard.control.batches import Runs, flat
+from pdeguard.control.cases import Cases
+from pdeguard.control.codec import affine, regress
+from pdeguard.control.margin import Hindcast
+from pdeguard.control.model import Model
+
+MOST_ACTUATORS = 64  # more values than this are a control field, whose values need not move apart
+LOCKED = 1e-3  # the share of an actuator's variance that is its own, below which it never moved alone
+
+
+@dataclass(frozen=True)
+class Account:
+    """Figures from the held-out runs. `str` gives them in words."""
+
+    held_out: int
+    error: float  # root mean square, in the state's units
+    relative_error: float  # beside the logs' spread, with each value on its own scale
+    memory: int  # earlier steps that the dynamics read
+    coverage: float
+    margins: dict[str, float]  # for each limit, at a typical doubt
+    effective_size: float
+    safe_share: float  # after their first state
+    inside_share: float
+    obstacles: list[str]  # why the logs cannot support the task; empty where they can
+    notes: list[str]
+
+    def __str__(self) -> str:
+        margins = ", ".join(f"{width:.3g} on {label}" for label, width in self.margins.items())
+        lines = [
+            f"Error on {self.held_out} held-out runs: {self.error:.3g} root mean square, "
+            f"{100 * self.relative_error:.2g}% of the logs' spread.",
+            f"Margin for {100 * self.coverage:g}% coverage, an estimate from logs: {margins} "
+            f"(effective sample size {self.effective_size:.0f}).",
+            f"{100 * self.safe_share:.0f}% of those runs stay safe, and {100 * self.inside_share:.0f}% are "
+            "predicted inside the margin.",
+            *self.notes,
+            *(f"The logs may not support this task: {obstacle}" for obstacle in self.obstacles),
+        ]
+        return "\n".join(lines if self.obstacles else [*lines, "The logs support this task."])
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: Model) -> "Account":
+        surrogate, criteria, margin = model.surrogate, model.criteria, model.margin
+        runs = model.held_out[1]
+        hindcast = Hindcast.of(runs, surrogate, criteria)
+        safe = float((hindcast.score <= 0).all(1).double().mean())
+        inside = float((hindcast.predicted_score + margin.width(hindcast.doubt) <= 0).all(1).double().mean())
+        error, relative, effect = (
+            torch.cat([_errors(model, chunk) for chunk in runs.chunks()]).mean(0).sqrt().tolist()
+        )
+
+        obstacles, notes = [], _locked_actuators(model, Runs.join(list(model.held_out)))
+        if not relative < 0.5:
+            obstacles.append(
+                "the model misses much of what happens. Train longer, or log what else drives the plant."
+            )
+        if not effect > relative / 2:
+            obstacles.append("the controls' effect is lost in the model's error. Log larger moves.")
+        if not inside:
+            cause = "the margin leaves no room" if safe else "none is safe, so every plan is an extrapolation"
+            obstacles.append(f"no held-out run is inside the margin; {cause}.")
+        if (memory := surrogate.dynamics.lags - 1) > surrogate.history:
+            notes.append(
+                f"The plant has memory: the model reads {memory} earlier steps. A case that brings no history is "
+                "taken to start as the logged runs did; if they start in motion, set [plant] history."
+            )
+        widths = margin.width(margin.doubt[None])[0].tolist()
+        return cls(
+            held_out=len(runs),
+            error=error,
+            relative_error=relative,
+            memory=memory,
+            coverage=model.task.margin.coverage,
+            margins={side.label: width for side, width in zip(criteria.sides, widths, strict=True)},
+            effective_size=float(margin.effective_size),
+            safe_share=safe,
+            inside_share=inside,
+            obstacles=obstacles,
+            notes=notes,
+        )
+
+
+def _errors(model: Model, runs: Runs) -> Tensor:
+    """For each run: the squared error, the same standardised, and the standardised effect of another control."""
+    surrogate = model.surrogate
+    situation = surrogate.situate(Cases.from_logs(runs, model.criteria))
+    true = runs.between(surrogate.history).to(surrogate.device)
+    own, other = (surrogate.predict(situation, c).runs for c in (true.control, true.control.roll(1, 0)))
+
+    def distance(runs: Runs) -> Tensor:
+        names = [name for name in ("state", "output") if surrogate.layout.size(name)]
+        gaps = (
+            flat(getattr(runs, n) - getattr(own, n))[:, 1:] / getattr(surrogate.coding, n).scale
+            for n in names
+        )
+        return torch.stack([gap.square().sum(2).mean(1) for gap in gaps]).mean(0)
+
+    return torch.stack(
+        [flat(own.state - true.state)[:, 1:].square().mean((1, 2)), distance(true), distance(other)], 1
+    )
+
+
+def _locked_actuators(model: Model, runs: Runs) -> list[str]:
+    """A note for each actuator that stood still, or only ever moved with the others or with the state."""
+    layout, coding = model.surrogate.layout, model.surrogate.coding
+    count = math.prod(layout.control)
+    if count > MOST_ACTUATORS:
+        return []
+    runs = runs.to(model.surrogate.device)
+    controls = coding.control.standardise(flat(runs.control)).flatten(0, 1)
+    known = [coding.state.encode(flat(runs.state[:, :-1])), coding.disturbance.encode(flat(runs.disturbance))]
+    names = list(getattr(model.task.table, "control", None) or range(count))
+    notes = []
+    for i, (low, high) in enumerate(model.support.control.T.tolist()):
+        own, others = controls[:, i : i + 1], torch.cat([controls[:, :i], controls[:, i + 1 :]], 1)
+
+        def follows(inputs: Tensor, own: Tensor = own) -> bool:
+            return bool((own - affine(inputs, regress(inputs, own, ridge=1e-9))).var() < LOCKED * own.var())
+
+        if low == high:
+            how = f"it stays at {low:g}"
+        elif follows(others):
+            how = "it follows the other actuators"
+        elif follows(torch.cat([others, torch.cat(known, -1).flatten(0, 1)], 1)):
+            how = "it follows the state or the disturbances"
+        else:
+            continue
+        notes.append(
+            f"Actuator {names[i]} never moved on its own in the logs: {how}, so its own effect is unknown."
+        )
+    return notes

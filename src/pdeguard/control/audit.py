@@ -1,0 +1,172 @@
+"""Audits: check that a replay is what this planner planned, count its failures, and certify."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdeguard.conformal.failure import failure_bound
+from pdeguard.control.batches import Runs, flat, tensor
+from pdeguard.control.cases import Cases
+from pdeguard.control.certificate import Certificate, Outcomes
+from pdeguard.control.criteria import spread
+from pdeguard.control.planner import Planner
+from pdeguard.control.tickets import Ticket
+from pdeguard.errors import InputError
+from pdeguard.io.arrays import Arrays, require
+
+ROUNDING, COARSEST_ROUNDING = 1e-3, 0.02  # of an actuator's range
+START_TOLERANCE = 0.25  # between a run's first state and its case's, beside a typical state's 1
+SCALES = (2.0, 1.5, 1.0, 0.7, 0.4, 0.0)
+
+
+def certify(planner: Planner, replay: Mapping[str, Any], confidence: float, source: str) -> Certificate:
+    """Bound the planner's failure rate from a REPLAY of one whole PLANS file, and enter it in the ledger."""
+    return planner.ledger.enter(outcomes(planner, replay), confidence, source)
+
+
+def choose_margin(
+    planner: Planner,
+    cases: Mapping[str, Any],
+    plant: Callable[[Arrays], Any],
+    failure_rate: float,
+    *,
+    confidence: float = 0.95,
+    scales: Sequence[float] = SCALES,
+    seed: int = 0,
+) -> Planner:
+    """The planner with the smallest of the margins `scales` that certifies `failure_rate` (Learn then Test).
+
+    `plant` takes the accepted rows of PLANS, and returns their true states, or a mapping with `state` and
+    `output`. Margins are tried in the order given, from cautious to bold, until one fails.
+    """
+    if not 0 < failure_rate < 1 or not scales:
+        raise InputError(f"Give a failure rate between 0 and 1, not {failure_rate}, and at least one scale.")
+    level, passed = planner.ledger.next_confidence(confidence), None
+    for scale in scales:
+        candidate = planner.using(margin_scale=float(scale))
+        plans = candidate.plan(cases, seed)
+        failures = runs = 0
+        if (accepted := plans["accepted"]).any():
+            plans = {name: array[accepted] for name, array in plans.items() if array.ndim}
+            response = plant(plans)
+            seen = outcomes(
+                candidate, plans | (dict(response) if isinstance(response, Mapping) else {"state": response})
+            )
+            failures, runs = seen.tally(set())
+        if (bound := failure_bound(failures, runs, level)) > failure_rate:
+            break
+        passed = candidate, seen
+    if passed is None:
+        planner.ledger.audits.append({"certificate": {"planner": None}})  # a failed look is still a look
+        raise InputError(
+            f"Even {scale:g} times the margin does not certify {100 * failure_rate:g}%: {failures} unsafe in "
+            f"{runs} accepted plans bound the rate by {100 * bound:.3g}%. Give more cases, or ask for less."
+        )
+    planner.ledger.enter(passed[1], confidence, "the margin's choice", bound=failure_rate)
+    return passed[0]
+
+
+@torch.no_grad()
+def outcomes(planner: Planner, replay: Mapping[str, Any]) -> Outcomes:
+    """Which accepted plans were safe and which were not. One with a NaN outcome is neither, and so missing."""
+    criteria, layout = planner.model.criteria, planner.model.surrogate.layout
+    require(replay, ["state", "plan_id", "accepted", "control", "best_effort"], "REPLAY")
+    cases = Cases.of(replay, criteria)
+    digests = cases.digests(criteria)
+
+    def take(name: str, frames: int, shape: tuple[int, ...]) -> Tensor:
+        wanted = (len(cases), frames, *shape)
+        if name == "output" and name not in replay and not criteria.limits_output:
+            return torch.full(wanted, torch.nan, dtype=torch.float64)
+        values = tensor(replay, name, "REPLAY", allow_nan=True)
+        if values.shape != wanted:
+            raise InputError(f"`{name}` has shape {tuple(values.shape)}, and these plans need {wanted}.")
+        return values.to(torch.float64, copy=True)
+
+    control, planned = (take(name, layout.steps, layout.control) for name in ("control", "best_effort"))
+    state, output = (take(name, layout.steps + 1, getattr(layout, name)) for name in ("state", "output"))
+    ticket, accepted = _check_tickets(planner, replay, digests, planned.numpy())
+    _refuse(
+        accepted & _altered(planner, control, planned),
+        "have a control that is not the planned one",
+        "Replay the plans as they are; if the plant rounds set-points, state [control] resolution.",
+    )
+
+    start = cases.state[:, -1:]
+    codec = planner.model.surrogate.coding.state
+    gap = (flat(state[:, :1] - start)[:, 0] / codec.scale.cpu()).nan_to_num().norm(dim=1)
+    _refuse(
+        accepted & (gap > START_TOLERANCE),
+        "do not start from their case's initial state",
+        "Check that `state` is in the plans' order and units.",
+    )
+    if "predicted_state" in replay and accepted.any():
+        copied = np.asarray(replay["predicted_state"], np.float32)[accepted.numpy()]
+        if np.array_equal(copied, state[accepted].float().numpy()):
+            raise InputError(
+                "`state` is a copy of `predicted_state`. Give what the plant or its simulator did."
+            )
+
+    # A first frame that was not recorded again is the case's own, which was checked when it was accepted.
+    state[:, :1] = start.where(state[:, :1].isnan(), state[:, :1])
+    runs = Runs(state, control, output, cases.forecast, cases.target)
+    later = criteria.scores(runs)
+    failed = (criteria.scores(runs, first=0) > 0).any(1) | (later > 0).any(1)
+    safe = (later <= 0).all(1) & ~failed
+
+    def named(rows: Tensor) -> list[str]:
+        return sorted(digests[i][:16] for i in (rows & accepted).nonzero().flatten().tolist())
+
+    return Outcomes(ticket.planner, ticket.batch, ticket.cases, ticket.accepted, named(safe), named(failed))
+
+
+def _check_tickets(
+    planner: Planner, replay: Mapping[str, Any], digests: list[str], planned: np.ndarray
+) -> tuple[Ticket, Tensor]:
+    """The batch's ticket, and which rows were accepted."""
+    ids, accepted = np.asarray(replay["plan_id"]).astype(str), np.asarray(replay["accepted"]).astype(bool)
+    if not ids.shape == accepted.shape == (len(digests),):
+        raise InputError(
+            f"REPLAY has {len(digests)} cases, {ids.size} ids and {accepted.size} verdicts. Keep all."
+        )
+    tickets = [Ticket.read(text) for text in ids]
+    foreign = [
+        ticket is None or ticket.sealed(planner.fingerprint, *row) != text
+        for ticket, text, *row in zip(tickets, ids, digests, planned, accepted, strict=True)
+    ]
+    _refuse(
+        torch.tensor(foreign),
+        "were not planned by this model as it now is, or were edited afterwards",
+        "Add `state` to the PLANS file and change nothing else.",
+    )
+    repeated = torch.ones(len(ids), dtype=torch.bool)
+    repeated[np.unique(ids, return_index=True)[1]] = False
+    _refuse(repeated, "are repeated", "Give each plan once.")
+    batches = {replace(ticket, row=0) for ticket in tickets if ticket}
+    if len(batches) > 1:
+        raise InputError(f"REPLAY mixes {len(batches)} PLANS files. Plan an audit's cases in one call.")
+    return batches.pop(), torch.from_numpy(accepted)
+
+
+def _altered(planner: Planner, control: Tensor, planned: Tensor) -> Tensor:
+    """The rows whose control differs from the plan by more than a plant's rounding of set-points."""
+    layout, actuators = planner.model.surrogate.layout, planner.model.actuators
+    control, span = flat(control), (actuators.high - actuators.low).cpu()
+    gap = (control - flat(planned)).abs()
+    stated = spread(planner.task.control.resolution or 0.0, layout.control, "[control] resolution").flatten()
+    near = gap <= torch.maximum(stated, ROUNDING * span) + 1e-6 * control.abs()
+    place = 10 ** (COARSEST_ROUNDING * span).log10().floor()
+    for unit in (place, place / 10):  # rounded or cut to some decimal place
+        near |= (gap <= unit) & ((control / unit - (control / unit).round()).abs() < 1e-3)
+    return ~near.flatten(1).all(1)
+
+
+def _refuse(rows: Tensor, fault: str, advice: str) -> None:
+    if rows.any():
+        raise InputError(
+            f"{int(rows.sum())} rows of REPLAY {fault} (the first is row {int(rows.nonzero()[0])}). {advice}"
+        )

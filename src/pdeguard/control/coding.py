@@ -1,0 +1,71 @@
+"""The compression of a plant's runs into the states z and inputs v that the networks see."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pdeguard.control.batches import Runs, flat
+from pdeguard.control.codec import Codec, Fitted, affine, regress
+from pdeguard.control.dynamics import Coded
+from pdeguard.errors import InputError
+
+
+class Readout(Fitted):
+    """The outputs' code at a case's start, where they need not be measured, as a map of the state's code."""
+
+    coefficients: Tensor
+
+
+@dataclass(frozen=True)
+class Coding:
+    """z holds the codes of the state and the output; v those of the control and the disturbance."""
+
+    state: Codec
+    output: Codec
+    control: Codec
+    disturbance: Codec
+    readout: Readout
+
+    @classmethod
+    def fit(cls, runs: Runs, history: int) -> "Coding":
+        def codec(frames: Tensor, most: int) -> Codec:
+            rows = flat(frames).flatten(0, 1)
+            return Codec.fit(rows, lost=0.0 if rows.shape[1] <= 16 else 2e-6, most=most)
+
+        state, output = codec(runs.state, 96), codec(runs.output, 32)
+        control, disturbance = codec(runs.control, 48), codec(runs.disturbance, 32)
+        if not control.rank or not state.rank + output.rank:
+            what = "state" if control.rank else "control"
+            raise InputError(
+                f"The {what} never changes in these runs, so they teach nothing. Log some moves."
+            )
+        first = runs[:5000].between(0, history)
+        codes = (c.encode(flat(x)).flatten(0, 1) for c, x in ((state, first.state), (output, first.output)))
+        return cls(state, output, control, disturbance, Readout(coefficients=regress(*codes, ridge=1e-6)))
+
+    def to(self, device: torch.device) -> "Coding":
+        return Coding(**{name: part.to(device) for name, part in vars(self).items()})
+
+    def encode(self, runs: Runs, history: int) -> Coded:
+        """Outputs that were not measured are estimated. Without a history, so is the first frame's."""
+        state, output = self.state.encode(flat(runs.state)), self.output.encode(flat(runs.output))
+        if not history:
+            output[:, 0] = torch.nan
+        output = affine(state, self.readout.coefficients).where(output.isnan(), output)
+        inputs = self.control.encode(flat(runs.control)), self.disturbance.encode(flat(runs.disturbance))
+        return Coded(torch.cat([state, output], -1), torch.cat(inputs, -1))
+
+    def lost(self, states: Tensor) -> Tensor:
+        """The size of what compression drops from each of some flat states, beside a typical state's 1."""
+        standard = self.state.standardise(states)
+        return (standard - standard @ self.state.basis @ self.state.basis.T).norm(dim=-1)
+
+    @property
+    def precision(self) -> torch.dtype:
+        """float32, unless an offset is so large beside its value's changes that rounding would hide them."""
+        codecs = (self.state, self.output, self.control)
+        coarse = any(
+            (c.mean.abs() * len(c.mean) ** 0.5 > 300 * c.scale)[c.basis.any(1)].any() for c in codecs
+        )
+        return torch.float64 if coarse else torch.float32

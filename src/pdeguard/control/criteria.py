@@ -1,0 +1,196 @@
+"""A task bound to a plant's shapes: the cost J of a batch of runs, and how far they pass each limit."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdeguard.control.batches import Layout, Runs, flat
+from pdeguard.control.task import Function, Limit, Quantity, Task
+from pdeguard.errors import InputError, unknown
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some values of each frame of the state or the output."""
+
+    of: str
+    index: Tensor | slice
+
+    def pick(self, frames: Tensor) -> Tensor:
+        return flat(frames)[..., self.index]
+
+    def __call__(self, runs: Runs) -> Tensor:
+        return self.pick(getattr(runs, self.of))
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of a limit. It holds where `sign · (value − bound) ≤ 0`."""
+
+    name: str
+    sign: int
+    bound: float
+    watched: Selection | Function
+    final: bool
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {'≤' if self.sign > 0 else '≥'} {self.bound:g}"
+
+    @property
+    def from_start(self) -> bool:
+        """Whether the limit applies to a run's first frame too."""
+        return isinstance(self.watched, Selection) and not self.final
+
+    def excess(self, runs: Runs, first: int = 1) -> Tensor:
+        """How far each watched value lies past the bound, from frame `first` on: (runs, frames, values)."""
+        if isinstance(self.watched, Function):
+            values = _call(self.watched, runs).reshape(len(runs), 1, -1)
+        else:
+            values = self.watched(runs)[:, -1 if self.final else first :]
+        return values - self.bound if self.sign > 0 else self.bound - values
+
+
+class Criteria:
+    """The objective and the limits. Scores cover the frames after the first, which no plan can change."""
+
+    def __init__(self, task: Task, layout: Layout) -> None:
+        self.task, self.layout, self.objective = task, layout, task.objective
+        index, _ = self._locate(task.objective, "[objective]")
+        self.wanted = self._selection(task.objective.of, index)
+        self.weights: Tensor | None = None
+        if task.objective.weights is not None:
+            weights = spread(task.objective.weights, index.shape, "[objective] weights")
+            self.weights = weights.flatten()
+        self.sides = [side for limit in task.safety for side in self._sides(limit)]
+
+    @property
+    def limits_output(self) -> bool:
+        """Whether judging a run's safety may need its outputs."""
+        return bool(self.layout.size("output")) and any(
+            limit.score or limit.of == "output" for limit in self.task.safety
+        )
+
+    def cost(self, runs: Runs) -> Tensor:
+        """J of each run."""
+        objective = self.objective
+        if objective.function:
+            cost = _call(objective.function, runs)
+            if cost.ndim != 1:
+                raise InputError(f"The objective must give one number a run, not shape {tuple(cost.shape)}.")
+        else:
+            every = objective.kind == "track" or objective.at == "every"
+            values = self.wanted(runs)[:, 1 if every else -1 :]
+            if objective.follows:
+                assert runs.target is not None
+                values = (values - self.read(runs.target)).square()
+            if self.weights is not None:
+                values = values * self.weights.to(values)
+            cost = values.mean((1, 2)) * (-1 if objective.kind == "raise" else 1)
+        return (
+            cost + objective.effort * flat(runs.control).square().mean((1, 2)) if objective.effort else cost
+        )
+
+    def scores(self, runs: Runs, first: int = 1) -> Tensor:
+        """s − s₀ for each run and side: its worst excess, which is positive where the run is unsafe."""
+        return torch.stack([side.excess(runs, first).amax((1, 2)) for side in self.sides], -1)
+
+    def safe(self, runs: Runs) -> Tensor:
+        """Whether each run keeps every limit in every frame. A NaN is never safe."""
+        return (self.scores(runs.map(Tensor.double), first=0) <= 0).all(-1)
+
+    def read(self, target: Tensor) -> Tensor:
+        """The values of a target that the objective reads: (cases, frames, values)."""
+        return self.wanted.pick(target[:, None] if self.objective.follows == "final" else target[:, 1:])
+
+    def with_own_target(self, runs: Runs) -> Runs:
+        """Logged runs, each with the target that it happened to reach."""
+        if not self.objective.follows:
+            return runs
+        frames = getattr(runs, self.objective.of)
+        return replace(runs, target=frames[:, -1] if self.objective.follows == "final" else frames)
+
+    def _sides(self, limit: Limit) -> list[Side]:
+        """One side for each bound, and for each channel where they are named, since their units may differ."""
+        index, channels = self._locate(limit, "[safety]")
+        name = limit.name or (limit.score.name if limit.score else limit.of)
+        if limit.region and not limit.name:
+            name += f"[{', '.join(f'{start}:{stop}' for start, stop in limit.region)}]"
+        parts = [(name, index)]
+        if limit.channels or isinstance(limit.min, list) or isinstance(limit.max, list):
+            parts = [(f"{name} {channel}", index[..., i]) for i, channel in enumerate(channels)]
+        lows, highs = (
+            [None] * len(parts) if bound is None else spread(bound, (len(parts),), f"[safety] {key}").tolist()
+            for key, bound in (("min", limit.min), ("max", limit.max))
+        )
+        sides = []
+        for (name, cells), low, high in zip(parts, lows, highs, strict=True):
+            if low is not None and high is not None and low >= high:
+                raise InputError(f"[safety] min {low:g} is not below max {high:g} for {name}. Swap them.")
+            watched = limit.score or self._selection(limit.of, cells)
+            bounds = ((sign, bound) for sign, bound in ((1, high), (-1, low)) if bound is not None)
+            sides += [Side(name, sign, bound, watched, limit.at == "final") for sign, bound in bounds]
+        return sides
+
+    def _locate(self, quantity: Quantity, section: str) -> tuple[np.ndarray, list[str]]:
+        """The flat positions of a quantity within a frame, and a name for each along their last axis."""
+        shape = getattr(self.layout, quantity.of) or (1,)
+        if not self.layout.size(quantity.of):
+            raise InputError(f"{section} reads the output, and the runs have none. Add `output` to them.")
+        index = np.arange(self.layout.size(quantity.of)).reshape(shape)
+        names = list(getattr(self.task.table, quantity.of, None) or [])
+        along = np.arange(shape[-1])
+        if quantity.channels:
+            along = np.array([_channel(channel, names, shape, section) for channel in quantity.channels])
+            index = index[..., along]
+        region = quantity.region or []
+        if len(region) > len(shape) - bool(quantity.channels) or not all(
+            0 <= start < stop <= length for (start, stop), length in zip(region, shape, strict=False)
+        ):
+            raise InputError(
+                f"{section} region {[list(span) for span in region]} does not fit a {quantity.of} of shape "
+                f"{shape}. Give [start, stop] for its first axes, from 0 and with the stop left out."
+            )
+        index = index[tuple(slice(*span) for span in region)]
+        along = along[slice(*region[-1])] if len(region) == len(shape) else along
+        return index, [names[i] if len(names) == shape[-1] else f"channel {i}" for i in along]
+
+    def _selection(self, of: str, index: np.ndarray) -> Selection:
+        index = index.ravel()
+        if (np.diff(index) == 1).all():
+            return Selection(of, slice(int(index[0]), int(index[-1]) + 1))
+        return Selection(of, torch.from_numpy(index.copy()))
+
+
+def spread(numbers: object, shape: tuple[int, ...], name: str) -> Tensor:
+    """A number, or a list along the last axes, as a float64 tensor of `shape`."""
+    try:
+        values = np.asarray(numbers, np.float64)
+        if np.isfinite(values).all():
+            return torch.tensor(np.broadcast_to(values, shape or (1,))).reshape(shape)
+    except (ValueError, TypeError):
+        pass
+    raise InputError(
+        f"{name} must be one number, or a list that fits the shape {shape}; got {numbers!r:.80}."
+    )
+
+
+def _channel(channel: int | str, names: list[str], shape: tuple[int, ...], section: str) -> int:
+    if isinstance(channel, str):
+        if channel.casefold() not in (folded := [name.casefold() for name in names]):
+            raise unknown(f"channel in {section} (names come from [table]):", channel, names)
+        return folded.index(channel.casefold())
+    if not 0 <= channel < shape[-1]:
+        raise InputError(f"{section} names channel {channel}, and shape {shape} has 0 to {shape[-1] - 1}.")
+    return channel
+
+
+def _call(function: Function, runs: Runs) -> Tensor:
+    if function.call is None:
+        raise InputError(f"{function.name!r} has no code. Make it in Python, with pdeguard.named.")
+    values = function.call(runs)
+    if not isinstance(values, Tensor) or values.shape[:1] != (len(runs),):
+        raise InputError(f"{function.name!r} must return a tensor whose first axis is the {len(runs)} runs.")
+    return values

@@ -1,0 +1,163 @@
+"""The safety margin: a weighted conformal quantile of how far the model under-predicts the safety score.
+
+The error of a held-out run is r = max over limits of (s − ŝ) / σ, where σ grows with the ensemble's doubt
+about that run. Its weight is exp(−Ŵ), with W = (max(ŝ + margin − s₀, 0) + γ J) / τ, so it reads no outcome.
+A first split fixes σ and the margin inside Ŵ; the final quantile Q comes from a second.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pdeguard.conformal.quantile import conformal_quantile, effective_size, runs_needed
+from pdeguard.control.batches import Batch, Runs
+from pdeguard.control.cases import Cases
+from pdeguard.control.codec import Fitted
+from pdeguard.control.criteria import Criteria
+from pdeguard.control.surrogate import Surrogate
+from pdeguard.errors import InputError
+
+ROUNDS = 3
+COST_WEIGHT = 0.2  # γ
+TILTS = [0.1 * 1.5**power for power in range(20)] + [torch.inf]  # τ, in units of the watched values' spread
+
+
+@dataclass(frozen=True)
+class Hindcast(Batch):
+    """Logged runs, predicted again from their cases and controls."""
+
+    score: Tensor  # (runs, sides), true
+    predicted_score: Tensor
+    cost: Tensor  # (runs,), predicted; with a target, that of another run
+    doubt: Tensor
+    novelty: Tensor
+    lost: Tensor
+    error: Tensor  # (runs, sides), the mean square error of the watched values
+    variation: Tensor  # (runs, sides), their mean square difference from another run's
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, runs: Runs, surrogate: Surrogate, criteria: Criteria) -> "Hindcast":
+        pieces = []
+        for chunk in runs.chunks():
+            situation = surrogate.situate(Cases.from_logs(chunk, criteria))
+            true = criteria.with_own_target(chunk.between(surrogate.history).to(surrogate.device))
+            prediction = surrogate.predict(situation, true.control)
+            predicted, other = prediction.runs, true.map(lambda value: value.roll(1, 0))
+
+            def distance(runs: Runs, true: Runs = true) -> Tensor:
+                gaps = (side.excess(runs) - side.excess(true) for side in criteria.sides)
+                return torch.stack([gap.double().square().mean((1, 2)) for gap in gaps], -1)
+
+            pieces.append(
+                cls(
+                    score=criteria.scores(true).double(),
+                    predicted_score=criteria.scores(predicted).double(),
+                    cost=criteria.cost(Runs(**(predicted.tensors() | {"target": other.target}))).double(),
+                    doubt=prediction.doubt,
+                    novelty=prediction.novelty,
+                    lost=situation.lost,
+                    error=distance(predicted),
+                    variation=distance(other),
+                )
+            )
+        return cls.join(pieces)
+
+
+class Margin(Fitted):
+    size: Tensor  # (sides,), the spread of the watched values
+    error: Tensor  # (sides,), σ at a typical doubt
+    doubt: Tensor  # that typical doubt
+    cost_floor: Tensor  # about the best J that the logs show, and its spread
+    cost_size: Tensor
+    steering: Tensor  # the first split's quantile, frozen inside the weights
+    tilt: Tensor  # τ
+    quantile: Tensor  # Q
+    effective_size: Tensor
+
+    @classmethod
+    def calibrate(cls, first: Hindcast, second: Hindcast, criteria: Criteria) -> "Margin":
+        coverage = criteria.task.margin.coverage
+        check_calibration_size(len(second), coverage)
+        if not (
+            first.cost.isfinite().all() and first.score.isfinite().all() and second.score.isfinite().all()
+        ):
+            raise InputError("The task's objective or score is NaN or infinite on some logged runs. Mend it.")
+        follows = criteria.objective.follows in ("final", "track") and not criteria.objective.function
+        floor = first.cost.new_zeros(()) if follows else first.cost.quantile(0.02)
+        zero = first.cost.new_zeros(())
+        size = (first.variation.mean(0) / 2).sqrt()
+        margin = cls(
+            size=size.where(size > 0, 1.0),
+            error=torch.zeros_like(size),
+            doubt=first.doubt.median(),
+            cost_floor=floor,
+            cost_size=(first.cost.median() - floor).clamp_min(0.1 * first.cost.std()).clamp_min(1e-30),
+            **dict.fromkeys(("steering", "tilt", "quantile", "effective_size"), zero),
+        )
+        enough = min(1.5 * runs_needed(coverage), len(second))
+        for round_ in range(ROUNDS + 1):
+            # The sharpest tilt that leaves enough weight for a finite quantile. It reads predictions only.
+            for tilt in TILTS:
+                margin.tilt = zero + tilt
+                if margin.weights(second, criteria).sum() >= enough:
+                    break
+            if round_ < ROUNDS:
+                margin._steer(first, margin.weights(first, criteria), coverage)
+        weights = margin.weights(second, criteria)
+        margin.quantile = conformal_quantile(margin.errors(second), coverage, weights).clamp_min(0)
+        margin.effective_size = zero + effective_size(weights)
+        return margin
+
+    def _steer(self, runs: Hindcast, weights: Tensor, coverage: float) -> None:
+        share = (weights + 1e-6) / (weights + 1e-6).sum()
+        variance = share @ ((runs.score - runs.predicted_score).square() + runs.error)
+        self.error = variance.sqrt() + 1e-6 * self.size
+        self.doubt = (share.float() @ runs.doubt.log()).exp()
+        self.steering = conformal_quantile(self.errors(runs), coverage, share, new_weight=0).clamp_min(0)
+
+    def sigma(self, doubt: Tensor) -> Tensor:
+        """σ for each run and side, in physical units."""
+        return self.error * ((1 + (doubt / self.doubt).square()) / 2).sqrt()[:, None]
+
+    def errors(self, runs: Hindcast) -> Tensor:
+        return ((runs.score - runs.predicted_score) / self.sigma(runs.doubt)).amax(-1)
+
+    def weights(self, runs: Hindcast, criteria: Criteria) -> Tensor:
+        """exp(−Ŵ) of held-out runs."""
+        return self._tilted(
+            runs.predicted_score + self.steering * self.sigma(runs.doubt), runs.cost, criteria
+        )
+
+    def post_training_weights(self, runs: Runs, criteria: Criteria) -> Tensor:
+        """exp(−W) of training runs, from their true scores."""
+        weights = []
+        for chunk in runs.chunks():
+            true = criteria.with_own_target(chunk.between(criteria.task.plant.history).to(self.size.device))
+            upper = criteria.scores(true) + self.steering * self.error
+            weights.append(self._tilted(upper, criteria.cost(true), criteria))
+        return torch.cat(weights).nan_to_num().clamp_min(1e-12)
+
+    def _tilted(self, upper: Tensor, cost: Tensor, criteria: Criteria) -> Tensor:
+        """At most 1. J is left out where a run's target is its own outcome."""
+        penalty = (upper / self.size).amax(-1).relu()
+        if not criteria.objective.follows:
+            penalty = penalty + COST_WEIGHT * self.shortfall(cost).relu()
+        return (-penalty / self.tilt).exp()
+
+    def width(self, doubt: Tensor) -> Tensor:
+        """The margin of each run and side, in physical units."""
+        return self.quantile * self.sigma(doubt)
+
+    def shortfall(self, cost: Tensor) -> Tensor:
+        """J on a scale where the best logged runs have about 0, and a typical one 1."""
+        return (cost - self.cost_floor) / self.cost_size
+
+
+def check_calibration_size(runs: int, coverage: float) -> None:
+    if runs < (needed := runs_needed(coverage)):
+        raise InputError(
+            f"A {100 * coverage:g}% margin needs at least {needed} calibration runs, and there are {runs}. "
+            f"Add {needed - runs} more, or lower the coverage."
+        )

@@ -1,0 +1,150 @@
+"""Everything that training learned, and how it is stored."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from pdeguard.control.actuators import Actuators
+from pdeguard.control.batches import Layout, Runs
+from pdeguard.control.codec import Codec, Fitted
+from pdeguard.control.coding import Coding, Readout
+from pdeguard.control.criteria import Criteria
+from pdeguard.control.diffusion import Denoiser, Diffusion
+from pdeguard.control.dynamics import Dynamics
+from pdeguard.control.margin import Hindcast, Margin
+from pdeguard.control.support import Support
+from pdeguard.control.surrogate import Clock, Situation, Surrogate
+from pdeguard.control.task import Function, Task
+from pdeguard.errors import InputError
+from pdeguard.io import store
+
+
+class Habits(Fitted):
+    """How the logged controls move. Refinement searches along these directions first."""
+
+    in_time: Tensor  # (steps, steps), a square root of their covariance over time
+
+
+@dataclass(frozen=True)
+class Model:
+    criteria: Criteria
+    surrogate: Surrogate
+    diffusion: Diffusion
+    habits: Habits
+    support: Support
+    margin: Margin
+    held_out: tuple[Runs, Runs]  # the two calibration splits, kept so that a new limit needs no training
+    actuators: Actuators = field(init=False)
+
+    def __post_init__(self) -> None:
+        actuators = Actuators.of(self.task, self.surrogate.layout, self.support.control)
+        object.__setattr__(self, "actuators", actuators.to(self.surrogate.device))
+
+    @property
+    def task(self) -> Task:
+        return self.criteria.task
+
+    def context(self, situation: Situation) -> Tensor:
+        return self.diffusion.context(*conditions(situation, self.criteria))
+
+    def recalibrated(self, task: Task, more: Runs | None = None) -> "Model":
+        """The same networks under new limits or a new coverage, with `more` calibration runs if given."""
+        aims = ("of", "channels", "region", "follows")
+        if task.plant != self.task.plant or any(
+            getattr(task.objective, key) != getattr(self.task.objective, key) for key in aims
+        ):
+            raise InputError(
+                "Calibration can change limits, ranges and coverage, but this task also changes [plant] or "
+                "what [objective] aims at. Train a new model for it."
+            )
+        first, second = self.held_out
+        if more is not None:
+            if Layout.of(more, task.plant.history) != self.surrogate.layout:
+                raise InputError(
+                    f"The new runs have states {tuple(more.state.shape[1:])} and the model's have "
+                    f"{tuple(second.state.shape[1:])}; all their arrays must match. Use runs of the same plant."
+                )
+            second = Runs.join([second, more])
+        criteria = Criteria(task, self.surrogate.layout)
+        surrogate = self.surrogate.with_budget(task.budget)
+        if surrogate.balance:
+            surrogate.balance.check(first.to(surrogate.device))
+        margin = Margin.calibrate(
+            *(Hindcast.of(runs, surrogate, criteria) for runs in (first, second)), criteria
+        )
+        return Model(criteria, surrogate, self.diffusion, self.habits, self.support, margin, (first, second))
+
+    def parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The JSON and the tensors that `restore` takes."""
+        modules = {
+            **{f"coding.{name}": part for name, part in vars(self.surrogate.coding).items()},
+            **{f"diffusion.{name}": part for name, part in vars(self.diffusion).items()},
+            "dynamics": self.surrogate.dynamics,
+            "clock": self.surrogate.clock,
+            "habits": self.habits,
+            "support": self.support,
+            "margin": self.margin,
+        }
+        groups = {name: module.state_dict() for name, module in modules.items()}
+        groups |= {f"held_out.{i}": runs.tensors() for i, runs in enumerate(self.held_out)}
+        tensors = {
+            f"{group}/{name}": value.cpu().clone(memory_format=torch.contiguous_format)
+            for group, values in groups.items()
+            for name, value in values.items()
+        }
+        task = self.task.model_dump(mode="json", exclude_none=True)
+        return {"task": task, "layout": asdict(self.surrogate.layout)}, tensors
+
+    @classmethod
+    def restore(
+        cls,
+        config: dict[str, Any],
+        tensors: dict[str, Tensor],
+        functions: Iterable[Function],
+        device: torch.device,
+    ) -> "Model":
+        def group(name: str, where: torch.device | str = device) -> dict[str, Tensor]:
+            members = (key for key in tensors if key.startswith(f"{name}/"))
+            return {key.partition("/")[2]: tensors[key].to(where) for key in members}
+
+        def codecs(owner: str, *names: str) -> dict[str, Any]:
+            return {name: Codec(**group(f"{owner}.{name}")) for name in names}
+
+        task = Task.of(config["task"]).with_functions(functions)
+        layout = Layout(
+            **{key: tuple(n) if isinstance(n, list) else n for key, n in config["layout"].items()}
+        )  # type: ignore[arg-type]
+        coding = Coding(
+            **codecs("coding", "state", "output", "control", "disturbance"),
+            readout=Readout(**group("coding.readout")),
+        )
+        dynamics, clock = Dynamics(**group("dynamics")).eval(), Clock(**group("clock"))
+        return cls(
+            Criteria(task, layout),
+            Surrogate(layout, task.plant.history, coding, dynamics, clock).with_budget(task.budget),
+            Diffusion(
+                **codecs("diffusion", "known", "target", "remainder"),
+                denoiser=Denoiser(**group("diffusion.denoiser")),
+            ),
+            Habits(**group("habits")),
+            Support(**group("support")),
+            Margin(**group("margin")),
+            (Runs(**group("held_out.0", "cpu")), Runs(**group("held_out.1", "cpu"))),
+        )
+
+    def fingerprint(self) -> str:
+        """A hash of the weights, the margin and the task."""
+        config, tensors = self.parts()
+        learned = {name: value for name, value in tensors.items() if not name.startswith("held_out")}
+        return store.digest([config, hashlib.sha256(safetensors.torch.save(learned)).hexdigest()])
+
+
+def conditions(situation: Situation, criteria: Criteria) -> tuple[Tensor, Tensor]:
+    """What the diffusion model is given: the past with the inputs to come, and the target."""
+    known = torch.cat([part.flatten(1) for part in (situation.z, situation.v, situation.given)], 1)
+    return known, known[:, :0] if situation.target is None else criteria.read(situation.target).flatten(1)

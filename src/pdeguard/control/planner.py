@@ -1,0 +1,119 @@
+"""The planner: cases in, plans and refusals out."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+import pdeguard
+from pdeguard.control import tickets
+from pdeguard.control.account import Account
+from pdeguard.control.cases import Cases
+from pdeguard.control.certificate import Certificate, Ledger
+from pdeguard.control.judge import Judge
+from pdeguard.control.model import Model
+from pdeguard.control.refine import refine
+from pdeguard.control.sampling import draw_noise, propose
+from pdeguard.control.settings import Settings
+from pdeguard.control.task import Function, Task
+from pdeguard.control.verdict import verdict
+from pdeguard.io import store
+from pdeguard.io.arrays import Arrays
+from pdeguard.io.atomic import PathLike
+from pdeguard.progress import announce
+
+BATCH, BATCH_VALUES = 256, 2**22  # cases planned together, and the predicted values that they may hold
+REPLACED = ("state", "output")  # of a replay that is given as cases
+
+
+@dataclass(frozen=True)
+class Planner:
+    """A trained model, the settings that it plans with, and the audits that it has had."""
+
+    model: Model
+    settings: Settings
+    ledger: Ledger = field(default_factory=Ledger)
+    notes: list[str] = field(default_factory=list)  # on what reading the logs left out
+
+    @property
+    def task(self) -> Task:
+        return self.model.task
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.model.fingerprint()
+
+    @cached_property
+    def account(self) -> Account:
+        """Its error on held-out runs, its margin, and whether the logs support the task."""
+        return Account.of(self.model)
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.model, self.settings.margin_scale)
+
+    def using(self, **settings: Any) -> "Planner":
+        """The same model with some of its `Settings` changed. A certificate does not carry over."""
+        return replace(self, settings=replace(self.settings, **settings))
+
+    def identity(self, seed: int) -> str:
+        """A hash of all that decides a plan besides its case. A certificate belongs to one identity."""
+        return store.digest([self.fingerprint, asdict(self.settings), seed, pdeguard.__version__])[:12]
+
+    def certificate(self, seed: int = 0) -> Certificate | None:
+        """The certificate of the latest audit of this very planner, if it has had one."""
+        return self.ledger.latest(self.identity(seed))
+
+    def assurance(self, seed: int = 0) -> str:
+        """What can be said of an accepted plan's safety."""
+        if certificate := self.certificate(seed):
+            return str(certificate)
+        return (
+            f"The {100 * self.task.margin.coverage:g}% margin is an estimate from logs. "
+            "For a bound on the failure rate, replay these plans and run `pdeguard control certify`."
+        )
+
+    @torch.no_grad()
+    def plan(self, cases: Mapping[str, Any], seed: int = 0) -> Arrays:
+        """PLANS for CASES. A plan depends on its case, the planner and the seed, and not on the other cases."""
+        model, layout = self.model, self.model.surrogate.layout
+        parsed = Cases.of(cases, model.criteria)
+        digests = parsed.digests(model.criteria)
+        values = (
+            (layout.steps + 1) * (layout.size("state") + layout.size("control")) * self.settings.proposals
+        )
+        size, pieces = max(1, min(BATCH, BATCH_VALUES // values)), []
+        for start in range(0, len(parsed), size):
+            pieces.append(self._plan(parsed[start : start + size], digests[start : start + size], seed))
+            announce("Planning", min((start + size) / len(parsed), 1))
+        plans = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        plans["plan_id"] = tickets.issue(self.fingerprint, self.identity(seed), digests, plans)
+        given = {name: _array(array) for name, array in cases.items() if name not in REPLACED}
+        return given | plans
+
+    def _plan(self, cases: Cases, digests: list[str], seed: int) -> Arrays:
+        model, settings = self.model, self.settings
+        situation = model.surrogate.situate(cases)
+        noise = draw_noise(digests, seed, (settings.proposals, model.diffusion.remainder.rank))
+        code = propose(self.judge, situation, noise.to(model.surrogate.device), settings)
+        if settings.refinement:
+            code = refine(self.judge, situation, code, settings.refinement)
+        return verdict(self.judge, cases, situation, code)
+
+    def save(self, folder: PathLike) -> None:
+        config, tensors = self.model.parts()
+        config |= {"settings": asdict(self.settings), "ledger": asdict(self.ledger), "notes": self.notes}
+        store.save(folder, "control", config, tensors)
+
+    @classmethod
+    def load(cls, folder: PathLike, functions: Iterable[Function], device: torch.device) -> "Planner":
+        config, tensors = store.load(folder, "control")
+        model = Model.restore(config, tensors, functions, device)
+        return cls(model, Settings(**config["settings"]), Ledger(**config["ledger"]), config["notes"])
+
+
+def _array(value: Any) -> np.ndarray:
+    return np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)

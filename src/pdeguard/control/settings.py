@@ -1,0 +1,34 @@
+"""How a planner searches. The two methods are two choices of these settings."""
+
+from dataclasses import dataclass
+
+from pdeguard.errors import unknown
+
+
+@dataclass(frozen=True)
+class Settings:
+    proposals: int = 2  # samples of the diffusion model for each case
+    denoising: int = 6  # steps for each sample
+    guidance: float = 0.1  # the size of a guidance step, beside the spread of the logged runs
+    tuning: int = 0  # rounds of inference-time fine-tuning
+    refinement: int = 60  # iterations of descent through the dynamics
+    margin_scale: float = 1.0  # multiplies the calibrated margin
+
+
+@dataclass(frozen=True)
+class Method:
+    settings: Settings
+    diffusion_share: float  # of the training budget
+    minutes: float  # the default budget
+
+
+METHODS = {
+    "default": Method(Settings(), diffusion_share=0.15, minutes=4),
+    "safediffcon": Method(Settings(proposals=1, denoising=16, tuning=3, refinement=0), 0.5, minutes=6),
+}
+
+
+def method_named(name: str) -> Method:
+    if name.lower() not in METHODS:
+        raise unknown("method", name, METHODS)
+    return METHODS[name.lower()]

@@ -1,0 +1,181 @@
+"""A task as the user states it: what to reach, what to stay within, and what the actuators can do."""
+
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, model_validator
+
+from pdeguard.errors import InputError, unknown
+from pdeguard.io.atomic import PathLike
+from pdeguard.io.columns import Columns
+
+Numbers = float | list[float]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Function(Section):
+    """A Python objective or score. A model stores its `name` and `version`, and never its code."""
+
+    name: str
+    version: int | str = 1
+    call: Callable[..., Any] | None = Field(default=None, exclude=True)
+
+
+def named(name: str, version: int | str = 1) -> Callable[[Callable[..., Any]], Function]:
+    """Decorate a differentiable function of a batch of runs, for use in a task."""
+    return lambda call: Function(name=name, version=version, call=call)
+
+
+class Quantity(Section):
+    """Some values of a run: `channels` picks along the last axis, and `region` along the first ones."""
+
+    of: Literal["state", "output"] = "state"
+    channels: list[int | str] | None = Field(default=None, min_length=1)
+    region: list[tuple[int, int]] | None = None
+
+
+class Objective(Quantity):
+    kind: Literal["final", "track", "raise", "lower", "custom"]
+    at: Literal["final", "every"] = "final"
+    weights: list[NonNegativeFloat] | None = None
+    effort: NonNegativeFloat = 0.0
+    function: Function | None = None
+    target: Literal["final", "track"] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.kind == "custom") != (self.function is not None):
+            raise ValueError("kind 'custom' and a Python function go together")
+        if self.target and self.kind != "custom":
+            raise ValueError("each case brings its own target, so leave it out of the task")
+        if self.at == "every" and self.kind not in ("raise", "lower"):
+            raise ValueError("'at' is for the kinds 'raise' and 'lower'; to follow a target, use 'track'")
+        return self
+
+    @property
+    def follows(self) -> str | None:
+        """The target that a case brings: "final" for a state, "track" for a run, or none."""
+        return self.kind if self.kind in ("final", "track") else self.target
+
+
+class Limit(Quantity):
+    min: Numbers | None = None
+    max: Numbers | None = None
+    at: Literal["every", "final"] = "every"
+    name: str | None = None
+    score: Function | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("give a min, a max or both")
+        if self.score and (self.channels or self.region or list in (type(self.min), type(self.max))):
+            raise ValueError("a Python score takes one min or max, and no channels or region")
+        return self
+
+
+class Ranges(Section):
+    min: Numbers | None = None
+    max: Numbers | None = None
+    rate: NonNegativeFloat | list[NonNegativeFloat] | None = None
+    resolution: NonNegativeFloat | list[NonNegativeFloat] | None = None
+
+
+class Budget(Section):
+    """Σ weights · state changes at each step by control · w + disturbance · d + constant."""
+
+    weights: float | list[Any]
+    control: float | list[Any] = 0.0
+    disturbance: float | list[Any] = 0.0
+    constant: float = 0.0
+
+
+class Memory(Section):
+    history: NonNegativeInt = 0
+
+
+class Confidence(Section):
+    coverage: Annotated[float, Field(gt=0, lt=1)] = 0.99
+
+
+class Task(Section):
+    """The sections of a task file. Build one with `Task.of`."""
+
+    objective: Objective
+    safety: list[Limit] = Field(min_length=1)
+    control: Ranges = Ranges()
+    margin: Confidence = Confidence()
+    plant: Memory = Memory()
+    budget: Budget | None = None
+    table: Columns | None = None
+
+    @pydantic.field_validator("safety", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, Mapping | Limit) else value
+
+    @classmethod
+    def of(cls, source: "Task | Mapping[str, Any] | PathLike") -> "Task":
+        """The task in a TOML file, or in a dictionary with the same sections."""
+        if isinstance(source, Task):
+            return source
+        where = "the task" if isinstance(source, Mapping) else str(source)
+        try:
+            if not isinstance(source, Mapping):
+                source = tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
+            return cls.model_validate(source)
+        except UnicodeDecodeError:
+            raise InputError(f"{where} is not UTF-8 text. Save it as UTF-8.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"{where} is not valid TOML: {error}.") from None
+        except pydantic.ValidationError as error:
+            raise _explain(error, where) from None
+
+    def with_functions(self, functions: Iterable[Function]) -> "Task":
+        """A stored task with its Python functions supplied again."""
+        supplied = {(function.name, function.version): function for function in functions}
+
+        def filled(section: BaseModel, key: str) -> BaseModel:
+            if (stored := getattr(section, key)) is None:
+                return section
+            if (stored.name, stored.version) not in supplied:
+                raise InputError(
+                    f"The task uses the Python function {stored.name!r}, version {stored.version}. "
+                    "Supply it again: pdeguard.load_planner(folder, functions=[...])."
+                )
+            return section.model_copy(update={key: supplied[stored.name, stored.version]})
+
+        safety = [filled(limit, "score") for limit in self.safety]
+        return self.model_copy(update={"objective": filled(self.objective, "function"), "safety": safety})
+
+
+SECTIONS: dict[str, type[BaseModel]] = {
+    "objective": Objective,
+    "safety": Limit,
+    "control": Ranges,
+    "margin": Confidence,
+    "plant": Memory,
+    "budget": Budget,
+    "table": Columns,
+}
+
+
+def _explain(error: pydantic.ValidationError, where: str) -> InputError:
+    """The first fault in plain words. A mistyped key comes first, since it also leaves one missing."""
+    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    section, *keys = [part for part in fault["loc"] if isinstance(part, str)]
+    if fault["type"] == "extra_forbidden":
+        if keys:
+            return unknown(f"key in [{section}] of {where}:", keys[-1], SECTIONS[section].model_fields)
+        return unknown(f"section in {where}:", section, SECTIONS)
+    place = f"[{section}] {keys[0]}" if keys else f"[{section}]"
+    if fault["type"] == "missing" and len(keys) < 2:
+        return InputError(f"{place} is missing from {where}. Add it.")
+    given = f", not {fault['input']!r:.60}" if keys else ""
+    return InputError(f"In {where}, {place}: {fault['msg'].removeprefix('Value error, ')}{given}.")

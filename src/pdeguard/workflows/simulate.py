@@ -1,0 +1,63 @@
+"""Run a built-in problem's true simulator."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pdeguard.errors import InputError
+from pdeguard.io.arrays import Arrays, check_size, check_suffix
+from pdeguard.io.atomic import PathLike, check_output
+from pdeguard.io.pieces import write_pieces
+from pdeguard.io.plans import read_plans, write_plans
+from pdeguard.io.run_layout import SUFFIXES, is_table
+from pdeguard.problems.catalogue import plant_named
+from pdeguard.problems.families import FAMILIES
+from pdeguard.problems.plant import joined
+
+__all__ = ["replay", "simulate", "write_simulated"]
+
+MOST_RUNS = 10_000_000
+
+
+def simulate(problem: str, count: int, *, seed: int = 0, cases: bool = False) -> Arrays:
+    """Logged RUNS of a control problem, or with `cases` its test CASES. A field problem gives CONTEXTS.
+
+    Logs and cases come from separate random streams, so one seed may serve for both.
+    """
+    _check_count(count)
+    if problem in FAMILIES:
+        family = FAMILIES[problem]
+        return family.contexts(np.random.default_rng(seed).uniform(*family.parameters, count), seed=seed)
+    plant = plant_named(problem)
+    frames = 2 if cases else plant.steps + 1
+    check_size(f"{count:,} runs", 4 * count * frames * int(np.prod(plant.state_shape)))
+    return plant.cases(count, seed) if cases else joined(plant.logs(count, seed))
+
+
+def write_simulated(
+    problem: str, count: int, output: PathLike, *, seed: int = 0, cases: bool = False
+) -> None:
+    """Write what `simulate` returns. Logs go to an `.h5` file piece by piece, so they need not fit in memory."""
+    check_suffix(check_output(output), SUFFIXES)
+    _check_count(count)
+    if cases or problem in FAMILIES or is_table(output):
+        write_plans(output, simulate(problem, count, seed=seed, cases=cases))
+    else:
+        write_pieces(output, plant_named(problem).logs(count, seed))
+
+
+def replay(problem: str, plans: PathLike | Mapping[str, Any], output: PathLike | None = None) -> Arrays:
+    """PLANS with the true `state` added, which is NaN for a refused case."""
+    plant = plant_named(problem)
+    if output is not None:
+        check_suffix(check_output(output, *([] if isinstance(plans, Mapping) else [plans])), SUFFIXES)
+    replayed = plant.replay(plans if isinstance(plans, Mapping) else read_plans(plans))
+    if output is not None:
+        write_plans(output, replayed)
+    return replayed
+
+
+def _check_count(count: int) -> None:
+    if not 1 <= count <= MOST_RUNS:
+        raise InputError(f"The number of runs must be from 1 to {MOST_RUNS:,}, not {count:,}.")
