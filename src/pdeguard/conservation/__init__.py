@@ -1,1 +1,34 @@
-"""Distributions, laws and the update: mathematics on tensors, with no files or labels."""
+"""Priors, laws and the update that makes one meet the other.
+
+`conserve(prior, *laws)` takes any array, checks it, and raises where the laws cannot be met.
+
+`project(field, *laws, variance=None, factor=None, ndim=1)` is the same update for tensors inside a model. It
+returns `(field, met)`, where `met` has the shape of the batch: the axes in front of the last `ndim` and of all
+that a law reads. It raises for wrong shapes only. A problem with laws that cannot hold, or with NaN in a cell,
+weight or total that counts, has `met` false, a finite best effort and finite gradients, and leaves the other
+problems alone. With `Integral(weights=...)` and `Linear` laws nothing branches on data, so it traces under
+`torch.compile(fullgraph=True)`, and such laws may be built inside the compiled function.
+"""
+
+from .invariant import Invariant
+from .laws import Integral, Law, Linear, budget
+from .posterior import Posterior
+from .priors import Gaussian, Mixture, smooth
+from .region import Bounds, Monotone
+from .update import conserve, project
+
+__all__ = [
+    "Bounds",
+    "Gaussian",
+    "Integral",
+    "Invariant",
+    "Law",
+    "Linear",
+    "Mixture",
+    "Monotone",
+    "Posterior",
+    "budget",
+    "conserve",
+    "project",
+    "smooth",
+]

@@ -67,6 +67,15 @@ def broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(result)
 
 
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def carry_gradient(value: Tensor, like: Tensor) -> Tensor:
+    """Exactly `value`, with the gradient of `like`."""
+    return value.detach() + (like - like.detach())
+
+
 @dataclass(frozen=True)
 class Kind:
     """The kind of array that came in, in which results go back."""

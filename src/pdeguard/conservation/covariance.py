@@ -1,0 +1,175 @@
+"""Covariances over the n cells of each problem. Vectors have shape (..., *batch, n)."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pdeguard.errors import InputError
+
+from .equations import Equations
+
+Noise = Callable[[int], Tensor]  # gives standard normal draws of shape (count, *batch, size)
+
+
+class Covariance:
+    """Σ, known through the few operations that the update needs."""
+
+    def diagonal(self) -> Tensor:
+        raise NotImplementedError
+
+    def times(self, x: Tensor) -> Tensor:
+        """Σ x."""
+        raise NotImplementedError
+
+    def gram(self, equations: Equations) -> Tensor:
+        """G Σ Gᵀ."""
+        return equations.sandwich(self.times)
+
+    def independent(self) -> Tensor:
+        """The part of the diagonal that is known to be shared with no other cell."""
+        return torch.zeros_like(self.diagonal())
+
+    def draw(self, noise: Noise) -> Tensor:
+        """Draws from N(0, Σ)."""
+        raise NotImplementedError
+
+    def split(self) -> tuple[Tensor, Tensor]:
+        """v and U with diag(v) + U Uᵀ = Σ, or as near as leaves v > 0 in every uncertain cell."""
+        raise NotImplementedError
+
+    def energy(self, x: Tensor, absent: Tensor) -> Tensor:
+        """xᵀ Σ⁻¹ x + log det Σ, over the cells that are not `absent`, where x and Σ are zero."""
+        raise NotImplementedError
+
+
+class Diagonal(Covariance):
+    def __init__(self, variance: Tensor) -> None:
+        self.variance = variance
+
+    def diagonal(self) -> Tensor:
+        return self.variance
+
+    def independent(self) -> Tensor:
+        return self.variance
+
+    def times(self, x: Tensor) -> Tensor:
+        return self.variance * x
+
+    def gram(self, equations: Equations) -> Tensor:
+        return equations.gram(self.variance)
+
+    def draw(self, noise: Noise) -> Tensor:
+        return root(self.variance) * noise(self.variance.shape[-1])
+
+    def energy(self, x: Tensor, absent: Tensor) -> Tensor:
+        v = self.variance + absent
+        require_density(v > 0)
+        return (x**2 / v + v.log()).sum(-1)
+
+
+class LowRank(Covariance):
+    """diag(v) + U Uᵀ, with U of shape (*batch, n, k)."""
+
+    def __init__(self, variance: Tensor, factor: Tensor) -> None:
+        self.own, self.factor = Diagonal(variance), factor
+
+    def diagonal(self) -> Tensor:
+        return self.own.variance + self.factor.square().sum(-1)
+
+    def independent(self) -> Tensor:
+        return self.own.variance
+
+    def times(self, x: Tensor) -> Tensor:
+        return self.own.times(x) + product(self.factor, product(self.factor.mT, x))
+
+    def gram(self, equations: Equations) -> Tensor:
+        seen = equations.apply(columns(self.factor, equations.total.ndim)).movedim(0, -1)
+        return self.own.gram(equations) + seen @ seen.mT
+
+    def draw(self, noise: Noise) -> Tensor:
+        return self.own.draw(noise) + product(self.factor, noise(self.factor.shape[-1]))
+
+    def split(self) -> tuple[Tensor, Tensor]:
+        # k members seldom span a field that is within bounds, so each cell gets a little freedom of its own.
+        v, marginal = self.own.variance, self.diagonal()
+        return torch.where(v > 1e-8 * marginal, v, 1e-3 * marginal), self.factor
+
+    def energy(self, x: Tensor, absent: Tensor) -> Tensor:
+        own = self.own.energy(x, absent)
+        scaled = self.factor / (self.own.variance + absent)[..., None]
+        core = torch.linalg.cholesky(identity(scaled) + self.factor.mT @ scaled)
+        explained = torch.linalg.solve_triangular(core, product(scaled.mT, x)[..., None], upper=False)
+        return own - explained.square().sum((-2, -1)) + log_det(core)
+
+
+class Dense(Covariance):
+    def __init__(self, matrix: Tensor) -> None:
+        self.matrix = matrix
+
+    def diagonal(self) -> Tensor:
+        return self.matrix.diagonal(dim1=-2, dim2=-1)
+
+    def times(self, x: Tensor) -> Tensor:
+        return product(self.matrix, x)
+
+    def draw(self, noise: Noise) -> Tensor:
+        return LowRank(*self._peel(1e-12)).draw(noise)
+
+    def split(self) -> tuple[Tensor, Tensor]:
+        return self._peel(1e-7)
+
+    def energy(self, x: Tensor, absent: Tensor) -> Tensor:
+        lower, failed = torch.linalg.cholesky_ex(self.matrix + absent.double().diag_embed())
+        require_density(failed == 0)
+        white = torch.linalg.solve_triangular(lower, x[..., None], upper=False)
+        return white.square().sum((-2, -1)) + log_det(lower)
+
+    def _peel(self, least: float) -> tuple[Tensor, Tensor]:
+        """Takes half of the smallest eigenvalue of the correlations, but `least` or more, as the diagonal."""
+        std = root(self.diagonal())
+        scale = torch.where(std > 0, std, 1.0)
+        correlation = self.matrix / scale[..., None] / scale[..., None, :] + (std == 0).double().diag_embed()
+        smallest = torch.linalg.eigvalsh(correlation.detach())[..., :1]
+        own = (smallest / 2).clamp(min=least)
+        rest = torch.linalg.cholesky(correlation - (smallest - own)[..., None] * identity(correlation))
+        return own * self.diagonal(), std[..., None] * rest
+
+
+def product(matrix: Tensor, x: Tensor) -> Tensor:
+    """matrix @ x for a stack of vectors, without a copy of the matrix for each."""
+    return torch.einsum("...ij,...j->...i", matrix, x)
+
+
+def columns(factor: Tensor, ndim: int) -> Tensor:
+    """The columns of `factor` along a new first axis, in front of `ndim` others."""
+    return factor[(None,) * (ndim + 1 - factor.ndim)].movedim(-1, 0)
+
+
+def root(x: Tensor) -> Tensor:
+    """A square root whose gradient is finite at zero."""
+    return torch.where(x > 0, torch.where(x > 0, x, 1.0).sqrt(), 0.0)
+
+
+def identity(like: Tensor) -> Tensor:
+    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+
+
+def log_det(cholesky: Tensor) -> Tensor:
+    return 2 * cholesky.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+def log_normal(deviation: Tensor, variance: Tensor) -> Tensor:
+    """The log-density of N(0, variance), which is ±inf where the variance is zero."""
+    safe = torch.where(variance == 0, 1.0, variance)
+    spread = -(deviation**2 / safe + (2 * math.pi * safe).log()) / 2
+    return torch.where(variance == 0, torch.where(deviation == 0, math.inf, -math.inf), spread)
+
+
+def require_density(positive: Tensor) -> None:
+    if not positive.all():
+        raise InputError(
+            "This prior is singular, so it has no joint density. Give every cell a positive variance, "
+            "or use the per-point `log_density`."
+        )

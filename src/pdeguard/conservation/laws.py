@@ -1,0 +1,241 @@
+"""Linear laws: integrals, budgets and general operators.
+
+A law reads some trailing axes of the field, and holds for each index of the axes before them.
+Constructors check shapes and coordinates only, so a law can be built inside a compiled function.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from pdeguard.errors import InputError, unknown
+
+from . import grids
+from .arrays import Array, as_real, broadcast
+from .equations import DenseRows, Equations, Rows, SparseRows, Sums
+from .layout import Layout, align
+
+__all__ = ["Integral", "Law", "Linear", "budget"]
+
+_RULES = {"trapezoid": grids.trapezoid, "cells": grids.cells, "edges": grids.widths}
+
+
+class Law:
+    """Something that a field must obey."""
+
+    def span(self, field: Tensor) -> int:
+        """The number of trailing axes of `field` that this law ties together."""
+        return 1
+
+
+class LinearLaw(Law):
+    """G u = total + noise_std ε, with ε standard normal."""
+
+    row_shape: tuple[int, ...] = ()
+
+    def __init__(self, total: Array, noise_std: Array) -> None:
+        self.total = as_real(total, "total")
+        self.noise_std = as_real(noise_std, "noise_std")
+
+    def with_total(self, total: Array) -> Self:
+        """The same law with another total, sharing its weights."""
+        law = copy.copy(self)
+        law.total = as_real(total, "total")
+        return law
+
+    def rows(self, layout: Layout, span: int) -> Rows:
+        raise NotImplementedError
+
+    def equations(self, layout: Layout, span: int) -> Equations:
+        rows = self.rows(layout, span)
+        total = layout.finite(layout.per_row(self.total, span, "total", self.row_shape), "total")
+        std = layout.finite(layout.per_row(self.noise_std, span, "noise_std", self.row_shape), "noise_std")
+        std = layout.admit(std, std >= 0, "noise_std", "negative")
+        return Equations([rows], total.expand(*layout.batch, -1), std**2, layout.n)
+
+
+class Integral(LinearLaw):
+    """Σ wᵢ uᵢ = total, over the trailing axes of the field.
+
+    Args:
+        coordinates: One array for each integrated axis, in the field's order, ascending or descending.
+        total: The integral, which broadcasts over the axes that are left.
+        weights: Cell sizes. With coordinates, a density that multiplies their cell sizes.
+        noise_std: σ_G, the uncertainty of `total`. Zero makes the law exact.
+        mask: True for the cells that count. The others may hold NaN.
+        rule: What the coordinates are: nodes (`"trapezoid"`), cell centres (`"cells"`) or `"edges"`.
+        period: The length of a periodic axis, or one entry for each axis with None where it is not periodic.
+        ndim: How many axes are integrated. By default one for each coordinate array, or else
+            all the axes of `weights` that `total` does not claim as a batch.
+    """
+
+    def __init__(
+        self,
+        *coordinates: Array,
+        total: Array,
+        weights: Array = None,
+        noise_std: Array = 0.0,
+        mask: Array = None,
+        rule: str | Sequence[str] = "trapezoid",
+        period: float | Sequence[float | None] | None = None,
+        ndim: int | None = None,
+    ) -> None:
+        super().__init__(total, noise_std)
+        if not coordinates and weights is None:
+            raise InputError("An Integral needs coordinates, as in Integral(x, total=b), or `weights=`.")
+        if ndim is not None and ndim < max(1, len(coordinates)):
+            raise InputError(f"`ndim` must be at least {max(1, len(coordinates))}, but is {ndim}.")
+        self.ndim = ndim or len(coordinates) or None
+        factors = _axis_weights(coordinates, rule, period)
+        if weights is not None:
+            factors.append(as_real(weights, "weights"))
+        self.weights = factors[0]
+        for factor in factors[1:]:
+            broadcast(coordinates=self.weights.shape, weights=factor.shape)
+            self.weights = self.weights.to(factor.device) * factor
+        self._axes = self.weights.ndim
+        if mask is not None:
+            counted = as_real(mask, "mask").to(self.weights.device).nan_to_num() != 0
+            broadcast(weights=self.weights.shape, mask=counted.shape)
+            self._axes = self._axes or counted.ndim
+            self.weights = torch.where(counted, self.weights, 0.0)
+
+    @classmethod
+    def on_sphere(
+        cls, latitudes: Array, longitudes: Array, *, total: Array, radius: float = 1.0, **options: Array
+    ) -> "Integral":
+        """The integral over the last two axes of a latitude-longitude grid, given in degrees."""
+        bands = as_real(grids.latitude_bands(latitudes), "latitudes")
+        area = radius**2 * bands[:, None] * as_real(grids.longitude_widths(longitudes), "longitudes")
+        density = as_real(options.pop("weights", 1.0), "weights")
+        broadcast(grid=area.shape, weights=density.shape)
+        return cls(weights=area.to(density.device) * density, total=total, **{"ndim": 2, **options})
+
+    def span(self, field: Tensor) -> int:
+        if self.ndim is not None:
+            return self.ndim
+        claimed = self.total.ndim
+        while claimed and self.total.shape[-claimed] == 1:
+            claimed -= 1
+        return max(1, min(self._axes, field.ndim - claimed))
+
+    def rows(self, layout: Layout, span: int) -> Sums:
+        weights = layout.flatten(self.weights, "weights")
+        weights = layout.finite(weights, "weights", advice="Leave those cells out with `mask=`.")
+        return Sums(weights, math.prod(layout.event[:-span]))
+
+    def integrate(self, field: Array) -> Tensor:
+        """Σ wᵢ uᵢ of `field`, as a float64 tensor. Cells of zero weight are not read."""
+        u = as_real(field, "field")
+        weights = align(self.weights.to(u.device, torch.float64), u.shape, "weights")
+        read = torch.where((weights != 0) | u.isfinite(), u, 0.0)
+        return (weights * read).flatten(-self.span(u)).sum(-1)
+
+
+class Linear(LinearLaw):
+    """matrix @ u = total, where u is the field's trailing axes flattened in C order.
+
+    Args:
+        matrix: Shape (..., m, n), dense; or (m, n), as a SciPy or torch sparse matrix.
+        total: Broadcasts to (..., m).
+        noise_std: σ_G, which broadcasts like `total`.
+    """
+
+    def __init__(self, matrix: Array, total: Array = 0.0, *, noise_std: Array = 0.0) -> None:
+        super().__init__(total, noise_std)
+        self.indices: Tensor | None = None
+        if hasattr(matrix, "tocoo"):
+            entries = matrix.tocsr().tocoo()
+            self.indices = torch.stack([torch.tensor(entries.row), torch.tensor(entries.col)]).long()
+            self.values, self.shape = as_real(entries.data, "matrix"), tuple(matrix.shape)
+        elif isinstance(matrix, Tensor) and matrix.layout != torch.strided:
+            entries = matrix.to_sparse_coo().coalesce()
+            self.indices = entries.indices()
+            self.values, self.shape = as_real(entries.values(), "matrix"), tuple(matrix.shape)
+        else:
+            self.values = torch.atleast_2d(as_real(matrix, "matrix"))
+            self.shape = tuple(self.values.shape)
+        if 0 in self.shape or (self.indices is not None and len(self.shape) != 2):
+            raise InputError(f"`matrix` must have shape (equations, cells), but has {self.shape}.")
+        self.row_shape = (self.shape[-2],)
+
+    def span(self, field: Tensor) -> int:
+        return axes_holding(self.shape[-1], field, "matrix")
+
+    def rows(self, layout: Layout, span: int) -> Rows:
+        values, groups = self.values.to(layout.device, torch.float64), layout.event[:-span]
+        if self.indices is not None:
+            values = layout.finite(values[(None,) * (len(layout.batch) + 1)], "matrix")
+            return SparseRows(self.indices.to(layout.device), values, self.shape, math.prod(groups))
+        values = align(values, (*layout.shape[:-span], *self.shape[-2:]), "matrix", "the shape")
+        batch = values.shape[: len(layout.batch)]
+        values = layout.finite(values, "matrix").expand(*batch, *groups, -1, -1)
+        return DenseRows(values.reshape(*batch, math.prod(groups), *self.shape[-2:]))
+
+
+def axes_holding(cells: int, field: Tensor, name: str) -> int:
+    """The number of trailing axes of `field` that hold just so many cells."""
+    for span in range(1, field.ndim + 1):
+        if math.prod(field.shape[-span:]) == cells:
+            return span
+    raise InputError(
+        f"`{name}` is for {cells} cells, but no trailing axes of the field {tuple(field.shape)} hold so many."
+    )
+
+
+def budget(
+    t: Array, *coordinates: Array, initial: Array, flux: Array = 0.0, source: Array = 0.0, **options: Array
+) -> Integral:
+    """The law ∫ u(t) dx = initial + ∫ (flux + source) dt, for a prediction of shape (..., time, *space).
+
+    Args:
+        t: The T times, from that of `initial`.
+        coordinates: The spatial axes, as for `Integral`, which also takes `options`.
+        initial: The total at the first time, of the batch's shape.
+        flux: The net rate of inflow through the boundary: one number, (..., T) values at the times, which
+            are integrated by the trapezoid rule, or (..., T - 1) means over the steps.
+        source: The rate of production in the whole domain, in the same form.
+    """
+    times = as_real(t, "t").double()
+    if times.ndim == 0 or not (times.diff() > 0).all():
+        raise InputError(f"`t` must be an array of increasing times, but is {times.flatten()[:5].tolist()}.")
+    start = as_real(initial, "initial").double()
+    rates = {"flux": as_real(flux, "flux"), "source": as_real(source, "source")}
+    device = next((x.device for x in (start, times, *rates.values()) if not x.is_cpu), start.device)
+    steps = times.to(device).diff()
+    inflow, made = (
+        _step_means(rate.to(device).double(), steps.shape[-1], key) for key, rate in rates.items()
+    )
+    broadcast(initial=start.shape, flux=inflow.shape[:-1], source=made.shape[:-1], t=steps.shape[:-1])
+    gained = torch.nn.functional.pad(((inflow + made) * steps).cumsum(-1), (1, 0))
+    return Integral(*coordinates, total=start.to(device)[..., None] + gained, **options)
+
+
+def _step_means(rate: Tensor, steps: int, name: str) -> Tensor:
+    if rate.ndim == 0 or rate.shape[-1] in (1, steps):
+        return rate
+    if rate.shape[-1] == steps + 1:
+        return (rate[..., :-1] + rate[..., 1:]) / 2
+    raise InputError(
+        f"`{name}` has shape {tuple(rate.shape)}, but its last axis must hold one rate for each of the "
+        f"{steps + 1} times or the {steps} steps."
+    )
+
+
+def _axis_weights(coordinates: Sequence[Array], rule: Array, period: Array) -> list[Tensor]:
+    """The weights of each axis, shaped to broadcast against the others."""
+    count, factors = len(coordinates), []
+    rules, periods = ([one] * count if not isinstance(one, list | tuple) else one for one in (rule, period))
+    if len(rules) != count or len(periods) != count:
+        raise InputError(f"`rule` and `period` need one entry, or one for each of the {count} axes.")
+    for axis, (array, name, length) in enumerate(zip(coordinates, rules, periods, strict=True)):
+        if name not in _RULES:
+            raise unknown("rule", name, _RULES)
+        x = as_real(array, "coordinates")
+        sizes = _RULES[name](x) if length is None or name == "edges" else grids.periodic(x, length)
+        factors.append(sizes.reshape(*sizes.shape[:-1], *[1] * axis, -1, *[1] * (count - axis - 1)))
+    return factors

@@ -1,0 +1,71 @@
+"""The split of a field's axes into a batch of independent problems and the n cells of each."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pdeguard.errors import InputError
+
+from .arrays import require
+
+
+def align(tensor: Tensor, shape: Sequence[int], name: str, target: str = "the field's shape") -> Tensor:
+    """`tensor` with as many axes as `shape`, to which it must broadcast."""
+    own, shape = tuple(tensor.shape), tuple(shape)
+    padded = (1,) * (len(shape) - len(own)) + own
+    extra = len(padded) - len(shape)
+    if any(size != 1 and size != full for size, full in zip(padded, (1,) * extra + shape, strict=True)):
+        raise InputError(f"`{name}` has shape {own}, which does not broadcast to {target} {shape}.")
+    return tensor.reshape(padded[extra:])
+
+
+class Layout:
+    """Brings arrays to the form (*batch, n) in float64, leaving broadcast batch axes at size 1.
+
+    A strict layout raises at a value that cannot be used. A lenient one replaces it, and marks its
+    problem in `usable`, without any branch on data.
+    """
+
+    def __init__(self, field: Tensor, ndim: int, *, strict: bool = True) -> None:
+        self.shape, self.ndim, self.strict = tuple(field.shape), ndim, strict
+        self.batch, self.event = self.shape[:-ndim], self.shape[-ndim:]
+        self.n = math.prod(self.event)
+        self.device = field.device
+        self.usable = torch.ones(self.batch, dtype=torch.bool, device=self.device)
+
+    def flatten(self, tensor: Tensor, name: str) -> Tensor:
+        return self.cells(tensor.to(self.device, torch.float64), name)
+
+    def cells(self, tensor: Tensor, name: str) -> Tensor:
+        """Like `flatten`, but keeps the dtype."""
+        tensor = align(tensor, self.shape, name)
+        batch = tensor.shape[: len(self.batch)]
+        return tensor.expand(*batch, *self.event).reshape(*batch, self.n)
+
+    def unflatten(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(-1, self.event)
+
+    def per_row(self, tensor: Tensor, span: int, name: str, rows: tuple[int, ...] = ()) -> Tensor:
+        """A value for each row of a law over `span` axes, as (*batch, the law's rows)."""
+        shape = (*self.shape[:-span], *rows)
+        target = f"the shape that a law over the last {span} axes leaves of a field {self.shape}, which is"
+        tensor = align(tensor.to(self.device, torch.float64), shape, name, target)
+        batch, groups = tensor.shape[: len(self.batch)], shape[len(self.batch) :]
+        return tensor.expand((*batch, *groups)).reshape(*batch, math.prod(groups))
+
+    def admit(self, tensor: Tensor, good: Tensor, name: str, fault: str, advice: str = "") -> Tensor:
+        """`tensor`, zero where it is not `good`. The batch axes of both come first."""
+        if self.strict:
+            require(good, name, fault, advice)
+            return tensor
+        self.usable = self.usable & good.flatten(len(self.batch)).all(-1)
+        return torch.where(good, tensor, 0.0)
+
+    def finite(self, tensor: Tensor, name: str, idle: Tensor | None = None, advice: str = "") -> Tensor:
+        """`tensor` with finite values only. Those of `idle` cells, which no law reads, may be anything."""
+        good = tensor.isfinite()
+        if idle is not None:
+            tensor, good = torch.where(good, tensor, 0.0), good | idle
+        return self.admit(tensor, good, name, "NaN or infinite", advice)

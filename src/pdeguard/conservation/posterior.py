@@ -1,0 +1,235 @@
+"""What is believed about a field once the laws are known. All but the mean is computed when first asked for."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pdeguard.errors import InputError
+
+from .arrays import Array, Kind, as_real
+from .covariance import Covariance, identity, log_det, log_normal, root
+from .equations import Equations
+from .laws import Law, LinearLaw
+from .layout import align
+from .linear import Metric, Solver, choose_metric
+from .priors import Gaussian
+from .problem import Problem, Solution, tolerance
+from .refusal import require_met
+
+__all__ = ["Posterior"]
+
+
+class Posterior:
+    """The result of `conserve` on a Gaussian or a Mixture. Arrays are of the prior's kind and precision."""
+
+    kind: Kind
+    field: Tensor  # the mean, as it is returned
+    problem: Problem
+
+    @cached_property
+    def mean(self) -> Array:
+        """The posterior mean. With bounds or invariants, the most probable field."""
+        return self.kind.restore(self.field)
+
+    @cached_property
+    def variance(self) -> Array:
+        """The variance of each cell. It ignores bounds, and linearises invariants at the mean."""
+        return self._export(self._unless_absent(self.marginal))
+
+    @cached_property
+    def std(self) -> Array:
+        return self._export(self._unless_absent(root(self.marginal)))
+
+    @cached_property
+    def residuals(self) -> tuple[Array, ...]:
+        """Value less total of the returned mean, for each equality law, in the shape of its totals."""
+        shape, found = self.problem.layout.shape, []
+        for (law, span), residual in zip(self.problem.equalities(), self._residuals, strict=True):
+            found.append(
+                residual.reshape((*shape[:-span], *(law.row_shape if isinstance(law, LinearLaw) else ())))
+            )
+        return tuple(self.kind.restore(residual) for residual in found)
+
+    @cached_property
+    def residual(self) -> Array:
+        """`residuals` as one array: that of the only law, or those of all the laws along a last axis."""
+        if len(self._residuals) == 1:
+            return self.residuals[0]
+        return self.kind.restore(
+            torch.cat([self.field.new_zeros(*self.problem.layout.batch, 0), *self._residuals], -1)
+        )
+
+    def sample(self, count: int, *, seed: int | None = None) -> Array:
+        """`count` draws along a new first axis. Each is a draw of the prior, corrected to meet the laws."""
+        if count < 1:
+            raise InputError(f"The number of samples must be 1 or more, but is {count}.")
+        generator = None if seed is None else torch.Generator(self.field.device).manual_seed(int(seed))
+        return self.kind.restore(self.problem.restore(self.draw(count, generator)))
+
+    def log_density(self, value: Array) -> Array:
+        """The log-density of each cell of `value` on its own."""
+        return self._export(self._unless_absent(self.pointwise(self._flatten(value))))
+
+    def joint_log_density(self, value: Array) -> Array:
+        """The log-density of whole fields, on the plane of the exact laws. It is -inf off that plane."""
+        if self.problem.region is not None or self.problem.invariants:
+            raise InputError("A joint density needs linear laws alone. Use the per-point `log_density`.")
+        u = torch.where(self.problem.absent, 0.0, self._flatten(value))
+        return self.kind.restore(self.joint(u).to(self._summary_dtype))
+
+    # What each kind of posterior supplies, on float64 tensors of shape (..., *batch, n).
+
+    @cached_property
+    def marginal(self) -> Tensor:
+        raise NotImplementedError
+
+    def draw(self, count: int, generator: torch.Generator | None) -> Tensor:
+        raise NotImplementedError
+
+    def pointwise(self, u: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def joint(self, u: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @cached_property
+    def _residuals(self) -> list[Tensor]:
+        returned = torch.where(self.problem.absent, 0.0, self._flatten(self.field))
+        return [residual.to(self._summary_dtype) for residual in self.problem.residuals(returned)]
+
+    @property
+    def _summary_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.field.dtype, torch.float32)
+
+    def _flatten(self, value: Array) -> Tensor:
+        """One field or a stack of them, as (..., *batch, n)."""
+        layout, u = self.problem.layout, as_real(value, "value")
+        shape = (*u.shape[: -len(layout.shape)], *layout.shape)
+        return align(u.to(layout.device, torch.float64), shape, "value").expand(shape).flatten(-layout.ndim)
+
+    def _unless_absent(self, x: Tensor) -> Tensor:
+        return torch.where(self.problem.absent, math.nan, x)
+
+    def _export(self, x: Tensor) -> Array:
+        return self.kind.restore(self.problem.layout.unflatten(x).to(self.field.dtype))
+
+
+class GaussianPosterior(Posterior):
+    """`field` may be given where the mean is known already."""
+
+    def __init__(self, prior: Gaussian, laws: Sequence[Law], ndim: int, field: Tensor | None = None) -> None:
+        self.prior, self.laws, self.ndim, self.kind = prior, laws, ndim, prior.kind
+        self.field = self.problem.restore(self.solution.field) if field is None else field
+
+    @cached_property
+    def problem(self) -> Problem:  # type: ignore[override]
+        return Problem(self.prior.field, self.laws, self.prior.dtype, self.ndim)
+
+    @cached_property
+    def covariance(self) -> Covariance:
+        """The prior's."""
+        return self.prior.structure(self.problem.layout, self.problem.idle)
+
+    @cached_property
+    def solution(self) -> Solution:
+        problem = self.problem
+        metric = choose_metric(
+            problem.mean, self.covariance, problem.tangent(problem.mean, problem.equations)[0]
+        )
+        solution = problem.solve(problem.mean, metric)
+        require_met(problem, solution)
+        return solution
+
+    @cached_property
+    def members(self) -> Array:
+        """Each member of the ensemble that made the prior, corrected to meet the laws."""
+        if self.prior.members is None:
+            raise InputError("Only a prior from Gaussian.from_samples has members. Use `sample`.")
+        given = self._flatten(self.prior.members)
+        corrected = self._correct(torch.where(self.problem.absent, 0.0, given), None)
+        kept = torch.where(self.problem.absent, given, corrected)
+        return self._export(kept)
+
+    @cached_property
+    def tangent(self) -> Equations:
+        return self.problem.tangent(self.solution.field, self.problem.equations)[0]
+
+    @cached_property
+    def marginal(self) -> Tensor:
+        """The diagonal of (I - K G) Σ (I - K G)ᵀ + K σ_G² Kᵀ, which is Equation 5 for the prior's own gain K."""
+        equations, metric = self.tangent, self.solution.metric
+        rows = equations.rows()
+        reach = self.covariance.times(rows)
+        solve = Solver(metric.gram(equations))
+        if metric.extra is None:
+            gain = solve(reach.movedim((-1, 0), (0, -1))).movedim((0, -1), (-1, 0))
+            return (self.covariance.diagonal() - (gain * reach).sum(0)).clamp(min=0)
+        gain = solve(metric.times(rows).movedim((-1, 0), (0, -1))).movedim((0, -1), (-1, 0))
+        spread = torch.einsum("...ij,j...n->i...n", Metric(self.covariance).gram(equations), gain)
+        return (self.covariance.diagonal() - (gain * (2 * reach - spread)).sum(0)).clamp(min=0)
+
+    @cached_property
+    def log_evidence(self) -> Tensor:
+        """log N(b; G μ, G Σ Gᵀ + σ_G²), over the equations that are not redundant."""
+        equations, mean = self.tangent, self.problem.mean
+        kept = self._independent
+        # A prior that is certain of a total is given the width of its rounding, so that the result is finite.
+        size = equations.absolute().apply(mean.abs()) + equations.total.abs()
+        gram = _restrict(Metric(self.covariance).gram(equations), kept)
+        floor = (1e-15 * size).detach() ** 2 + 1e-14 * equations.m * gram.diagonal(dim1=-2, dim2=-1) + 1e-300
+        lower = torch.linalg.cholesky(gram + floor.diag_embed())
+        left = kept * (equations.apply(mean) - equations.total)
+        white = torch.linalg.solve_triangular(lower, left[..., None], upper=False)
+        return (
+            -(white.square().sum((-2, -1)) + log_det(lower) + math.log(2 * math.pi) * kept.double().sum(-1))
+            / 2
+        )
+
+    def draw(self, count: int, generator: torch.Generator | None) -> Tensor:
+        layout, equations = self.problem.layout, self.problem.equations
+
+        def noise(size: int) -> Tensor:
+            shape = (count, *layout.batch, size)
+            return torch.randn(shape, generator=generator, dtype=torch.float64, device=layout.device)
+
+        draws = self.problem.mean + self.covariance.draw(noise)
+        return self._correct(draws, equations.total + root(equations.noise) * noise(equations.m))
+
+    def pointwise(self, u: Tensor) -> Tensor:
+        return log_normal(u - self.solution.field, self.marginal)
+
+    def joint(self, u: Tensor) -> Tensor:
+        """Bayes' rule. An exact law's likelihood is 1 / sqrt(det G Gᵀ) on its plane."""
+        problem, equations = self.problem, self.problem.equations
+        cells = (~problem.absent).double().sum(-1)
+        prior = (
+            -(self.covariance.energy(u - problem.mean, problem.absent) + cells * math.log(2 * math.pi)) / 2
+        )
+        left, exact = equations.apply(u) - equations.total, equations.noise == 0
+        noisy = torch.where(exact, 0.0, log_normal(left, equations.noise)).sum(-1)
+        plane = _restrict(equations.gram(torch.ones_like(problem.mean)), self._independent & exact)
+        allowed = max(1e-9, tolerance(problem.dtype)) * equations.absolute().apply(
+            u.abs() + problem.mean.abs()
+        )
+        density = prior + noisy - log_det(torch.linalg.cholesky(plane)) / 2 - self.log_evidence
+        return torch.where((exact & (left.abs() > allowed)).any(-1), -math.inf, density)
+
+    @cached_property
+    def _independent(self) -> Tensor:
+        """The equations that do not follow from those before them. A noisy one never does."""
+        gram = self.tangent.gram(torch.ones_like(self.problem.mean)).detach()
+        scale = Solver(gram).scale
+        slack = 1e-14 * (self.tangent.m + 8) + (self.tangent.noise > 0).double()
+        unit = gram * scale[..., None] * scale[..., None, :] + slack.diag_embed()
+        return torch.linalg.cholesky(unit).diagonal(dim1=-2, dim2=-1) > 1e-4
+
+    def _correct(self, fields: Tensor, total: Tensor | None) -> Tensor:
+        return require_met(self.problem, self.problem.solve(fields, self.solution.metric, total))
+
+
+def _restrict(matrix: Tensor, kept: Tensor) -> Tensor:
+    """`matrix` in the rows and columns that are kept, and the identity in the others."""
+    return torch.where(kept[..., None] & kept[..., None, :], matrix, identity(matrix))

@@ -1,0 +1,59 @@
+"""Says why laws could not be met."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pdeguard.errors import InputError
+
+from .equations import Sums
+from .invariant import Invariant
+from .laws import LinearLaw
+from .problem import Problem, Solution
+
+
+def require_met(problem: Problem, solution: Solution) -> Tensor:
+    """The solution's field, or an error with the numbers of the first problem that failed."""
+    if solution.met.all():
+        return solution.field
+    with torch.no_grad():
+        failed = (~solution.met).nonzero()
+        index = tuple(failed[0].tolist())
+        where = f" in {len(failed)} of {solution.met.numel()} cases, first at index {index}" if index else ""
+        raise InputError(f"The laws cannot be met{where}: {_reason(problem, solution.field, index)}")
+
+
+def _reason(problem: Problem, field: Tensor, index: tuple[int, ...]) -> str:
+    def pick(rows: Tensor) -> Tensor:
+        return rows.expand(*field.shape[:-1], -1)[index]
+
+    equations, region = problem.equations, problem.region
+    totals = equations.total.split(equations.sizes, -1)
+    for part, total, noise in zip(
+        equations.parts, totals, equations.noise.split(equations.sizes, -1), strict=True
+    ):
+        if not isinstance(part, Sums):
+            continue
+        sides = (-math.inf, math.inf) if region is None else (region.lower, region.upper)
+        low, high = (
+            pick(part.apply(torch.where(part.weights > 0, a, torch.where(part.weights < 0, b, 0.0))))
+            for a, b in (sides, sides[::-1])
+        )
+        total = pick(total)
+        beyond = ((total < low) | (total > high)) & (pick(noise) == 0)
+        if beyond.any():
+            asked, least, most = (x[beyond][0].item() for x in (total, low, high))
+            limits = "its weights" if region is None else "the bounds"
+            return f"the total is {asked:.9g}, but {limits} allow only {least:.9g} to {most:.9g}."
+
+    linear, curved, lines = iter(totals), (total for _, total in problem.invariants), []
+    for (law, _), residual in zip(problem.equalities(), problem.residuals(field), strict=True):
+        total, left = pick(next(linear if isinstance(law, LinearLaw) else curved)), pick(residual)
+        row = left.abs().argmax()
+        lines.append(f"{type(law).__name__} {total[row] + left[row]:.13g} for a total of {total[row]:.13g}")
+    if any(isinstance(law, Invariant) for law, _ in problem.laws):
+        cause = "the iteration did not converge. Check that a field near this one can have such totals"
+    else:
+        cause = "they contradict each other" + ("" if region is None else " or the bounds")
+    return f"{cause}. The best field found gives {'; '.join(lines[:6])}."
