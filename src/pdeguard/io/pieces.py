@@ -1,0 +1,58 @@
+"""Runs that arrive in pieces, and may be too many to hold at once."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from pdeguard.errors import InputError
+from pdeguard.io import arrays
+from pdeguard.io.arrays import Arrays, check_destination, write_arrays
+from pdeguard.io.atomic import PathLike, replacing
+
+CHUNK_BYTES = 2**16  # a chunk holds whole runs: one, or as many as fit in this
+
+
+def write_pieces(path: PathLike, pieces: Iterable[Arrays]) -> None:
+    """Join pieces along their first axis. HDF5 takes one at a time; other formats need all in memory.
+
+    The file is replaced whole or not at all.
+    """
+    if check_destination(path) in (".h5", ".hdf5"):
+        with replacing(path) as draft:
+            _stream(draft, pieces)
+    else:
+        write_arrays(path, _gathered(path, pieces))
+
+
+def _stream(path: Path, pieces: Iterable[Arrays]) -> None:
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        for piece in pieces:
+            for name, array in piece.items():
+                run = array.shape[1:]
+                if name not in file:
+                    together = max(1, CHUNK_BYTES // (array.itemsize * int(np.prod(run))))
+                    file.create_dataset(
+                        name, (0, *run), array.dtype, maxshape=(None, *run), chunks=(together, *run)
+                    )
+                dataset = file[name]
+                written = len(dataset)
+                dataset.resize(written + len(array), axis=0)
+                dataset[written:] = array
+
+
+def _gathered(path: PathLike, pieces: Iterable[Arrays]) -> Arrays:
+    parts: dict[str, list[np.ndarray]] = {}
+    size = 0
+    for piece in pieces:
+        for name, array in piece.items():
+            parts.setdefault(name, []).append(array)
+            size += array.nbytes
+        if size > arrays.MAX_BYTES:
+            raise InputError(
+                f"{path} would take more than {arrays.MAX_BYTES / 2**30:g} GiB of memory to write. "
+                "Use the suffix .h5, which is written in pieces, or ask for fewer runs."
+            )
+    return {name: np.concatenate(parts.pop(name)) for name in list(parts)}
