@@ -1,0 +1,85 @@
+"""The smoke task: steer a puff into one bucket by blowing from outside the room, and keep it off a hazard."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from pdeguard.io.arrays import Arrays
+from pdeguard.problems.plant import Plant, joined
+from pdeguard.problems.smoke_policy import FRAMES, kept_episodes
+from pdeguard.problems.smoke_room import RING, RING_AXIS, RING_X, RING_Y, SIDE, TARGET
+from pdeguard.problems.smoke_solver import HOLD, LANES, RHO, Flow, aligned
+from pdeguard.problems.threads import in_blocks, side_by_side
+
+DRAUGHT, LIMIT = 0.8, 0.1
+
+
+class Smoke(Plant):
+    """The state is the density, and the control a velocity, of which only the part outside the room acts.
+
+    The outputs are the share g of the smoke that has reached the target, and the share h that met the hazard.
+    """
+
+    state_shape, control_shape = (SIDE // 2, SIDE // 2), (SIDE // 2, SIDE // 2, 2)
+    steps = FRAMES
+    piece = 4 * LANES
+
+    def task(self) -> dict[str, Any]:
+        return {
+            "objective": {"kind": "raise", "of": "output", "channels": [0]},
+            "safety": {"of": "output", "channels": [1], "max": LIMIT, "at": "final"},
+        }
+
+    def draw(self, count: int, random: np.random.Generator) -> Arrays:
+        """The first `count` episodes that the policy keeps, which is about a third of those that it tries."""
+        parts: list[Arrays] = []
+        while (missing := count - sum(len(part["initial"]) for part in parts)) > 0:
+            blocks = min(torch.get_num_threads(), 1 + 3 * missing // LANES)
+            parts.append(side_by_side(kept_episodes, random.integers(2**63, size=blocks).tolist()))
+        return {name: array[:count] for name, array in joined(iter(parts)).items()}
+
+    def respond(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        """`state`, `output`, and the `mass` that g is a share of at the end."""
+        return in_blocks(_respond, LANES, inputs["initial"], inputs["control"])
+
+    def pose(self, runs: Arrays) -> Arrays:
+        return {"initial": runs["initial"]}
+
+    def mass(self, plans: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The smoke that is free or in a bucket after each plan, or NaN for a refused case.
+
+        A puff starts with 100. The simulator can lose or create smoke, and either can flatter g.
+        """
+        return self.replay(plans)["mass"]
+
+    def _pieces(self, count: int, seed: int, stream: int) -> Iterator[Arrays]:
+        """A small piece is the start of a large one, so a few runs need not pay for a whole piece."""
+        plant = copy.copy(self)
+        plant.piece = min(count, self.piece)
+        return Plant._pieces(plant, count, seed, stream)
+
+
+def frames(initial: np.ndarray, control: np.ndarray) -> Iterator[Flow]:
+    """The flow of up to sixteen runs at the start, and after each frame of their control."""
+    flow, ring = Flow(initial, DRAUGHT), aligned(len(RING), LANES)
+    yield flow
+    for frame in control.swapaxes(0, 1):
+        ring[:, : len(frame)] = frame[:, RING_Y // 2, RING_X // 2, RING_AXIS].T
+        for _ in range(HOLD):
+            flow.advance(ring)
+            flow.absorb()
+        yield flow
+
+
+def _respond(initial: np.ndarray, control: np.ndarray) -> Arrays:
+    state = np.empty((len(initial), control.shape[1] + 1, *Smoke.state_shape), np.float32)
+    output = np.zeros((*state.shape[:2], 2), np.float32)
+    for frame, flow in enumerate(frames(initial, control)):
+        state[:, frame] = flow.density[:, :SIDE:2, ::2, RHO]
+        a, b = flow.tallies()
+        parts, totals = np.column_stack([a[:, TARGET], b[:, 0]]), np.column_stack([a.sum(1), b.sum(1)])
+        np.divide(parts, totals, out=output[:, frame], where=totals != 0)
+    return {"state": state, "output": output, "mass": totals[:, 0].astype(np.float32)}
