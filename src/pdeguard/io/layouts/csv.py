@@ -1,0 +1,132 @@
+"""CSV, long (a row for each point) or wide (a column for each). Only the corrected cells are rewritten."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import numpy as np
+
+from pdeguard.io import spelling
+from pdeguard.io.columns import key as plain
+from pdeguard.io.delimited import ENCODINGS, Table, read_table
+from pdeguard.io.roles import HORIZONTAL, TEMPORAL, role_of_name
+from pdeguard.io.variable import Variable, Variables
+from pdeguard.io.weights import MEASURE_NAMES
+
+from .pivot import Key, arrange, find_keys, holds_numbers
+from .wide import find_series, with_header
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """A table's cells as an array: the row and the column of each value. Row -1 stands for a gap."""
+
+    table: Table
+    rows: np.ndarray
+    columns: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows.shape + self.columns.shape
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        numbers = self.columns.ndim or holds_numbers(self.table, self.table.names[self.columns])
+        return np.dtype(float if numbers else object)
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        matrix = np.stack([self.table.numbers(self.table.names[k]) for k in self.columns.flat], -1)
+        return np.r_[matrix, np.full_like(matrix[:1], np.nan)][self.rows].reshape(self.shape)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.values[index]
+
+
+@contextmanager
+def read(path: Path) -> Iterator[Variables]:
+    stored = with_header(read_table(path))
+    series, table = find_series(stored), _with_distinct_names(stored)
+    spread = {column for field in series for column in field.columns}
+    single = {name: column for column, name in enumerate(table.names) if column not in spread}
+    candidates = [name for name in single if not series or role_of_name(name) or single[name] == 0]
+    keys = find_keys(table, candidates) or [Key("time" if series else "row", np.arange(len(table)), [])]
+    rows, dims = arrange(keys), tuple(key.name for key in keys)
+
+    titles = {stored.names[k]: k for k in single.values()}
+    variables = {name: Variable(name, _Cells(table, rows, np.array(k)), dims) for name, k in titles.items()}
+    measures = [name for name in variables if name.lower() in MEASURE_NAMES]
+    variables |= {name: replace(variables[name], attrs={"standard_name": "cell_area"}) for name in measures}
+    variables |= {axis.name: axis for key in keys for axis in key.coordinates}
+    roles = {role_of_name(dim) for dim in dims}
+    if roles & {*TEMPORAL} and roles & {*HORIZONTAL}:  # any further key tells runs apart
+        runs = {"standard_name": "realization"}
+        variables |= {dim: replace(variables[dim], attrs=runs) for dim in dims if not role_of_name(dim)}
+    for field in series:
+        variables[field.axis.name] = field.axis
+        cells = _Cells(table, rows, np.array(field.columns))
+        variables[field.name] = Variable(field.name, cells, (*dims, field.axis.name))
+    yield variables
+
+
+@contextmanager
+def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[list[np.ndarray]]:
+    arrays = [np.empty(field.shape) for field in fields]
+    yield arrays
+    table = fields[0].data.table
+    marks = _decimal_marks(table)
+    edits: dict[int, dict[int, str]] = {}
+    for field, new in zip(fields, arrays, strict=True):
+        cells = field.data
+        lines = table.lines[cells.rows].reshape(cells.rows.shape + (1,) * cells.columns.ndim)
+        changed = (new != cells.values) & ~np.isnan(new)
+        for line, column, value in zip(
+            *(a[changed].tolist() for a in np.broadcast_arrays(lines, cells.columns, new)), strict=True
+        ):
+            text = repr(value).replace(".", marks[column])
+            edits.setdefault(line, {})[column] = f'"{text}"' if table.separator in text else text
+    decodings = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=np.inf)
+    source = min(decodings, key=lambda decoding: ENCODINGS.index(decoding.encoding))
+    encoding = "utf_8_sig" if source.bom and source.encoding == "utf_8" else source.encoding
+    draft.write_bytes("".join(_edited(str(source), table.separator, edits)).encode(encoding))
+
+
+def _with_distinct_names(table: Table) -> Table:
+    """Columns such as `t` and `T` can then be told apart. The one in lower case keeps its name."""
+    seen: Counter[str] = Counter()
+    names = list(table.names)
+    for position, name in sorted(enumerate(table.names), key=lambda column: not column[1].islower()):
+        names[position] += f".{seen[plain(name)]}" if seen[plain(name)] else ""
+        seen[plain(name)] += 1
+    return replace(table, names=names)
+
+
+def _decimal_marks(table: Table) -> list[str]:
+    """The mark that each column shows, or else the one that the others do."""
+    shown = [list(spelling.decimal_marks(column)) for column in table.columns]
+    usual = next((marks[0] for marks in shown if marks), "," if table.separator == ";" else ".")
+    return [marks[0] if marks else usual for marks in shown]
+
+
+def _edited(text: str, separator: str, edits: Mapping[int, Mapping[int, str]]) -> Iterator[str]:
+    """The records of a file as they are, but for the cells `edits[line][column]`."""
+    lines = io.StringIO(text, newline="").readlines()
+    cell = re.compile(rf'(?:^|(?<=[{separator}]))(?: *"(?:[^"]|"")*")?[^{separator}]*')
+    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+    for number, _ in enumerate(reader, 1):
+        record, start = "".join(lines[start : reader.line_num]), reader.line_num
+        if number in edits:
+            body = record.rstrip("\r\n")
+            cells = cell.findall(body)
+            record = (
+                separator.join(edits[number].get(k, old) for k, old in enumerate(cells)) + record[len(body) :]
+            )
+        yield record

@@ -1,0 +1,74 @@
+"""The columns of a wide table, which together hold one field: `0.0, 0.1`, `x=0.0, x=0.1` or `u_0, u_1`."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from pdeguard.errors import InputError
+from pdeguard.io.delimited import Table
+from pdeguard.io.roles import HORIZONTAL, TEMPORAL, role_of_name
+from pdeguard.io.variable import UNNAMED, Variable
+
+_NUMBERED = re.compile(r"(.*?)[\s_=:@(\[]*([-+\u2212]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?)[)\]]?")
+
+
+@dataclass(frozen=True)
+class Series:
+    """A field's name, the positions of its columns, and the axis that runs across them."""
+
+    name: str
+    columns: list[int]
+    axis: Variable
+
+
+def find_series(table: Table) -> list[Series]:
+    """Each run of columns whose names differ only in a number."""
+    numbered: dict[str, dict[int, float]] = {}
+    for position, name in enumerate(table.names):
+        if match := _NUMBERED.fullmatch(unicodedata.normalize("NFKC", name)):
+            number = float(match[2].replace(",", ".").replace("\u2212", "-"))
+            numbered.setdefault(match[1].lower(), {})[position] = number
+    others = {role_of_name(name) for name in table.names if not _NUMBERED.fullmatch(name)}
+    timed, placed = bool(others & {*TEMPORAL}), bool(others & {*HORIZONTAL, "vertical"})
+    series = []
+    for prefix, numbers in numbered.items():
+        if len(numbers) < 2 or (prefix and timed and placed):  # beside t and x, u1 and u2 are two fields
+            continue
+        points = np.array([*numbers.values()])
+        axis = prefix if role_of_name(prefix) else "time" if placed and not timed else "x"
+        if role_of_name(axis) == "plane" and points[0] in (0, 1) and (np.diff(points) == 1).all():
+            axis = "cell"
+        name = prefix if prefix and not role_of_name(prefix) else UNNAMED
+        series.append(Series(name, [*numbers], Variable(axis, points, (axis,))))
+    return series
+
+
+def with_header(table: Table) -> Table:
+    """The table with its first line as a row of values, if it is a matrix that has no header."""
+    if not all(
+        ((match := _NUMBERED.fullmatch(name)) and not match[1]) or name == "nan" for name in table.names
+    ):
+        return table
+    cells = [
+        pa.array([name, *column.to_pylist()]) for name, column in zip(table.names, table.columns, strict=True)
+    ]
+    names = [str(position) for position in range(len(cells))]
+    matrix = replace(table, names=names, columns=cells, lines=np.r_[table.lines[0] - 1, table.lines])
+    values = np.stack([matrix.numbers(name) for name in names], -1)
+    rising = [(np.diff(row) > 0).all() for row in values[:2]]
+    if table.names == names or (rising[0] and not rising[1]):  # the first line holds positions
+        return table
+    if _is_grid(values[:, 0]) and not _is_grid(values[:, -1]):
+        raise InputError(
+            f"{table.path} has no header, and its first column may hold times or positions. Add a line of "
+            "names, such as t,x,u for a row at each point, or t,0.0,0.1,... for a row at each time."
+        )
+    return matrix
+
+
+def _is_grid(column: np.ndarray) -> bool:
+    steps = np.diff(np.unique(column))
+    return len(column) > 2 and len(steps) > 0 and bool(np.ptp(steps) <= 1e-3 * steps.mean())
