@@ -1,5 +1,29 @@
-"""The public `conserve`."""
+"""The public `conserve`, for plain and labelled arrays."""
 
-from pdeguard.conservation import conserve
+from pdeguard import conservation
+from pdeguard.conservation import Law
+from pdeguard.conservation.arrays import Array
+from pdeguard.workflows.labelled.labels import labels_of
+from pdeguard.workflows.labelled.update import conserve_labelled
 
 __all__ = ["conserve"]
+
+
+def conserve(prior: Array, *laws: Law) -> Array:
+    """Corrects a prediction so that it meets all the laws together.
+
+    Args:
+        prior: A `Gaussian` or a `Mixture`, which gives a `Posterior`; or an array, which gives an array of
+            the same kind. An array is shifted evenly or, above a lower bound, in proportion to its height
+            above that bound. A DataArray keeps its labels, and its NaN cells are left out and stay NaN.
+        laws: Any of `Integral`, `Linear`, `Bounds`, `Monotone` and `Invariant`. The DataArrays in an
+            `Integral` or `Bounds` meet a labelled field by the names of their dimensions.
+
+    Raises:
+        InputError: If the laws cannot be met, or the input cannot be used.
+    """
+    first = prior.components[0] if isinstance(prior, conservation.Mixture) else prior
+    like = getattr(first, "like", first)
+    if labels_of(like) is None:
+        return conservation.conserve(prior, *laws)
+    return conserve_labelled(prior, like, laws)
