@@ -233,6 +233,6 @@ def _line_search(trial: Callable[[Tensor], tuple[State, Tensor]], slope: Tensor)
         high, high_rate = torch.where(past, t, high), torch.where(past, rate, high_rate)
         aim = torch.minimum(-high_rate, 0.3 * slope)
         secant = low + (high - low) * (low_rate - aim) / (low_rate - high_rate)
-        halved = torch.where(low > 0, (low * high).sqrt(), high / 2**attempt)
+        halved = torch.where(low > 0, (low * high).sqrt(), high / 2.0**attempt)
         t = torch.where(done, t, halved if attempt % 2 or attempt > 8 else secant)
     return state

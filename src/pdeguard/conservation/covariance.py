@@ -40,7 +40,7 @@ class Covariance:
         raise NotImplementedError
 
     def energy(self, x: Tensor, absent: Tensor) -> Tensor:
-        """xᵀ Σ⁻¹ x + log det Σ, over the cells that are not `absent`, where x and Σ are zero."""
+        """xᵀ Σ⁻¹ x + log det Σ, over the cells that are not `absent`, where x is zero."""
         raise NotImplementedError
 
 
@@ -64,7 +64,7 @@ class Diagonal(Covariance):
         return root(self.variance) * noise(self.variance.shape[-1])
 
     def energy(self, x: Tensor, absent: Tensor) -> Tensor:
-        v = self.variance + absent
+        v = torch.where(absent, 1.0, self.variance)
         require_density(v > 0)
         return (x**2 / v + v.log()).sum(-1)
 
@@ -98,7 +98,7 @@ class LowRank(Covariance):
 
     def energy(self, x: Tensor, absent: Tensor) -> Tensor:
         own = self.own.energy(x, absent)
-        scaled = self.factor / (self.own.variance + absent)[..., None]
+        scaled = self.factor / torch.where(absent, math.inf, self.own.variance)[..., None]
         core = torch.linalg.cholesky(identity(scaled) + self.factor.mT @ scaled)
         explained = torch.linalg.solve_triangular(core, product(scaled.mT, x)[..., None], upper=False)
         return own - explained.square().sum((-2, -1)) + log_det(core)
@@ -115,26 +115,30 @@ class Dense(Covariance):
         return product(self.matrix, x)
 
     def draw(self, noise: Noise) -> Tensor:
-        return LowRank(*self._peel(1e-12)).draw(noise)
+        return product(self._peel(0.0, 1e-12)[1], noise(self.matrix.shape[-1]))
 
     def split(self) -> tuple[Tensor, Tensor]:
-        return self._peel(1e-7)
+        return self._peel(0.5, 1e-7)
 
     def energy(self, x: Tensor, absent: Tensor) -> Tensor:
-        lower, failed = torch.linalg.cholesky_ex(self.matrix + absent.double().diag_embed())
+        lower, failed = torch.linalg.cholesky_ex(restrict(self.matrix, ~absent))
         require_density(failed == 0)
         white = torch.linalg.solve_triangular(lower, x[..., None], upper=False)
         return white.square().sum((-2, -1)) + log_det(lower)
 
-    def _peel(self, least: float) -> tuple[Tensor, Tensor]:
-        """Takes half of the smallest eigenvalue of the correlations, but `least` or more, as the diagonal."""
+    def _peel(self, share: float, least: float) -> tuple[Tensor, Tensor]:
+        """diag(v) + U Uᵀ, where v takes a `share` of the smallest eigenvalue of the correlations.
+
+        That eigenvalue is first raised to `least`, if it is smaller.
+        """
         std = root(self.diagonal())
         scale = torch.where(std > 0, std, 1.0)
-        correlation = self.matrix / scale[..., None] / scale[..., None, :] + (std == 0).double().diag_embed()
+        correlation = restrict(self.matrix / scale[..., None] / scale[..., None, :], std > 0)
         smallest = torch.linalg.eigvalsh(correlation.detach())[..., :1]
-        own = (smallest / 2).clamp(min=least)
-        rest = torch.linalg.cholesky(correlation - (smallest - own)[..., None] * identity(correlation))
-        return own * self.diagonal(), std[..., None] * rest
+        raised = smallest.clamp(min=least)
+        shift = raised - smallest - share * raised
+        rest = torch.linalg.cholesky(correlation + shift[..., None] * identity(correlation))
+        return share * raised * self.diagonal(), std[..., None] * rest
 
 
 def product(matrix: Tensor, x: Tensor) -> Tensor:
@@ -154,6 +158,11 @@ def root(x: Tensor) -> Tensor:
 
 def identity(like: Tensor) -> Tensor:
     return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+
+
+def restrict(matrix: Tensor, kept: Tensor) -> Tensor:
+    """`matrix` in the rows and columns that are kept, and the identity in the others."""
+    return torch.where(kept[..., None] & kept[..., None, :], matrix, identity(matrix))
 
 
 def log_det(cholesky: Tensor) -> Tensor:

@@ -43,14 +43,12 @@ def fused_mean(field: Tensor, variance: Tensor | None, laws: Sequence[Law]) -> T
         total, noise = (_rows(x.double(), batch, ())[:, 0] for x in (law.total, law.noise_std))
     except ValueError:
         return None
-    lower, upper = (
-        (x.item() for x in bounds[0].representable(field.dtype)) if bounds else (-math.inf, math.inf)
-    )
+    limits = tuple(side.item() for side in bounds[0].representable(field.dtype)) if bounds else None
 
     from .kernels import correct_rows
 
     out = np.empty_like(mean)
-    if not correct_rows(mean, None if variance is None else v, weights, total, noise, lower, upper, out):
+    if not correct_rows(mean, v, variance is None, weights, total, noise, limits, out):
         return None
     return torch.from_numpy(out.reshape(field.shape))
 
@@ -58,7 +56,8 @@ def fused_mean(field: Tensor, variance: Tensor | None, laws: Sequence[Law]) -> T
 def _rows(tensor: Tensor, batch: tuple[int, ...], event: tuple[int, ...]) -> np.ndarray:
     """A contiguous matrix with a row for each problem, or a single row for them all."""
     array = tensor.numpy(force=True)
-    shape = event if array.ndim <= len(event) else batch + event
+    shared = array.ndim <= len(event) or math.prod(array.shape[: array.ndim - len(event)]) == 1
+    shape = (1,) * min(len(batch), array.ndim - len(event)) + event if shared else batch + event
     if array.shape != shape:
         array = np.broadcast_to(array, shape).copy()
     return np.ascontiguousarray(array).reshape(-1, math.prod(event))

@@ -20,9 +20,7 @@ _SAME_POINT = 0.01  # of a cell: far above float32 rounding, and far below a rea
 
 def trapezoid(nodes: Array) -> Array:
     """Weights of the trapezoid rule, from the first node to the last."""
-    gaps = _gaps(_coordinates(nodes)).abs()
-    none = torch.zeros_like(gaps[..., :1])
-    return Kind.of(nodes).restore(_share(torch.cat([none, gaps, none], -1)))
+    return Kind.of(nodes).restore(_share(_gaps(_coordinates(nodes)), 0.0))
 
 
 def periodic(nodes: Array, period: float) -> Array:
@@ -35,7 +33,7 @@ def periodic(nodes: Array, period: float) -> Array:
     if (closing < -slack).any():
         raise InputError(f"The nodes span {period - closing.min():g}, more than their period of {period:g}.")
     closing = torch.where(closing > slack, closing, 0.0)
-    return Kind.of(nodes).restore(_share(torch.cat([closing, gaps, closing], -1)))
+    return Kind.of(nodes).restore(_share(gaps, closing))
 
 
 def cell_edges(centres: Array) -> Array:
@@ -82,20 +80,27 @@ def _coordinates(array: Array) -> Tensor:
     x = as_real(array, "coordinates").double()
     if x.ndim == 0 or x.shape[-1] < 2:
         raise InputError(f"An axis needs at least 2 coordinates, but these have shape {tuple(x.shape)}.")
-    require(x.isfinite(), "coordinates", "NaN or infinite")
+    if not x.sum().isfinite():
+        require(x.isfinite(), "coordinates", "NaN or infinite")
     return x
 
 
 def _gaps(x: Tensor) -> Tensor:
+    """The steps between neighbours, which must all have one sign."""
     gaps = x.diff()
-    advice = "Give one sorted 1-D array for each axis, or the cell sizes as `weights=`."
-    require(gaps * gaps.sum(-1, keepdim=True).sign() > 0, "coordinates", "repeated or unsorted steps", advice)
+    if not ((gaps.amin(-1) > 0) | (gaps.amax(-1) < 0)).all():
+        advice = "Give one sorted 1-D array for each axis, or the cell sizes as `weights=`."
+        onward = gaps * gaps.sum(-1, keepdim=True).sign() > 0
+        require(onward, "coordinates", "repeated or unsorted steps", advice)
     return gaps
 
 
-def _share(gaps: Tensor) -> Tensor:
-    """Each node takes half of the gap on either side."""
-    return (gaps[..., :-1] + gaps[..., 1:]) / 2
+def _share(gaps: Tensor, closing: Tensor | float) -> Tensor:
+    """Each node takes half of the gap on either side. The `closing` gap joins the last node to the first."""
+    sums = torch.nn.functional.pad(gaps, (0, 1))
+    sums[..., 1:] += gaps
+    sums[..., :: gaps.shape[-1]] += closing
+    return sums.mul_(gaps[..., :1].detach().sign() / 2)
 
 
 def _unwrap(x: Tensor, period: float) -> Tensor:

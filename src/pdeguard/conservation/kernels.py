@@ -4,92 +4,79 @@ import numpy as np
 from numba import njit
 
 # Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "nsz", "arcp"})
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "nsz"}}
 _BLOCK = 4096  # cells summed at a time, which keeps the rounding of a long sum small
 
 
-@_compiled
+@njit(inline="always", **_OPTIONS)
+def _gain(mu: float, v: float, w: float, lower: float, plain: bool) -> float:
+    """v w. A plain array's v is 1 / |w|, times its height above any lower bound."""
+    height = max(mu - lower, 0.0) if lower > -np.inf else 1.0
+    return (height if w > 0 else -height if w < 0 else 0.0) if plain else v * w
+
+
+@njit(inline="always", **_OPTIONS)
+def _clip(y: float, lower: float, upper: float) -> float:
+    return lower if y < lower else upper if y > upper else y
+
+
+@njit(cache=True, **_OPTIONS)
 def correct_rows(
     mean: np.ndarray,
-    variance: np.ndarray | None,
+    v: np.ndarray,
+    plain: bool,
     weights: np.ndarray,
     total: np.ndarray,
     noise_std: np.ndarray,
-    lower: float,
-    upper: float,
+    bounds: tuple[float, float] | None,
     out: np.ndarray,
 ) -> bool:
-    """Writes clip(μ - λ v w) for each row, with λ from Newton's method. False if any row needs more care."""
-    if not lower < upper:
-        return False
-    bounded = np.isfinite(lower) or np.isfinite(upper)
+    """Writes clip(μ - λ v w) for each row, with λ from Newton's method. False if any row needs more care.
+
+    If `plain`, v is the default for a plain array, and the argument is not used.
+    """
+    lower, upper = (-np.inf, np.inf) if bounds is None else bounds
     aim = 1e-13 if out.itemsize == 8 else 1e-8
+    n = mean.shape[1]
     for row in range(len(mean)):
-        mu, w, u = mean[row], weights[row % len(weights)], out[row]
-        b, std = total[row % len(total)], noise_std[row % len(noise_std)]
-        if not (std >= 0 and np.isfinite(std) and np.isfinite(b)):
-            return False
+        v_row, w_row = min(row, len(v) - 1), min(row, len(weights) - 1)
+        b, std = total[min(row, len(total) - 1)], noise_std[min(row, len(noise_std) - 1)]
         multiplier, low, high = 0.0, -np.inf, np.inf
-        for attempt in range(40):
+        for _ in range(40):
             value, size, slope, poison = 0.0, 0.0, std * std, 0.0
-            for start in range(0, len(mu), _BLOCK):
-                cut = slice(start, start + _BLOCK)
-                if variance is None:
-                    sums = _sweep(mu[cut], None, w[cut], multiplier, lower, upper, u[cut])
-                else:
-                    v = variance[row % len(variance)]
-                    sums = _sweep(mu[cut], v[cut], w[cut], multiplier, lower, upper, u[cut])
-                value, size, slope, poison = (
-                    value + sums[0],
-                    size + sums[1],
-                    slope + sums[2],
-                    poison + sums[3],
-                )
+            for start in range(0, n, _BLOCK):
+                part = 0.0
+                for i in range(np.uint64(start), np.uint64(min(start + _BLOCK, n))):
+                    mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
+                    gain = _gain(mu, v[v_row, i], w, lower, plain)
+                    y = mu - multiplier * gain
+                    u = _clip(y, lower, upper)
+                    term = w * u if w != 0 else 0.0  # a cell without weight may hold NaN
+                    part += term
+                    size += abs(term)
+                    slope += gain * w if u == y else 0.0
+                    poison += 0.0 if abs(y) < np.inf or (w == 0 and mu != mu) else 1.0
+                value += part
             left = value - b - std * std * multiplier
-            if poison != 0 or not np.isfinite(left + slope):
+            if poison != 0 or not (std >= 0 and np.isfinite(left + slope + size) and lower < upper):
                 return False
-            if abs(left) <= aim * size and (attempt or left == 0 or out.itemsize == 4):
+            if abs(left) <= aim * size:
                 break
             low, high = (multiplier, high) if left > 0 else (low, multiplier)
             multiplier += left / slope
             if not low < multiplier < high:
                 multiplier = (low + high) / 2
-            if not np.isfinite(multiplier) or (attempt > 2 and not bounded):
+            if not np.isfinite(multiplier):
                 return False
+            if bounds is None and 1e-14 * (size + abs(left)) < aim * abs(b):
+                break  # the step is exact, and too little cancels for its rounding to matter
         else:
             return False
+        for i in range(n):
+            mu = np.float64(mean[row, i])
+            gain = _gain(mu, v[v_row, i], np.float64(weights[w_row, i]), lower, plain)
+            out[row, i] = _clip(mu - multiplier * gain, lower, upper)
     return True
-
-
-@_compiled
-def _sweep(
-    mean: np.ndarray,
-    variance: np.ndarray | None,
-    weights: np.ndarray,
-    multiplier: float,
-    lower: float,
-    upper: float,
-    out: np.ndarray,
-) -> tuple[float, float, float, float]:
-    """Writes u = clip(μ - λ v w). Gives Σ w u, Σ |w u|, Σ v w² over free cells, and the count of bad cells."""
-    value = size = slope = poison = 0.0
-    proportional = np.isfinite(lower)
-    for i in range(len(mean)):
-        mu, w = np.float64(mean[i]), np.float64(weights[i])
-        if variance is None:  # v is 1 / |w|, times the height above a lower bound
-            height = max(mu - lower, 0.0) if proportional else 1.0
-            gain = height if w > 0 else (-height if w < 0 else 0.0)
-        else:
-            gain = variance[i] * w
-        y = mu - multiplier * gain
-        u = lower if y < lower else (upper if y > upper else y)
-        out[i] = u
-        term = w * u if w != 0 else 0.0  # a cell without weight may hold NaN
-        value += term
-        size += abs(term)
-        slope += gain * w if u == y else 0.0
-        poison += 0.0 if abs(y) < np.inf or (w == 0 and mu != mu) else 1.0
-    return value, size, slope, poison
 
 
 @njit(cache=True, nogil=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from pdeguard.errors import InputError
 
 from .arrays import Array, Kind, as_real
-from .covariance import Covariance, identity, log_det, log_normal, root
+from .covariance import Covariance, log_det, log_normal, restrict, root
 from .equations import Equations
 from .laws import Law, LinearLaw
 from .layout import align
@@ -178,7 +178,7 @@ class GaussianPosterior(Posterior):
         kept = self._independent
         # A prior that is certain of a total is given the width of its rounding, so that the result is finite.
         size = equations.absolute().apply(mean.abs()) + equations.total.abs()
-        gram = _restrict(Metric(self.covariance).gram(equations), kept)
+        gram = restrict(Metric(self.covariance).gram(equations), kept)
         floor = (1e-15 * size).detach() ** 2 + 1e-14 * equations.m * gram.diagonal(dim1=-2, dim2=-1) + 1e-300
         lower = torch.linalg.cholesky(gram + floor.diag_embed())
         left = kept * (equations.apply(mean) - equations.total)
@@ -210,7 +210,7 @@ class GaussianPosterior(Posterior):
         )
         left, exact = equations.apply(u) - equations.total, equations.noise == 0
         noisy = torch.where(exact, 0.0, log_normal(left, equations.noise)).sum(-1)
-        plane = _restrict(equations.gram(torch.ones_like(problem.mean)), self._independent & exact)
+        plane = restrict(equations.gram(torch.ones_like(problem.mean)), self._independent & exact)
         allowed = max(1e-9, tolerance(problem.dtype)) * equations.absolute().apply(
             u.abs() + problem.mean.abs()
         )
@@ -228,8 +228,3 @@ class GaussianPosterior(Posterior):
 
     def _correct(self, fields: Tensor, total: Tensor | None) -> Tensor:
         return require_met(self.problem, self.problem.solve(fields, self.solution.metric, total))
-
-
-def _restrict(matrix: Tensor, kept: Tensor) -> Tensor:
-    """`matrix` in the rows and columns that are kept, and the identity in the others."""
-    return torch.where(kept[..., None] & kept[..., None, :], matrix, identity(matrix))
