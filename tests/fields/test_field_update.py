@@ -63,9 +63,15 @@ def test_one_smooth_level_gets_the_papers_update(seed):
     mean, variance, factor = 0.5 * x, belief.variance[0], belief.factor[0]
     w, covariance = number(trapezoid(np.eye(9), x)), variance.diag() + factor @ factor.T
     gain = covariance @ w / (w @ covariance @ w)
-    found = conserved_moments(Belief.gaussian(mean, variance, factor), x, number(1.0))
-    torch.testing.assert_close(found[0], mean + gain * (1 - w @ mean))
+    found = conserved_moments(Belief.gaussian(mean, variance, factor), x, w @ mean + 0.2)
+    torch.testing.assert_close(found[0], mean + 0.2 * gain)
     torch.testing.assert_close(found[1], covariance.diag() - gain * (covariance @ w))
+
+
+def test_a_total_that_contradicts_the_model_widens_the_error_bars():
+    mean, variance = conserved_moments(step(0.5, 0.01), X, number(3.0))
+    assert mean.max() < 3.1
+    assert variance.sqrt().min() > 1.9
 
 
 def test_samples_have_the_stated_moments():

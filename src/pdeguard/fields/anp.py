@@ -47,7 +47,12 @@ class NeuralProcess(nn.Module):
     def forward(self, context: Tensor, points: Tensor) -> Belief:
         """The belief at `points` (cases, ..., n, 2), given `context` (cases, m, 3)."""
         logit, mean, std, loading = self._decode(context, points, FLOOR)
-        return Belief(logit, mean, std.square() * (1 - loading.square().sum(-1)), std[..., None] * loading)
+        # The floor stands for the network's own error, which no loss resolves. Half of it is a common offset.
+        learned, offset = std.square() - FLOOR**2 / 2, torch.full_like(std, FLOOR / 2**0.5)
+        factor = (learned - FLOOR**2 / 2).clamp_min(0).sqrt()[..., None] * loading
+        return Belief(
+            logit, mean, learned - factor.square().sum(-1), torch.cat([factor, offset[..., None]], -1)
+        )
 
     def loss(self, context: Tensor, targets: Tensor, done: float) -> Tensor:
         """The targets' negative log-density: that of each point, and that of the copula which joins them."""

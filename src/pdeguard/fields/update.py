@@ -25,6 +25,7 @@ SURPRISE, SURPRISE_WIDTH = (
     1e-3,
     8.0,
 )  # the chance that a front lies far out, and how much farther it then reaches
+PLAUSIBLE = 4.0  # standard deviations
 
 
 def conserved_moments(
@@ -37,7 +38,10 @@ def conserved_moments(
         return mean, variance
     new_mean, new_variance, at_front = _project(mean, belief, x, total, bounds)
     # A cell that took up the rule's mismatch holds its average, which tells no more about its point value.
-    return new_mean, torch.lerp(new_variance, variance + (new_mean - mean).square(), at_front)
+    moved = (new_mean - mean).square()
+    new_variance = torch.lerp(new_variance, variance + moved, at_front)
+    # A move far past the model's own spread shows that the spread was wrong.
+    return new_mean, torch.maximum(new_variance, moved - PLAUSIBLE**2 * variance)
 
 
 def conserved_samples(
@@ -83,20 +87,23 @@ def _project(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Update Gaussians centred on `profiles`. Gives means, variances, and the fronts' share of variance."""
     _, variance, factor = belief.pooled()
-    doubt = belief.doubt().expand_as(profiles)
+    factor, smooth = factor.expand(*profiles.shape, -1), variance + factor.square().sum(-1)
+    play = front = belief.doubt().expand_as(profiles)
     laws: list[Law] = [] if bounds is None else [bounds]
-    play = front = doubt
     if total is not None:
         laws.append(Integral(x, total=total))
-        direction = (total - torch.trapezoid(profiles, x)).sign()[..., None]
-        unresolved = _unresolved(direction * profiles, x)
+        w = trapezoid(x)
+        lack = (total - profiles @ w)[..., None]
+        unresolved = _unresolved(lack.sign() * profiles, x)
         # Doubt between two levels is no reason to move past them.
-        room = torch.maximum(*(direction * (level - profiles) for level in belief.mean)).clamp_min(0)
-        play, front = torch.minimum(doubt, room.square()) + unresolved, doubt + unresolved
-    posterior = conserve(
-        Gaussian(profiles, variance + play, factor=factor.expand(*profiles.shape, -1)), *laws
-    )
-    return posterior.mean, posterior.variance, front / (front + variance + factor.square().sum(-1))
+        room = torch.maximum(*(lack.sign() * (level - profiles) for level in belief.mean)).clamp_min(0)
+        play, front = torch.minimum(front, room.square()) + unresolved, front + unresolved
+        # What the model cannot explain is spread evenly, or it would pile up in the least certain cell.
+        spread = ((variance + play) @ w**2 + (w @ factor).square().sum(-1)).sqrt()[..., None]
+        offset = (lack.abs() - PLAUSIBLE * spread).clamp_min(0) / w.sum()
+        factor = torch.cat([factor, offset.expand_as(profiles)[..., None]], -1)
+    posterior = conserve(Gaussian(profiles, variance + play, factor=factor), *laws)
+    return posterior.mean, posterior.variance, front / (front + smooth)
 
 
 def _unresolved(u: Tensor, x: Tensor) -> Tensor:
