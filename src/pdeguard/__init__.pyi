@@ -1,15 +1,11 @@
 from .bench.catalogue import run_benchmark as run_benchmark
 from .bench.demo import demo as demo
 from .conformal.bands import Band as Band
-from .conservation import Bounds as Bounds
-from .conservation import Gaussian as Gaussian
-from .conservation import Integral as Integral
 from .conservation import Invariant as Invariant
 from .conservation import Linear as Linear
 from .conservation import Mixture as Mixture
 from .conservation import Monotone as Monotone
 from .conservation import Posterior as Posterior
-from .conservation import budget as budget
 from .conservation import smooth as smooth
 from .conservation.error_model import ErrorModel as ErrorModel
 from .conservation.layer import Conserving as Conserving
@@ -31,6 +27,11 @@ from .workflows.control import train_planner as train_planner
 from .workflows.field import load_field as load_field
 from .workflows.field import predict_field as predict_field
 from .workflows.field import train_field as train_field
+from .workflows.labelled import Bounds as Bounds
+from .workflows.labelled import Gaussian as Gaussian
+from .workflows.labelled import Integral as Integral
+from .workflows.labelled import budget as budget
+from .workflows.labelled import cell_weights as cell_weights
 from .workflows.simulate import replay as replay
 from .workflows.simulate import simulate as simulate
 from .workflows.simulate import write_simulated as write_simulated

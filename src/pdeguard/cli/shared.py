@@ -37,8 +37,6 @@ def progress_bars() -> Iterator[None]:
             if job not in tasks:
                 tasks[job] = bars.add_task(job, total=1.0)
             bars.update(tasks[job], completed=done)
-            if done >= 1:
-                del tasks[job]
 
         with listening(show):
             yield

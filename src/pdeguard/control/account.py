@@ -51,7 +51,7 @@ class Account:
     def of(cls, model: Model) -> "Account":
         surrogate, criteria, margin = model.surrogate, model.criteria, model.margin
         runs = model.held_out[1]
-        hindcast = Hindcast.of(runs, surrogate, criteria)
+        hindcast = Hindcast.of(runs.chunks(), surrogate, criteria)
         safe = float((hindcast.score <= 0).all(1).double().mean())
         inside = float((hindcast.predicted_score + margin.width(hindcast.doubt) <= 0).all(1).double().mean())
         error, relative, effect = (

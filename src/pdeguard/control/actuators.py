@@ -1,14 +1,18 @@
 """The ranges and rate limits of the controls."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
-from pdeguard.control.batches import Layout, flat
+from pdeguard.control.batches import Layout, Selection, flat
 from pdeguard.control.codec import Fitted
 from pdeguard.control.criteria import spread
+from pdeguard.control.forecast import Forecast
 from pdeguard.control.task import Task
 from pdeguard.errors import InputError
 
+WATCHED = 128
 BEYOND_LOGS = 0.1  # of the logged range: how far a wider range in the task may take a plan
 
 
@@ -63,11 +67,20 @@ class Actuators(Fitted):
         now = in_force.reshape(len(in_force), -1)
         return ((now - now.clamp(self.low, self.high)).abs() > self.rate).any(1)
 
-    def strain(self, control: Tensor, in_force: Tensor | None) -> Tensor:
-        """A smooth measure of how far each control breaks the limits."""
-        steps = flat(control)
-        excess = (steps - steps.detach().clamp(self.low.to(steps), self.high.to(steps))).square()
+    @cached_property
+    def _watched(self) -> Selection:
+        """The values that the search keeps an eye on: all, or an even sample of a large field's."""
+        moving = (self.high > self.low).nonzero().flatten()
+        if len(self.low) <= WATCHED or not len(moving):
+            return Selection("control", slice(None))
+        return Selection("control", moving[torch.linspace(0, len(moving) - 1, WATCHED).long()])
+
+    def strain(self, forecast: Forecast, in_force: Tensor | None) -> Tensor:
+        """A smooth measure of how far each forecast's control breaks the limits."""
+        steps, index = forecast.values(self._watched, 0), self._watched.index
+        low, high, size = (limit[index].to(steps) for limit in (self.low, self.high, self.size))
+        excess = (steps - steps.detach().clamp(low, high)).square()
         if in_force is not None:
-            moves = steps.diff(dim=1, prepend=in_force.reshape(len(steps), 1, -1).to(steps))
-            excess = excess + (moves.abs() - self.rate.to(steps)).relu().square()
-        return excess.sum(1) @ (self.size**-2 / len(self.size)).to(steps)
+            moves = steps.diff(dim=1, prepend=self._watched.pick(in_force[:, None]).to(steps))
+            excess = excess + (moves.abs() - self.rate[index].to(steps)).relu().square()
+        return excess.sum(1) @ (size**-2 / len(size))

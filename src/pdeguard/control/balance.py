@@ -33,7 +33,7 @@ class Balance(Fitted):
 
     def enforce(self, code: Tensor, totals: Tensor, codec: Codec, error: Tensor) -> Tensor:
         """The ProbConserv update, in the compressed space: the total is linear in the code too."""
-        weights = (self.weights * codec.scale) @ codec.basis.double()
+        weights = codec.synthesis.double() @ self.weights
         law = Integral(weights=weights, total=totals - self.weights @ codec.mean)
         return conserve(Gaussian(code, error.square().expand_as(code)), law).mean
 

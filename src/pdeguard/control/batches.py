@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import numeric, require
+from pdeguard.io.columns import ROLES
 
 MAX_STEPS = 2000
 CHUNK_VALUES = 2**22
@@ -48,6 +49,19 @@ class Batch:
         return cls(**{name: torch.cat([getattr(p, name) for p in pieces]) for name in pieces[0].tensors()})
 
 
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Some values of each frame of the state, the output or the control; or those values times `summing`."""
+
+    of: str
+    index: Tensor | slice
+    summing: Tensor | None = None
+
+    def pick(self, frames: Tensor) -> Tensor:
+        values = flat(frames)[..., self.index]
+        return values if self.summing is None else values @ self.summing.to(values)
+
+
 @dataclass(frozen=True)
 class Runs(Batch):
     """What objectives and scores read. `state` and `output` have one more step than the others."""
@@ -58,6 +72,15 @@ class Runs(Batch):
     disturbance: Tensor
     target: Tensor | None = None
 
+    @property
+    def runs(self) -> "Runs":
+        """Itself. A `Forecast` has this and `values` too, so that criteria can read either."""
+        return self
+
+    def values(self, selection: Selection, first: int) -> Tensor:
+        """The selected values from frame `first` on: (runs, frames, values)."""
+        return selection.pick(getattr(self, selection.of)[:, first:])
+
     def between(self, first: int, last: int | None = None) -> "Runs":
         """The part of each run from one state to another."""
         frames, steps = slice(first, None if last is None else last + 1), slice(first, last)
@@ -67,26 +90,31 @@ class Runs(Batch):
 
     @classmethod
     def of(cls, arrays: Mapping[str, Any]) -> "Runs":
-        """Logged runs from named arrays."""
-        state, control = (tensor(arrays, name, "RUNS") for name in ("state", "control"))
-        if control.ndim < 2 or state.shape[:2] != (len(control), control.shape[1] + 1):
+        """Runs from named arrays."""
+        count, steps = check_runs(arrays)
+        found = {name: tensor(arrays, name, "RUNS") for name in ROLES if name in arrays}
+        absent = {"output": torch.empty(count, steps + 1, 0), "disturbance": torch.empty(count, steps, 0)}
+        return cls(**(absent | found))
+
+
+def check_runs(arrays: Mapping[str, Any]) -> tuple[int, int]:
+    """The numbers of runs and steps, from shapes alone."""
+    require(arrays, ["state", "control"], "RUNS")
+    try:
+        shapes = {name: tuple(np.shape(arrays[name])) for name in ROLES if name in arrays}
+    except ValueError:
+        raise InputError("The runs are ragged. Give them all the same shape.") from None
+    count, steps = (*shapes["control"], 0, 0)[:2]
+    for name, shape in shapes.items():
+        length = steps + (name in ("state", "output"))
+        if shape[:2] != (count, length) or (name in ("state", "control") and 0 in shape):
             raise InputError(
-                f"state has shape {tuple(state.shape)} and control {tuple(control.shape)}. They must be "
-                "(runs, steps + 1, ...) and (runs, steps, ...), with the control between two states."
+                f"`{name}` has shape {shape} and `control` {shapes['control']}. States and outputs must be "
+                "(runs, steps + 1, ...), and controls and disturbances (runs, steps, ...)."
             )
-        count, steps = control.shape[:2]
-        if not state.numel() or not control.numel():
-            raise InputError(f"The runs are empty: control has shape {tuple(control.shape)}.")
-        if steps > MAX_STEPS:
-            raise InputError(f"The runs have {steps} steps, and the limit is {MAX_STEPS}. Cut them shorter.")
-        found = {"state": state, "control": control}
-        for name, length in (("output", steps + 1), ("disturbance", steps)):
-            found[name] = tensor(arrays, name, "RUNS") if name in arrays else torch.empty(count, length, 0)
-            if found[name].shape[:2] != (count, length):
-                raise InputError(
-                    f"{name} has shape {tuple(found[name].shape)}, not ({count}, {length}, ...)."
-                )
-        return cls(**found)
+    if steps > MAX_STEPS:
+        raise InputError(f"The runs have {steps} steps, and the limit is {MAX_STEPS}. Cut them shorter.")
+    return count, steps
 
 
 @dataclass(frozen=True)

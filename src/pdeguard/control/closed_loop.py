@@ -10,9 +10,10 @@ from torch import Tensor
 
 from pdeguard.control.batches import flat
 from pdeguard.control.cases import Cases, shaped
+from pdeguard.control.forecast import Forecast
 from pdeguard.control.planner import Planner
 from pdeguard.control.refine import Predictor, descend
-from pdeguard.control.surrogate import Prediction, Situation, Surrogate
+from pdeguard.control.surrogate import Situation, Surrogate
 from pdeguard.control.verdict import verdict
 from pdeguard.errors import InputError
 
@@ -166,11 +167,9 @@ def _linearise(surrogate: Surrogate, situation: Situation, code: Tensor) -> Pred
     values = torch.cat([z.flatten(1), novelty[:, None]], 1)
     slope = (values[1:] - values[0]) / nudge[:, None]
 
-    def predict(situation: Situation, other: Tensor) -> Prediction:
+    def predict(situation: Situation, other: Tensor) -> Forecast:
         moved = torch.addmm(values[:1], (other - code).flatten(1), slope)
-        return Prediction(
-            surrogate.describe(situation, other, moved[:, :-1].view_as(z[:1])), doubt[:1], moved[:, -1]
-        )
+        return surrogate.describe(situation, other, moved[:, :-1].view_as(z[:1]), doubt[:1], moved[:, -1])
 
     return predict
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 SAMPLE_VALUES = 2**24  # components come from a sample of about this many values
+NOISY, LOSSY = 1e-3, 0.05  # shares of the variance that the most components still miss
 EXACT_UP_TO = 1024  # a wider vector gets a randomised decomposition
 
 
@@ -25,56 +26,99 @@ def layer(*shape: int, gain: float) -> nn.Parameter:
 
 
 class Codec(Fitted):
-    """code = ((x − mean) / scale) · basis. The variances of all components would sum to one."""
+    """code = gain · ((x − mean) / scale) · basis. With a gain of 1, all the variances would sum to 1."""
 
     mean: Tensor  # (n,), float64
     scale: Tensor  # (n,), float64
     basis: Tensor  # (n, rank), with orthonormal columns
+    gain: Tensor  # (rank,)
     spread: Tensor  # (rank,), the standard deviation of each component
+    usual_loss: Tensor  # what encoding drops from all but a tenth of the rows, squared
 
     @classmethod
-    def fit(cls, rows: Tensor, *, lost: float, most: int, units: bool = True) -> "Codec":
+    def fit(
+        cls, rows: Tensor, *, lost: float, most: int, units: bool = True, moments: Tensor | None = None
+    ) -> "Codec":
         """Keep the fewest components, up to `most`, that lose no more than the share `lost` of the variance.
 
         With `units`, each value is first scaled on its own, since it may be a quantity of another size.
+        Where even `most` components lose much, as of a moving puff, the code leads with the rows' `moments`.
         """
         size = rows.shape[1]
         if not size:
             empty = rows.new_empty(0, dtype=torch.float64)
-            return cls(mean=empty, scale=empty.clone(), basis=empty.view(0, 0).float(), spread=empty.float())
+            codes = {name: empty.float() for name in ("gain", "spread")}
+            return cls(
+                mean=empty,
+                scale=empty,
+                basis=empty.view(0, 0).float(),
+                usual_loss=empty.float().sum(),
+                **codes,
+            )
         low, high = (extreme.double() for extreme in rows.aminmax(dim=0))
-        rows = rows[torch.randperm(len(rows))[: max(SAMPLE_VALUES // size, 2000)]].double()
+        rows = rows[torch.randperm(len(rows))[: max(SAMPLE_VALUES // size, 4000)]].double()
         mean = rows.mean(0).clamp(low, high)
         rows -= mean
         moves = high - low > 1e-12 * mean.abs()
         scale = torch.ones_like(mean)
         if units:  # the range keeps a value that seldom moves from being magnified without end
-            scale = torch.maximum(rows.square().mean(0).sqrt(), (high - low) / 10).where(moves, scale)
+            scale = torch.maximum(rows.norm(dim=0) / len(rows) ** 0.5, (high - low) / 10).where(moves, scale)
         rows *= moves / scale
-        total = float(rows.square().sum() / len(rows)) or 1.0
-        variance, basis = components(rows / total**0.5, most)
+        total = float(rows.norm() / len(rows) ** 0.5) or 1.0
+        variance, basis = components(rows.div_(total), most)
         left = 1 - variance.cumsum(0)
         rank = min(most, int((left > lost).sum()) + 1, int((variance > 1e-11).sum()))
+        lossy = float(left[rank - 1]) if rank == most else 0.0
+        if units and lossy > NOISY:  # components that barely stand out from the dropped ones are noise
+            rank = int((variance > 2 * variance[most - 1]).sum()) or most
+        basis, leading = basis[:, :rank], 0
+        if moments is not None and lossy > LOSSY:
+            leading = moments.shape[1]
+            basis = torch.linalg.qr(
+                torch.cat([moments * (moves * scale)[:, None], basis[:, : most // 4]], 1)
+            ).Q
+        basis = basis * moves[:, None]
+        spread = (rows @ basis).norm(dim=0) / len(rows) ** 0.5
+        gain = torch.ones_like(spread)
+        if leading:  # moments can be predicted where the rest cannot, so they get most of the variance
+            gain = torch.cat([leading**-0.5 / (spread[:leading] + 1e-3), 0.3 * gain[leading:]])
         return cls(
             mean=mean,
-            scale=scale * total**0.5,
-            basis=(basis[:, :rank] * moves[:, None]).float(),
-            spread=variance[:rank].sqrt().float(),
+            scale=scale * total,
+            basis=basis.float(),
+            gain=gain.float(),
+            spread=(gain * spread).float(),
+            usual_loss=_dropped(rows[:2000], basis).quantile(0.9).float(),
         )
 
     @property
     def rank(self) -> int:
         return self.basis.shape[1]
 
+    @property
+    def synthesis(self) -> Tensor:
+        """(rank, n): what each component adds to the values."""
+        return (self.basis / self.gain).T * self.scale.float()
+
     def standardise(self, values: Tensor) -> Tensor:
+        if values.dtype == torch.float32:  # subtracting the mean in two parts keeps its digits
+            rough = self.mean.float()
+            return ((values - rough) - (self.mean - rough).float()) / self.scale.float()
         return ((values - self.mean) / self.scale).float()
 
     def encode(self, values: Tensor) -> Tensor:
-        return self.standardise(values) @ self.basis
+        return self.standardise(values) @ self.basis * self.gain
+
+    def surplus(self, values: Tensor) -> Tensor:
+        """The squared size of what encoding drops from these values, beyond what it drops from usual ones."""
+        return (_dropped(self.standardise(values), self.basis) - self.usual_loss).relu()
 
     def decode(self, code: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        change = code @ (self.basis.T * self.scale.float())
-        return change.to(dtype) + self.mean.to(dtype)
+        return (code @ self.synthesis).to(dtype) + self.mean.to(dtype)
+
+
+def _dropped(standard: Tensor, basis: Tensor) -> Tensor:
+    return (standard - standard @ basis @ basis.T).square().sum(-1)
 
 
 def components(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
@@ -84,6 +128,14 @@ def components(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
         return singular.double().square() / len(rows), basis.double()
     variance, basis = torch.linalg.eigh(rows.T @ rows / len(rows))
     return variance.flip(0).clamp_min(0), basis.flip(1)
+
+
+def whitening(rows: Tensor, most: int, floor: float = 1e-4) -> Tensor:
+    """An affine map to unit variance. Directions with under `floor` of the most variance are scaled as if they had it."""
+    centre = rows.mean(0)
+    variance, basis = components((rows - centre).double(), most)
+    matrix = (basis / (variance + floor * variance[0] + 1e-20).sqrt())[:, :most].float()
+    return torch.cat([matrix, -centre[None] @ matrix])
 
 
 def regress(inputs: Tensor, targets: Tensor, ridge: float) -> Tensor:

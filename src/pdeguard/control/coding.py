@@ -1,5 +1,7 @@
 """The compression of a plant's runs into the states z and inputs v that the networks see."""
 
+import functools
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -29,11 +31,11 @@ class Coding:
 
     @classmethod
     def fit(cls, runs: Runs, history: int) -> "Coding":
-        def codec(frames: Tensor, most: int) -> Codec:
+        def codec(frames: Tensor, most: int, moments: Tensor | None = None) -> Codec:
             rows = flat(frames).flatten(0, 1)
-            return Codec.fit(rows, lost=0.0 if rows.shape[1] <= 16 else 2e-6, most=most)
+            return Codec.fit(rows, lost=0.0 if rows.shape[1] <= 16 else 2e-6, most=most, moments=moments)
 
-        state, output = codec(runs.state, 96), codec(runs.output, 32)
+        state, output = codec(runs.state, 96, _moments(runs.state.shape[2:])), codec(runs.output, 32)
         control, disturbance = codec(runs.control, 48), codec(runs.disturbance, 32)
         if not control.rank or not state.rank + output.rank:
             what = "state" if control.rank else "control"
@@ -56,11 +58,6 @@ class Coding:
         inputs = self.control.encode(flat(runs.control)), self.disturbance.encode(flat(runs.disturbance))
         return Coded(torch.cat([state, output], -1), torch.cat(inputs, -1))
 
-    def lost(self, states: Tensor) -> Tensor:
-        """The size of what compression drops from each of some flat states, beside a typical state's 1."""
-        standard = self.state.standardise(states)
-        return (standard - standard @ self.state.basis @ self.state.basis.T).norm(dim=-1)
-
     @property
     def precision(self) -> torch.dtype:
         """float32, unless an offset is so large beside its value's changes that rounding would hide them."""
@@ -69,3 +66,23 @@ class Coding:
             (c.mean.abs() * len(c.mean) ** 0.5 > 300 * c.scale)[c.basis.any(1)].any() for c in codecs
         )
         return torch.float64 if coarse else torch.float32
+
+
+def _moments(shape: tuple[int, ...]) -> Tensor | None:
+    """(values, k): the polynomials up to degree 2 over a field's long axes, for each channel on its short ones.
+
+    They measure its total, its centre and its spread.
+    """
+    long = [length > 8 for length in shape]
+    factors = [
+        torch.linspace(-1, 1, length, dtype=torch.float64) ** torch.arange(3)[:, None]
+        if is_long
+        else torch.eye(length).double()
+        for length, is_long in zip(shape, long, strict=True)
+    ]
+    columns = [
+        functools.reduce(torch.kron, (factor[i] for factor, i in zip(factors, choice, strict=True)))
+        for choice in itertools.product(*(range(len(factor)) for factor in factors))
+        if any(long) and sum(itertools.compress(choice, long)) <= 2
+    ]
+    return torch.stack(columns, 1) if 0 < len(columns) <= 48 else None

@@ -6,23 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdeguard.control.batches import Layout, Runs, flat
+from pdeguard.control.batches import Layout, Runs, Selection, flat
+from pdeguard.control.forecast import Forecast
 from pdeguard.control.task import Function, Limit, Quantity, Task
 from pdeguard.errors import InputError, unknown
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Some values of each frame of the state or the output."""
-
-    of: str
-    index: Tensor | slice
-
-    def pick(self, frames: Tensor) -> Tensor:
-        return flat(frames)[..., self.index]
-
-    def __call__(self, runs: Runs) -> Tensor:
-        return self.pick(getattr(runs, self.of))
 
 
 @dataclass(frozen=True)
@@ -44,12 +31,12 @@ class Side:
         """Whether the limit applies to a run's first frame too."""
         return isinstance(self.watched, Selection) and not self.final
 
-    def excess(self, runs: Runs, first: int = 1) -> Tensor:
+    def excess(self, runs: Runs | Forecast, first: int = 1) -> Tensor:
         """How far each watched value lies past the bound, from frame `first` on: (runs, frames, values)."""
         if isinstance(self.watched, Function):
-            values = _call(self.watched, runs).reshape(len(runs), 1, -1)
+            values = _call(self.watched, runs.runs).reshape(len(runs.runs), 1, -1)
         else:
-            values = self.watched(runs)[:, -1 if self.final else first :]
+            values = runs.values(self.watched, -1 if self.final else first)
         return values - self.bound if self.sign > 0 else self.bound - values
 
 
@@ -59,7 +46,7 @@ class Criteria:
     def __init__(self, task: Task, layout: Layout) -> None:
         self.task, self.layout, self.objective = task, layout, task.objective
         index, _ = self._locate(task.objective, "[objective]")
-        self.wanted = self._selection(task.objective.of, index)
+        self.wanted = _selection(task.objective, index)
         self.weights: Tensor | None = None
         if task.objective.weights is not None:
             weights = spread(task.objective.weights, index.shape, "[objective] weights")
@@ -73,16 +60,16 @@ class Criteria:
             limit.score or limit.of == "output" for limit in self.task.safety
         )
 
-    def cost(self, runs: Runs) -> Tensor:
+    def cost(self, runs: Runs | Forecast) -> Tensor:
         """J of each run."""
         objective = self.objective
         if objective.function:
-            cost = _call(objective.function, runs)
+            cost = _call(objective.function, runs.runs)
             if cost.ndim != 1:
                 raise InputError(f"The objective must give one number a run, not shape {tuple(cost.shape)}.")
         else:
             every = objective.kind == "track" or objective.at == "every"
-            values = self.wanted(runs)[:, 1 if every else -1 :]
+            values = runs.values(self.wanted, 1 if every else -1)
             if objective.follows:
                 assert runs.target is not None
                 values = (values - self.read(runs.target)).square()
@@ -90,10 +77,12 @@ class Criteria:
                 values = values * self.weights.to(values)
             cost = values.mean((1, 2)) * (-1 if objective.kind == "raise" else 1)
         return (
-            cost + objective.effort * flat(runs.control).square().mean((1, 2)) if objective.effort else cost
+            cost + objective.effort * flat(runs.runs.control).square().mean((1, 2))
+            if objective.effort
+            else cost
         )
 
-    def scores(self, runs: Runs, first: int = 1) -> Tensor:
+    def scores(self, runs: Runs | Forecast, first: int = 1) -> Tensor:
         """s − s₀ for each run and side: its worst excess, which is positive where the run is unsafe."""
         return torch.stack([side.excess(runs, first).amax((1, 2)) for side in self.sides], -1)
 
@@ -104,6 +93,10 @@ class Criteria:
     def read(self, target: Tensor) -> Tensor:
         """The values of a target that the objective reads: (cases, frames, values)."""
         return self.wanted.pick(target[:, None] if self.objective.follows == "final" else target[:, 1:])
+
+    def read_flat(self, target: Tensor | None, batch: Tensor) -> Tensor:
+        """The same as a row for each of the batch, with no values where there is no target."""
+        return batch.new_empty(len(batch), 0) if target is None else self.read(target).flatten(1).nan_to_num()
 
     def with_own_target(self, runs: Runs) -> Runs:
         """Logged runs, each with the target that it happened to reach."""
@@ -116,6 +109,8 @@ class Criteria:
         """One side for each bound, and for each channel where they are named, since their units may differ."""
         index, channels = self._locate(limit, "[safety]")
         name = limit.name or (limit.score.name if limit.score else limit.of)
+        if limit.reduce and not limit.name:
+            name = f"{limit.reduce} of {name}"
         if limit.region and not limit.name:
             name += f"[{', '.join(f'{start}:{stop}' for start, stop in limit.region)}]"
         parts = [(name, index)]
@@ -129,7 +124,7 @@ class Criteria:
         for (name, cells), low, high in zip(parts, lows, highs, strict=True):
             if low is not None and high is not None and low >= high:
                 raise InputError(f"[safety] min {low:g} is not below max {high:g} for {name}. Swap them.")
-            watched = limit.score or self._selection(limit.of, cells)
+            watched = limit.score or _selection(limit, cells)
             bounds = ((sign, bound) for sign, bound in ((1, high), (-1, low)) if bound is not None)
             sides += [Side(name, sign, bound, watched, limit.at == "final") for sign, bound in bounds]
         return sides
@@ -157,11 +152,17 @@ class Criteria:
         along = along[slice(*region[-1])] if len(region) == len(shape) else along
         return index, [names[i] if len(names) == shape[-1] else f"channel {i}" for i in along]
 
-    def _selection(self, of: str, index: np.ndarray) -> Selection:
-        index = index.ravel()
-        if (np.diff(index) == 1).all():
-            return Selection(of, slice(int(index[0]), int(index[-1]) + 1))
-        return Selection(of, torch.from_numpy(index.copy()))
+
+def _selection(quantity: Quantity, index: np.ndarray) -> Selection:
+    index = index.ravel()
+    summing = None
+    if quantity.reduce:
+        summing = torch.full(
+            (len(index), 1), 1 if quantity.reduce == "sum" else 1 / len(index), dtype=torch.float64
+        )
+    if (np.diff(index) == 1).all():
+        return Selection(quantity.of, slice(int(index[0]), int(index[-1]) + 1), summing)
+    return Selection(quantity.of, torch.from_numpy(index.copy()), summing)
 
 
 def spread(numbers: object, shape: tuple[int, ...], name: str) -> Tensor:

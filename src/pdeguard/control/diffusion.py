@@ -12,7 +12,7 @@ from torch.nn.functional import layer_norm
 
 from pdeguard.control.batches import Batch
 from pdeguard.control.codec import Codec, Fitted, affine, layer, regress
-from pdeguard.control.dynamics import gate
+from pdeguard.control.dynamics import Coded, gate
 from pdeguard.training.budget import Budget
 from pdeguard.training.device import low_precision
 from pdeguard.training.loop import fit
@@ -27,8 +27,8 @@ MOST_EPOCHS = 150  # further passes only learn the logs by heart
 class Examples(Batch):
     """Logged runs as the diffusion model sees them."""
 
-    known: Tensor  # the past and the disturbances
-    target: Tensor
+    known: Tensor  # the past and the disturbances, from `known_of`
+    target: Tensor  # its code
     control: Tensor  # (runs, steps, m)
     z: Tensor
 
@@ -64,10 +64,9 @@ class Diffusion:
     denoiser: Denoiser
 
     @classmethod
-    def start(cls, examples: Examples) -> "Diffusion":
+    def start(cls, examples: Examples, target: Codec) -> "Diffusion":
         """The Gaussian model of the examples, with a network that adds nothing yet."""
         known = Codec.fit(examples.known, lost=1e-4, most=64, units=False)
-        target = Codec.fit(examples.target, lost=1e-5, most=64)
         context, whole = _context(known, target, examples.known, examples.target), _whole(examples)
         trend = regress(context, whole, ridge=0.02 / len(whole))
         remainder = Codec.fit(whole - affine(context, trend), lost=1e-4, most=160, units=False)
@@ -81,8 +80,8 @@ class Diffusion:
         )
         return cls(known, target, remainder, denoiser.to(whole.device))
 
-    def context(self, known: Tensor, target: Tensor) -> Tensor:
-        return _context(self.known, self.target, known, target)
+    def context(self, past: Coded, given: Tensor, target: Tensor) -> Tensor:
+        return _context(self.known, self.target, known_of(past, given), target)
 
     def control(self, x: Tensor, context: Tensor, shape: tuple[int, int]) -> Tensor:
         """The control's code (batch, steps, m) in a sample."""
@@ -96,7 +95,7 @@ class Diffusion:
 
         Drawing runs in proportion to their weights has that expectation, and wastes no work on tiny ones.
         """
-        context = self.context(examples.known, examples.target)
+        context = _context(self.known, self.target, examples.known, examples.target)
         clean = self.remainder.encode(_whole(examples) - affine(context, self.denoiser.trend))
         clean = clean / self.remainder.spread
         emphasis = self.remainder.spread / self.remainder.spread.sum()
@@ -115,13 +114,14 @@ class Diffusion:
         self.denoiser.requires_grad_(False)
 
 
-def _context(known: Codec, target: Codec, *values: Tensor) -> Tensor:
+def known_of(past: Coded, given: Tensor) -> Tensor:
+    return torch.cat([part.flatten(1) for part in (past.z, past.v, given)], 1)
+
+
+def _context(known_codec: Codec, target_codec: Codec, known: Tensor, target: Tensor) -> Tensor:
     """Whitened codes, clamped so that a target far from any logged one still gives a sane proposal."""
-    codes = (
-        codec.encode(value.nan_to_num()) / (codec.spread + 0.003)
-        for codec, value in zip((known, target), values, strict=True)
-    )
-    return torch.cat(list(codes), -1).clamp(-6, 6)
+    spread = torch.cat([known_codec.spread, target_codec.spread])
+    return (torch.cat([known_codec.encode(known), target], -1) / (spread + 0.003)).nan_to_num().clamp(-6, 6)
 
 
 def _whole(examples: Examples) -> Tensor:

@@ -1,7 +1,6 @@
-"""An ensemble of learned dynamics, on compressed states z and inputs v (controls, then disturbances).
+"""What the kinds of learned dynamics share. Each is an ensemble on compressed states z and inputs v.
 
-Each member predicts z[k+1] = A x + f(W x) from the features x = (z[k−p+1..k], v[k−p+1..k]). The linear
-part A is a least-squares fit, W whitens the features, and f is a small gated network for what A misses.
+The features of step k are (z[k−p+1..k], v[k−p+1..k]), where p is the number of lags.
 """
 
 from dataclasses import dataclass
@@ -10,11 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from pdeguard.control.batches import Batch
-from pdeguard.control.codec import Fitted, affine, components, layer, regress
-from pdeguard.training.device import low_precision
+from pdeguard.control.codec import Fitted, affine, whitening
 
-MEMBERS = 3
-FEATURES = 160  # at most this many whitened features reach the network
+FEATURES = 160  # at most this many whitened features are kept
 SAMPLE_ROWS = 40_000
 
 
@@ -27,43 +24,25 @@ class Coded(Batch):
 
 
 class Dynamics(Fitted):
-    linear: Tensor  # (features + 1, r + whitened): A and W side by side
-    scale: Tensor  # (r,), the size of what A misses
-    reach: Tensor  # (r,), a bound on |z| that keeps a wild rollout finite
+    """`forward(past, v, drift)` rolls every member out, and gives states (members, batch, steps, r).
+
+    `past` and `v` have a first axis for the members, or are shared by them. `drift` is an unmeasured push.
+    """
+
+    whiten: Tensor  # (features + 1, whitened)
+    scale: Tensor  # (r,), the size of what the network has to predict
     opening: Tensor  # (r + 1, p − 1, r + m): the steps before a run's first, as a map of its first state
-    entry: Tensor  # the layers, each (members, inputs, outputs), and their biases
-    entry_bias: Tensor
-    inner: Tensor
-    inner_bias: Tensor
-    exit: Tensor
-    exit_bias: Tensor
-    bypass: Tensor
+    exit: Tensor  # (members, width, r), the last layer
 
-    @classmethod
-    def start(cls, runs: Coded, lags: int, width: int) -> "Dynamics":
-        """The least-squares model of `runs`, with networks that add nothing yet."""
-        features, following = transitions(runs, lags)
+    @staticmethod
+    def shared(runs: Coded, features: Tensor, lags: int) -> dict[str, Tensor]:
         r, m = runs.z.shape[-1], runs.v.shape[-1]
-        linear = regress(features, following, ridge=1e-9)
-        missed = (following - affine(features, linear)).square().mean(0)
-        centre = features.mean(0)
-        variance, basis = components((features - centre).double(), FEATURES)
-        whiten = (basis / (variance + 1e-4 * variance[0] + 1e-20).sqrt())[:, :FEATURES].float()
-        seen = whiten.shape[1]
+        opening = nn.Parameter(torch.zeros(r + 1, lags - 1, r + m))
+        return {"whiten": whitening(features, FEATURES), "opening": opening}
 
-        return cls(
-            linear=torch.cat([linear, torch.cat([whiten, -centre[None] @ whiten])], 1),
-            scale=(missed + 0.1 * missed.mean() + 1e-16).sqrt(),
-            reach=3 * runs.z.abs().amax((0, 1)) + 0.1,
-            opening=nn.Parameter(torch.zeros(r + 1, lags - 1, r + m)),
-            entry=layer(MEMBERS, seen, 2 * width, gain=0.5),
-            entry_bias=layer(MEMBERS, 1, 2 * width, gain=0.5),
-            inner=layer(MEMBERS, width, 2 * width, gain=0.5),
-            inner_bias=layer(MEMBERS, 1, 2 * width, gain=0.5),
-            exit=layer(MEMBERS, width, r, gain=0.0),
-            exit_bias=layer(MEMBERS, 1, r, gain=0.0),
-            bypass=layer(MEMBERS, seen, r, gain=0.0),
-        ).to(runs.z.device)
+    @property
+    def members(self) -> int:
+        return len(self.exit)
 
     @property
     def lags(self) -> int:
@@ -87,36 +66,11 @@ class Dynamics(Fitted):
             v = v.where(unlogged, runs.v[which[:, None], steps[:, :-1].clamp_min(0)])
         return Coded(torch.cat([z[:, :-1] + unlogged * earlier[..., :r], z[:, -1:]], 1), v)
 
-    def forward(self, past: Coded, v: Tensor, drift: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Roll out from `past` under the inputs `v`. Both are (members, batch, steps, ...), or lack the first axis.
-
-        Returns the states (members, batch, steps, r), and the novelty of each run: the mean square of its
-        whitened features, which is large where the logs hold nothing like it.
-        """
-        r, lags = len(self.scale), self.lags
-        inputs = torch.cat([past.v, v], -2).unfold(-2, lags, 1).mT.flatten(-2)
-        driven = affine(inputs, self.linear[lags * r :])
-        if drift is not None:
-            driven[..., :r] += drift[:, None]
-        feedback = self.linear[: lags * r]
-        states, whitened = list(past.z.expand(len(self.entry), *past.z.shape[-3:]).unbind(-2)), []
-        for drive in driven.unbind(-2):
-            recent = torch.cat(states[-lags:], -1) if lags > 1 else states[-1]
-            guess, x = (recent @ feedback + drive).split([r, feedback.shape[1] - r], -1)
-            states.append(torch.addcmul(guess, self._network(x), self.scale).clamp(-self.reach, self.reach))
-            whitened.append(x)
-        return torch.stack(states[lags:], -2), torch.stack(whitened, -2).square().mean((0, 2, 3))
-
-    def _network(self, x: Tensor) -> Tensor:
-        if self.training:
-            with low_precision(x.device):
-                return self._layers(x).float()
-        return self._layers(x)
-
-    def _layers(self, x: Tensor) -> Tensor:
-        hidden = gate(torch.baddbmm(self.entry_bias, x, self.entry))
-        hidden = hidden + gate(torch.baddbmm(self.inner_bias, hidden, self.inner))
-        return torch.baddbmm(torch.baddbmm(self.exit_bias, x, self.bypass), hidden, self.exit)
+    def novelty(self, past: Coded, v: Tensor, z: Tensor) -> Tensor:
+        """The mean square of a run's whitened features, which is large where the logs hold nothing like it."""
+        run = torch.cat([past.z, z[:, :-1]], 1), torch.cat([past.v, v], 1)
+        features = torch.cat([windows(part, self.lags) for part in run], -1)
+        return affine(features, self.whiten).square().mean((1, 2))
 
 
 def gate(values: Tensor) -> Tensor:
@@ -125,11 +79,14 @@ def gate(values: Tensor) -> Tensor:
     return switch.tanh() * signal
 
 
+def windows(series: Tensor, length: int) -> Tensor:
+    """(..., steps, n) as (..., steps − length + 1, length · n), with the oldest step first."""
+    return series if length == 1 else series.unfold(-2, length, 1).mT.flatten(-2)
+
+
 def transitions(runs: Coded, lags: int, first: int | None = None) -> tuple[Tensor, Tensor]:
-    """Features and next states for a sample of the logged steps from `first` on, each with `lags` behind it."""
+    """Features and next states for a sample of the logged steps from `first` on."""
     first = lags - 1 if first is None else first
     runs = runs[: max(1, SAMPLE_ROWS // (runs.v.shape[1] - first))]
-    windows = [
-        part[:, first - lags + 1 :].unfold(1, lags, 1).mT.flatten(2) for part in (runs.z[:, :-1], runs.v)
-    ]
-    return torch.cat(windows, -1).flatten(0, 1), runs.z[:, first + 1 :].flatten(0, 1)
+    features = [windows(part[:, first - lags + 1 :], lags) for part in (runs.z[:, :-1], runs.v)]
+    return torch.cat(features, -1).flatten(0, 1), runs.z[:, first + 1 :].flatten(0, 1)

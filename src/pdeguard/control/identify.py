@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from pdeguard.control.codec import affine, regress
-from pdeguard.control.dynamics import MEMBERS, Coded, Dynamics, transitions
+from pdeguard.control.dynamics import Coded, Dynamics, transitions
+from pdeguard.control.recurrent import Recurrent
+from pdeguard.control.stepper import Stepper
 from pdeguard.errors import TrainingError
 from pdeguard.training.budget import Budget
 from pdeguard.training.loop import fit
@@ -17,6 +19,9 @@ JOB = "Learning the dynamics"
 ROWS = 768  # logged steps in each member's batch
 LONGEST_ROLLOUT = 32
 RATE = 1e-2
+RACE_SHARES = 0.04, 0.1  # of the budget, for each model in the first two stages
+LEAD = 0.75  # memory must bring the error down to this share
+POOR = 0.03  # an error, beside a typical state's 1, at which a hidden state is worth a try
 
 
 def clock(runs: Coded, held_out: Coded) -> Tensor:
@@ -36,31 +41,38 @@ def with_clock(runs: Coded, times: Tensor) -> Coded:
 def identify(runs: Coded, held_out: Coded, history: int, budget: Budget) -> Dynamics:
     """Train in stages of growing length, and keep the last that lowered the error on held-out runs.
 
-    Noisy logs thus stop before they are learned by heart. In the first stage a model with memory races
-    one without, and wins only by a clear lead: memory also flatters a model that is merely half trained.
+    Noisy logs thus stop before they are learned by heart. In the first two stages models with memory race
+    one without, and win only by a clear lead: memory also flatters a model that is merely half trained.
     """
-    rows = runs.v[..., 0].numel()
-    width = 128 if rows >= 20_000 and runs.z.shape[-1] > 12 else 64
-    models = [Dynamics.start(runs, lags, width) for lags in sorted({1, _lags(runs, held_out)})]
+    lags = _lags(runs, held_out)
+    models: list[Dynamics] = [Stepper.start(runs, p) for p in sorted({1, lags})]
     errors = [rollout_error(model, held_out, history) for model in models]
-    steps, pace = max(200, 6 * rows // ROWS), 0.0
+    steps, pace = max(200, 4 * runs.v[..., 0].numel() // ROWS), 0.0
     for stage in itertools.count(1):
-        last = stage > 1 and _left(budget, pace) < 3 * steps
-        before = errors[0]
-        for i, model in enumerate(models):
-            part = budget if last else budget.share(1.0 if stage > 1 else 0.05).at_most(steps)
+        last = len(models) == 1 and stage > 1 and _left(budget, pace) < 3 * steps
+        before, racing = errors[0], len(models) > 1
+        share = RACE_SHARES[stage - 1] if racing or stage == 1 else 1.0
+        for i, model in enumerate(models):  # a recurrent model may join the list on the way
+            part = budget if last else budget.share(share).at_most(steps)
             trained, start = copy.deepcopy(model), time.monotonic()
             taken = _train(trained, runs, history, part, stage)
             budget, pace = budget.less(steps=taken), (time.monotonic() - start) / taken
             if (error := rollout_error(trained, held_out, history)) < errors[i]:
                 models[i], errors[i] = trained, error
-        winner = int(errors[-1] < 0.6 * errors[0])
-        models, errors, steps = [models[winner]], [errors[winner]], 4 * steps
-        if last or _left(budget, pace) < 1 or (stage > 1 and errors[0] > 0.98 * before):
+            if stage == 1 and i == int(lags > 1) and min(errors) > POOR:
+                models.append(Recurrent.start(runs, lags))
+                errors.append(torch.inf)
+        handicapped = [error if i else LEAD * error for i, error in enumerate(errors)]
+        leading = [
+            i for i, error in enumerate(handicapped) if error <= min(handicapped) * (1.5 if stage == 1 else 1)
+        ]
+        leading = leading if stage == 1 else leading[:1]
+        models, errors, steps = [models[i] for i in leading], [errors[i] for i in leading], 4 * steps
+        if last or _left(budget, pace) < 1 or (stage > 1 and not racing and errors[0] > 0.98 * before):
             break
-    if not errors[0] < torch.inf:
+    if not min(errors) < torch.inf:
         raise TrainingError(f"{JOB} diverged: its held-out error is not finite. Look for extreme values.")
-    return models[0].eval().requires_grad_(False)
+    return models[errors.index(min(errors))].eval().requires_grad_(False)
 
 
 def _left(budget: Budget, pace: float) -> float:
@@ -73,7 +85,7 @@ def rollout_error(model: Dynamics, runs: Coded, history: int) -> float:
     """The mean over runs of the root-mean-square error of the ensemble's whole rollout."""
     runs = runs[:500]
     which = torch.arange(len(runs), device=runs.z.device)
-    z, _ = model.eval()(model.recall(runs, which, torch.full_like(which, history)), runs.v[:, history:])
+    z = model.eval()(model.recall(runs, which, torch.full_like(which, history)), runs.v[:, history:])
     return float(_distance(z.mean(0), runs.z[:, history + 1 :]).nan_to_num(torch.inf))
 
 
@@ -83,21 +95,28 @@ def _distance(predicted: Tensor, true: Tensor) -> Tensor:
 
 
 def _train(model: Dynamics, runs: Coded, history: int, budget: Budget, stage: int) -> int:
-    """Train on rollouts that start anywhere in a run, and lengthen as training goes on."""
-    steps, device = runs.v.shape[1], runs.z.device
-    earliest = min(history, model.lags - 1)
-    longest = min(steps - earliest, LONGEST_ROLLOUT)
+    steps, device, earliest = runs.v.shape[1], runs.z.device, min(history, model.lags - 1)
+
+    def rollouts(done: float) -> tuple[int, int]:
+        """Their earliest start and their length."""
+        if isinstance(model, Recurrent):  # whole plans, and a few later starts for the closed loop
+            return (
+                (history, steps - history)
+                if torch.rand(()) < 0.85
+                else (earliest, (steps - earliest + 1) // 2)
+            )
+        return earliest, round(min(steps - earliest, LONGEST_ROLLOUT) ** min(1.0, done + 0.3 * (stage > 1)))
 
     def loss(done: float) -> Tensor:
-        length = round(longest ** min(1.0, done if stage == 1 else 0.3 + done))
-        count = MEMBERS * max(ROWS // length, 1)
+        first, length = rollouts(done)
+        count = model.members * max(ROWS // length, 16)
         which = torch.randint(len(runs), (count,), device=device)
         # Starts are drawn past both ends and clamped, so that the first and last steps get their share.
-        now = torch.randint(earliest - length // 2, steps - length + length // 2 + 1, (count,), device=device)
-        now = now.clamp(earliest, steps - length)
+        now = torch.randint(first - length // 2, steps - length + length // 2 + 1, (count,), device=device)
+        now = now.clamp(first, steps - length)
         ahead = now[:, None] + torch.arange(length, device=device)
-        past = model.recall(runs, which, now).map(lambda part: part.unflatten(0, (MEMBERS, -1)))
-        z, _ = model(past, runs.v[which[:, None], ahead].unflatten(0, (MEMBERS, -1)))
+        past = model.recall(runs, which, now).map(lambda part: part.unflatten(0, (model.members, -1)))
+        z = model(past, runs.v[which[:, None], ahead].unflatten(0, (model.members, -1)))
         return _distance(z.flatten(0, 1), runs.z[which[:, None], ahead + 1])
 
     return fit(model, loss, budget, job=f"{JOB}, stage {stage}", rate=RATE)

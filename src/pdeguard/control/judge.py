@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from pdeguard.control.forecast import Forecast
 from pdeguard.control.model import Model
-from pdeguard.control.surrogate import Prediction, Situation
+from pdeguard.control.surrogate import Situation
 
 # The search aims further inside than acceptance asks: by a share of the margin, and of the values' spread.
 AIM, CUSHION = 1.3, 0.004
@@ -24,38 +25,41 @@ class Judge:
         objective = self.model.criteria.objective
         return objective.kind in ("final", "track") and not objective.effort
 
-    def margins(self, prediction: Prediction) -> Tensor:
+    def margins(self, forecast: Forecast) -> Tensor:
         """(cases, sides), in physical units."""
-        return self.margin_scale * self.model.margin.width(prediction.doubt)
+        return self.margin_scale * self.model.margin.width(forecast.doubt)
 
-    def slack(self, prediction: Prediction) -> Tensor:
+    def slack(self, forecast: Forecast) -> Tensor:
         """How far inside its margin each run is predicted to stay, for each side."""
-        return -self.model.criteria.scores(prediction.runs) - self.margins(prediction)
+        return -self.model.criteria.scores(forecast) - self.margins(forecast)
 
-    def realise(self, situation: Situation, code: Tensor) -> Prediction:
+    def realise(self, situation: Situation, code: Tensor) -> Forecast:
         """The predicted response to a control, once it is brought within the actuators' limits."""
         surrogate = self.model.surrogate
-        control = self.model.actuators.project(surrogate.decode("control", code), situation.in_force)
+        control = self.model.actuators.project(surrogate.decoder.whole("control", code), situation.in_force)
         return surrogate.predict(situation, control)
 
-    def accepts(self, prediction: Prediction) -> Tensor:
-        return (self.slack(prediction) >= 0).all(-1) & ~self.model.support.strays(prediction)
+    def accepts(self, forecast: Forecast) -> Tensor:
+        return (self.slack(forecast) >= 0).all(-1) & ~self.model.support.strays(forecast)
 
     def penalty(self, situation: Situation, code: Tensor) -> Tensor:
-        """SafeDiffCon's W."""
-        model, prediction = self.model, self.realise(situation, code)
-        excess = (model.criteria.scores(prediction.runs) + self._aim(prediction)) / model.margin.size
-        cost = model.margin.shortfall(model.criteria.cost(prediction.runs))
-        return cost + HINGE * excess.relu().sum(-1) + model.support.strain(prediction)
+        """SafeDiffCon's W, and a price on leaving the actuators' limits or the logs."""
+        model, forecast = self.model, self.model.surrogate.predict_code(situation, code)
+        excess = (model.criteria.scores(forecast) + self._aim(forecast)) / model.margin.size
+        cost = model.margin.shortfall(model.criteria.cost(forecast))
+        return cost + HINGE * (excess.relu().sum(-1) + self._straying(situation, forecast))
 
-    def strain(self, situation: Situation, prediction: Prediction) -> Tensor:
+    def strain(self, situation: Situation, forecast: Forecast) -> Tensor:
         """A smooth measure of how far each run breaks its margins and limits, or strays from the logs."""
-        model, runs = self.model, prediction.runs
-        total = model.actuators.strain(runs.control, situation.in_force) + model.support.strain(prediction)
-        aims = self._aim(prediction).to(runs.state)
+        model, total = self.model, self._straying(situation, forecast)
+        aims = self._aim(forecast).to(forecast.decoder.precision)
         for side, aim, size in zip(model.criteria.sides, aims.unbind(1), model.margin.size, strict=True):
-            total = total + (side.excess(runs) + aim[:, None, None]).relu().square().sum(1).mean(1) / size**2
+            excess = (side.excess(forecast) + aim[:, None, None]).relu()
+            total = total + excess.square().sum((1, 2)) / (excess.shape[2] * size**2)
         return STIFFNESS * total
 
-    def _aim(self, prediction: Prediction) -> Tensor:
-        return AIM * self.margins(prediction) + CUSHION * self.model.margin.size
+    def _straying(self, situation: Situation, forecast: Forecast) -> Tensor:
+        return self.model.actuators.strain(forecast, situation.in_force) + self.model.support.strain(forecast)
+
+    def _aim(self, forecast: Forecast) -> Tensor:
+        return AIM * self.margins(forecast) + CUSHION * self.model.margin.size

@@ -5,7 +5,8 @@ about that run. Its weight is exp(−Ŵ), with W = (max(ŝ + margin − s₀, 0)
 A first split fixes σ and the margin inside Ŵ; the final quantile Q comes from a second.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from pdeguard.control.batches import Batch, Runs
 from pdeguard.control.cases import Cases
 from pdeguard.control.codec import Fitted
 from pdeguard.control.criteria import Criteria
+from pdeguard.control.forecast import Forecast
 from pdeguard.control.surrogate import Surrogate
 from pdeguard.errors import InputError
 
@@ -30,6 +32,7 @@ class Hindcast(Batch):
     score: Tensor  # (runs, sides), true
     predicted_score: Tensor
     cost: Tensor  # (runs,), predicted; with a target, that of another run
+    cost_error: Tensor  # of the predicted J, with the run's own target
     doubt: Tensor
     novelty: Tensor
     lost: Tensor
@@ -38,15 +41,16 @@ class Hindcast(Batch):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, runs: Runs, surrogate: Surrogate, criteria: Criteria) -> "Hindcast":
+    def of(cls, chunks: Iterable[Runs], surrogate: Surrogate, criteria: Criteria) -> "Hindcast":
         pieces = []
-        for chunk in runs.chunks():
+        for chunk in chunks:
             situation = surrogate.situate(Cases.from_logs(chunk, criteria))
             true = criteria.with_own_target(chunk.between(surrogate.history).to(surrogate.device))
             prediction = surrogate.predict(situation, true.control)
-            predicted, other = prediction.runs, true.map(lambda value: value.roll(1, 0))
+            other = true.map(lambda value: value.roll(1, 0))
+            predicted = replace(prediction, start=replace(prediction.start, target=other.target))
 
-            def distance(runs: Runs, true: Runs = true) -> Tensor:
+            def distance(runs: Runs | Forecast, true: Runs = true) -> Tensor:
                 gaps = (side.excess(runs) - side.excess(true) for side in criteria.sides)
                 return torch.stack([gap.double().square().mean((1, 2)) for gap in gaps], -1)
 
@@ -54,7 +58,8 @@ class Hindcast(Batch):
                 cls(
                     score=criteria.scores(true).double(),
                     predicted_score=criteria.scores(predicted).double(),
-                    cost=criteria.cost(Runs(**(predicted.tensors() | {"target": other.target}))).double(),
+                    cost=criteria.cost(predicted).double(),
+                    cost_error=(criteria.cost(prediction) - criteria.cost(true)).abs().double(),
                     doubt=prediction.doubt,
                     novelty=prediction.novelty,
                     lost=situation.lost,
@@ -71,6 +76,7 @@ class Margin(Fitted):
     doubt: Tensor  # that typical doubt
     cost_floor: Tensor  # about the best J that the logs show, and its spread
     cost_size: Tensor
+    cost_error: Tensor  # how wrong its predictions tend to be
     steering: Tensor  # the first split's quantile, frozen inside the weights
     tilt: Tensor  # τ
     quantile: Tensor  # Q
@@ -94,7 +100,7 @@ class Margin(Fitted):
             doubt=first.doubt.median(),
             cost_floor=floor,
             cost_size=(first.cost.median() - floor).clamp_min(0.1 * first.cost.std()).clamp_min(1e-30),
-            **dict.fromkeys(("steering", "tilt", "quantile", "effective_size"), zero),
+            **dict.fromkeys(("cost_error", "steering", "tilt", "quantile", "effective_size"), zero),
         )
         enough = min(1.5 * runs_needed(coverage), len(second))
         for round_ in range(ROUNDS + 1):
@@ -115,6 +121,7 @@ class Margin(Fitted):
         variance = share @ ((runs.score - runs.predicted_score).square() + runs.error)
         self.error = variance.sqrt() + 1e-6 * self.size
         self.doubt = (share.float() @ runs.doubt.log()).exp()
+        self.cost_error = share @ runs.cost_error
         self.steering = conformal_quantile(self.errors(runs), coverage, share, new_weight=0).clamp_min(0)
 
     def sigma(self, doubt: Tensor) -> Tensor:
@@ -130,14 +137,9 @@ class Margin(Fitted):
             runs.predicted_score + self.steering * self.sigma(runs.doubt), runs.cost, criteria
         )
 
-    def post_training_weights(self, runs: Runs, criteria: Criteria) -> Tensor:
-        """exp(−W) of training runs, from their true scores."""
-        weights = []
-        for chunk in runs.chunks():
-            true = criteria.with_own_target(chunk.between(criteria.task.plant.history).to(self.size.device))
-            upper = criteria.scores(true) + self.steering * self.error
-            weights.append(self._tilted(upper, criteria.cost(true), criteria))
-        return torch.cat(weights).nan_to_num().clamp_min(1e-12)
+    def post_training_weights(self, scores: Tensor, cost: Tensor, criteria: Criteria) -> Tensor:
+        """exp(−W) of training runs, from their true scores and costs."""
+        return self._tilted(scores + self.steering * self.error, cost, criteria).nan_to_num().clamp_min(1e-12)
 
     def _tilted(self, upper: Tensor, cost: Tensor, criteria: Criteria) -> Tensor:
         """At most 1. J is left out where a run's target is its own outcome."""

@@ -11,23 +11,22 @@ from torch import Tensor
 
 from pdeguard.control.actuators import Actuators
 from pdeguard.control.batches import Layout, Runs
-from pdeguard.control.codec import Codec, Fitted
+from pdeguard.control.codec import Codec
 from pdeguard.control.coding import Coding, Readout
 from pdeguard.control.criteria import Criteria
 from pdeguard.control.diffusion import Denoiser, Diffusion
-from pdeguard.control.dynamics import Dynamics
+from pdeguard.control.dynamics import Coded, Dynamics
+from pdeguard.control.habits import Habits
 from pdeguard.control.margin import Hindcast, Margin
+from pdeguard.control.recurrent import Recurrent
+from pdeguard.control.stepper import Stepper
 from pdeguard.control.support import Support
 from pdeguard.control.surrogate import Clock, Situation, Surrogate
 from pdeguard.control.task import Function, Task
 from pdeguard.errors import InputError
 from pdeguard.io import store
 
-
-class Habits(Fitted):
-    """How the logged controls move. Refinement searches along these directions first."""
-
-    in_time: Tensor  # (steps, steps), a square root of their covariance over time
+KINDS: dict[str, type[Dynamics]] = {"stepper": Stepper, "recurrent": Recurrent}
 
 
 @dataclass(frozen=True)
@@ -50,11 +49,13 @@ class Model:
         return self.criteria.task
 
     def context(self, situation: Situation) -> Tensor:
-        return self.diffusion.context(*conditions(situation, self.criteria))
+        """What the diffusion model is given of each case."""
+        target = self.diffusion.target.encode(self.criteria.read_flat(situation.target, situation.z))
+        return self.diffusion.context(Coded(situation.z, situation.v), situation.given, target)
 
     def recalibrated(self, task: Task, more: Runs | None = None) -> "Model":
         """The same networks under new limits or a new coverage, with `more` calibration runs if given."""
-        aims = ("of", "channels", "region", "follows")
+        aims = ("of", "channels", "region", "reduce", "follows")
         if task.plant != self.task.plant or any(
             getattr(task.objective, key) != getattr(self.task.objective, key) for key in aims
         ):
@@ -75,7 +76,7 @@ class Model:
         if surrogate.balance:
             surrogate.balance.check(first.to(surrogate.device))
         margin = Margin.calibrate(
-            *(Hindcast.of(runs, surrogate, criteria) for runs in (first, second)), criteria
+            *(Hindcast.of(runs.chunks(), surrogate, criteria) for runs in (first, second)), criteria
         )
         return Model(criteria, surrogate, self.diffusion, self.habits, self.support, margin, (first, second))
 
@@ -97,8 +98,9 @@ class Model:
             for group, values in groups.items()
             for name, value in values.items()
         }
+        kind = next(name for name, kind in KINDS.items() if isinstance(self.surrogate.dynamics, kind))
         task = self.task.model_dump(mode="json", exclude_none=True)
-        return {"task": task, "layout": asdict(self.surrogate.layout)}, tensors
+        return {"task": task, "layout": asdict(self.surrogate.layout), "dynamics": kind}, tensors
 
     @classmethod
     def restore(
@@ -123,7 +125,7 @@ class Model:
             **codecs("coding", "state", "output", "control", "disturbance"),
             readout=Readout(**group("coding.readout")),
         )
-        dynamics, clock = Dynamics(**group("dynamics")).eval(), Clock(**group("clock"))
+        dynamics, clock = KINDS[config["dynamics"]](**group("dynamics")).eval(), Clock(**group("clock"))
         return cls(
             Criteria(task, layout),
             Surrogate(layout, task.plant.history, coding, dynamics, clock).with_budget(task.budget),
@@ -142,9 +144,3 @@ class Model:
         config, tensors = self.parts()
         learned = {name: value for name, value in tensors.items() if not name.startswith("held_out")}
         return store.digest([config, hashlib.sha256(safetensors.torch.save(learned)).hexdigest()])
-
-
-def conditions(situation: Situation, criteria: Criteria) -> tuple[Tensor, Tensor]:
-    """What the diffusion model is given: the past with the inputs to come, and the target."""
-    known = torch.cat([part.flatten(1) for part in (situation.z, situation.v, situation.given)], 1)
-    return known, known[:, :0] if situation.target is None else criteria.read(situation.target).flatten(1)

@@ -5,15 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pdeguard.control.forecast import Forecast
 from pdeguard.control.judge import Judge
 from pdeguard.control.lbfgs import minimise
-from pdeguard.control.surrogate import Prediction, Situation
+from pdeguard.control.surrogate import Situation
 
 ROUNDS, HARDENING = 4, 10.0  # a case still outside its margin is tried again with stiffer penalties
-LEASH = 1e-5  # the price of moving from the proposal by the logs' own spread
+LEASH = 3.0  # the price of moving from the proposal by the logs' own spread, in errors of the predicted J
 DOUBT = 1.0  # with 1, the ensemble's variance counts as it does in the mean of the members' J
 
-Predictor = Callable[[Situation, Tensor], Prediction]
+Predictor = Callable[[Situation, Tensor], Forecast]
 
 
 def refine(judge: Judge, situation: Situation, code: Tensor, iterations: int) -> Tensor:
@@ -37,21 +38,23 @@ def descend(
     """Minimise J with penalties, in coordinates where the logged controls vary about equally."""
     model = judge.model
     in_time, spread = model.habits.in_time[-start.shape[1] :], model.surrogate.coding.control.spread
-    spread = (spread * spread[0]).sqrt()
+    spread = (spread * spread.max()).sqrt()
 
     def code(x: Tensor) -> Tensor:
         return start + in_time @ x.view(len(x), in_time.shape[1], -1) * spread
 
-    def shortfall(prediction: Prediction) -> Tensor:
-        return model.margin.shortfall(model.criteria.cost(prediction.runs))
+    def shortfall(forecast: Forecast) -> Tensor:
+        return model.margin.shortfall(model.criteria.cost(forecast))
 
+    leash = LEASH * model.margin.cost_error / model.margin.cost_size
     # A far target must not outweigh the limits.
     urge = 1 / shortfall(predict(situation, start)).abs().nan_to_num(1.0).clamp_min(1)
 
     def cost(x: Tensor) -> Tensor:
-        prediction = predict(situation, code(x))
-        caution = DOUBT * prediction.doubt.square() + LEASH * x.square().mean(1)
-        return urge * shortfall(prediction) + stiffness * judge.strain(situation, prediction) + caution
+        moved = code(x)
+        forecast = predict(situation, moved)
+        caution = DOUBT * forecast.doubt.square() + leash * model.habits.distance(moved - start)
+        return urge * shortfall(forecast) + stiffness * judge.strain(situation, forecast) + caution
 
     size = in_time.shape[1] * len(spread)
     return code(minimise(cost, start.new_zeros(len(start), size), iterations, longest=0.3 * size**0.5))

@@ -1,12 +1,12 @@
 """What the logs cover. A model says nothing about the rest, so a case that lies there is refused."""
 
-import torch
 from torch import Tensor
 
-from pdeguard.control.batches import Runs, flat
+from pdeguard.control.batches import flat
 from pdeguard.control.cases import Cases
 from pdeguard.control.codec import Fitted
-from pdeguard.control.surrogate import Prediction, Situation
+from pdeguard.control.forecast import Forecast
+from pdeguard.control.surrogate import Situation
 from pdeguard.control.task import Task
 
 LEEWAY = 0.25  # of a value's logged range
@@ -21,8 +21,7 @@ class Support(Fitted):
     novelty: Tensor  # what few held-out runs pass
 
     @classmethod
-    def fit(cls, runs: Runs, lost: Tensor, novelty: Tensor) -> "Support":
-        ranges = {name: logged_range(frames) for name, frames in runs.tensors().items()}
+    def fit(cls, ranges: dict[str, Tensor], lost: Tensor, novelty: Tensor) -> "Support":
         return cls(**ranges, lost=lost.max(), novelty=novelty.quantile(0.99))
 
     def objections(self, cases: Cases, situation: Situation, task: Task) -> list[str]:
@@ -51,14 +50,9 @@ class Support(Fitted):
                 )
         return reasons
 
-    def strain(self, prediction: Prediction) -> Tensor:
+    def strain(self, forecast: Forecast) -> Tensor:
         """A smooth measure of how far each predicted run strays from the logs."""
-        return (prediction.novelty / self.novelty - 1).relu().square()
+        return (forecast.novelty / self.novelty - 1).relu().square()
 
-    def strays(self, prediction: Prediction) -> Tensor:
-        return ~(prediction.novelty <= 3 * self.novelty)
-
-
-def logged_range(frames: Tensor) -> Tensor:
-    """The lowest and highest of each value, over all runs and steps."""
-    return torch.stack([flat(frames).amin((0, 1)), flat(frames).amax((0, 1))]).double()
+    def strays(self, forecast: Forecast) -> Tensor:
+        return ~(forecast.novelty <= 3 * self.novelty)

@@ -12,6 +12,7 @@ from pdeguard.control.cases import Cases
 from pdeguard.control.codec import Fitted
 from pdeguard.control.coding import Coding
 from pdeguard.control.dynamics import Coded, Dynamics
+from pdeguard.control.forecast import Decoder, Forecast
 from pdeguard.control.task import Budget
 
 UNSEEN_EFFECT = 0.1  # how far the dropped part of a control is taken to move the state, both standardised
@@ -28,7 +29,7 @@ class Situation(Batch):
     z: Tensor  # the past that the dynamics remember
     v: Tensor
     given: Tensor  # the coming inputs that no plan can move
-    lost: Tensor  # what compression drops from the initial state
+    lost: Tensor  # what compression drops from the initial state, beyond the usual
     state: Tensor  # the first frame
     output: Tensor
     forecast: Tensor
@@ -38,13 +39,6 @@ class Situation(Batch):
 
     def repeat(self, times: int) -> "Situation":
         return self.map(lambda value: value.repeat_interleave(times, 0))
-
-
-@dataclass(frozen=True)
-class Prediction:
-    runs: Runs
-    doubt: Tensor  # the ensemble's disagreement on each run, beside a typical state's 1
-    novelty: Tensor
 
 
 @dataclass(frozen=True)
@@ -61,8 +55,8 @@ class Surrogate:
         return self.dynamics.scale.device
 
     @cached_property
-    def precision(self) -> torch.dtype:
-        return self.coding.precision
+    def decoder(self) -> Decoder:
+        return Decoder(self.layout, self.coding)
 
     def with_budget(self, budget: Budget | None) -> "Surrogate":
         return replace(self, balance=Balance.of(budget, self.layout).to(self.device) if budget else None)
@@ -89,54 +83,51 @@ class Surrogate:
             z=past.z,
             v=past.v,
             given=torch.cat([coding.disturbance.encode(flat(cases.forecast)), times[:, known:]], -1),
-            lost=coding.lost(flat(cases.state)[:, -1]),
+            lost=coding.state.surplus(flat(cases.state)[:, -1]).sqrt(),
             in_force=cases.in_force,
-            **{name: value.to(self.precision) for name, value in physical.items() if value is not None},
+            **{
+                name: value.to(self.decoder.precision)
+                for name, value in physical.items()
+                if value is not None
+            },
         )
 
     def roll(self, situation: Situation, code: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The ensemble's mean states under a control's code, with its doubt and the run's novelty."""
         inputs = torch.cat([code, situation.given], -1)
-        members, novelty = self.dynamics(Coded(situation.z, situation.v), inputs, situation.drift)
+        past = Coded(situation.z, situation.v)
+        members = self.dynamics(past, inputs, situation.drift)
         z = members.mean(0)
         variance = (members - z).square().sum(-1).mean((0, 2))
-        return z, (variance + situation.lost.square() + 1e-16).sqrt(), novelty
+        return z, (variance + situation.lost.square() + 1e-16).sqrt(), self.dynamics.novelty(past, inputs, z)
 
-    def decode(self, name: str, code: Tensor) -> Tensor:
-        """The state, output or control of a code (batch, steps, rank)."""
-        values = getattr(self.coding, name).decode(code, self.precision)
-        return values.view(*code.shape[:2], *getattr(self.layout, name))
-
-    def describe(self, situation: Situation, code: Tensor, z: Tensor) -> Runs:
-        """The runs in physical units that the codes of a control and its states stand for."""
-        coding, control = self.coding, self.decode("control", code)
+    def describe(
+        self, situation: Situation, code: Tensor, z: Tensor, doubt: Tensor, novelty: Tensor
+    ) -> Forecast:
+        """The runs that a control's code and its rollout stand for."""
+        coding = self.coding
         state, output = z.split([coding.state.rank, coding.output.rank], -1)
         if self.balance and situation.drift is None:  # an unmeasured disturbance is not in the budget
-            totals = self.balance.totals(situation.state, control, situation.forecast)
+            totals = self.balance.totals(
+                situation.state, self.decoder.whole("control", code), situation.forecast
+            )
             state = self.balance.enforce(
                 state, totals, coding.state, self.dynamics.scale[: coding.state.rank]
             )
-        return Runs(
-            state=torch.cat([situation.state, self.decode("state", state)], 1),
-            control=control,
-            output=torch.cat([situation.output, self.decode("output", output)], 1),
-            disturbance=situation.forecast,
-            target=situation.target,
+        start = Runs(situation.state, code[:, :0], situation.output, situation.forecast, situation.target)
+        return Forecast(
+            self.decoder, start, {"state": state, "output": output, "control": code}, doubt, novelty
         )
 
-    def predict_code(self, situation: Situation, code: Tensor) -> Prediction:
-        z, doubt, novelty = self.roll(situation, code)
-        return Prediction(self.describe(situation, code, z), doubt, novelty)
+    def predict_code(self, situation: Situation, code: Tensor) -> Forecast:
+        return self.describe(situation, code, *self.roll(situation, code))
 
-    def predict(self, situation: Situation, control: Tensor) -> Prediction:
-        """The response to a control in physical units. What compression drops from it adds to the doubt."""
+    def predict(self, situation: Situation, control: Tensor) -> Forecast:
+        """The response to a control in physical units.
+
+        Where compression drops more from it than from a logged control, that adds to the doubt.
+        """
         codec = self.coding.control
-        standard = codec.standardise(flat(control))
-        code = standard @ codec.basis
-        prediction = self.predict_code(situation, code)
-        unseen = (standard - code @ codec.basis.T).square().sum(-1).mean(-1)
-        return Prediction(
-            replace(prediction.runs, control=control),
-            (prediction.doubt.square() + UNSEEN_EFFECT**2 * unseen).sqrt(),
-            prediction.novelty,
-        )
+        forecast = self.predict_code(situation, codec.encode(flat(control)))
+        unseen = UNSEEN_EFFECT**2 * codec.surplus(flat(control)).mean(-1)
+        return replace(forecast, doubt=(forecast.doubt.square() + unseen).sqrt(), control=control)

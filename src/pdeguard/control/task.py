@@ -38,6 +38,7 @@ class Quantity(Section):
     of: Literal["state", "output"] = "state"
     channels: list[int | str] | None = Field(default=None, min_length=1)
     region: list[tuple[int, int]] | None = None
+    reduce: Literal["sum", "mean"] | None = None  # over those values, at each step
 
 
 class Objective(Quantity):
@@ -52,6 +53,8 @@ class Objective(Quantity):
     def _check(self) -> Self:
         if (self.kind == "custom") != (self.function is not None):
             raise ValueError("kind 'custom' and a Python function go together")
+        if self.reduce and self.weights:
+            raise ValueError("give weights or reduce, not both")
         if self.target and self.kind != "custom":
             raise ValueError("each case brings its own target, so leave it out of the task")
         if self.at == "every" and self.kind not in ("raise", "lower"):
@@ -75,7 +78,9 @@ class Limit(Quantity):
     def _check(self) -> Self:
         if self.min is None and self.max is None:
             raise ValueError("give a min, a max or both")
-        if self.score and (self.channels or self.region or list in (type(self.min), type(self.max))):
+        if self.score and (
+            self.channels or self.region or self.reduce or list in (type(self.min), type(self.max))
+        ):
             raise ValueError("a Python score takes one min or max, and no channels or region")
         return self
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,26 +11,38 @@ from torch import Tensor
 from pdeguard.conformal.quantile import runs_needed
 from pdeguard.control.actuators import Actuators
 from pdeguard.control.balance import Balance
-from pdeguard.control.batches import Layout, Runs, tensor
-from pdeguard.control.cases import Cases
+from pdeguard.control.batches import Batch, Layout, Runs
+from pdeguard.control.codec import Codec
 from pdeguard.control.coding import Coding
 from pdeguard.control.criteria import Criteria
-from pdeguard.control.diffusion import Diffusion, Examples
+from pdeguard.control.diffusion import Diffusion, Examples, known_of
 from pdeguard.control.dynamics import Coded
+from pdeguard.control.habits import Habits
 from pdeguard.control.identify import clock, identify, with_clock
+from pdeguard.control.logs import Logs
 from pdeguard.control.margin import Hindcast, Margin
-from pdeguard.control.model import Habits, Model, conditions
-from pdeguard.control.support import Support, logged_range
+from pdeguard.control.model import Model
+from pdeguard.control.support import Support
 from pdeguard.control.surrogate import Clock, Surrogate
 from pdeguard.control.task import Task
-from pdeguard.errors import InputError
+from pdeguard.progress import announce
 from pdeguard.training.budget import Budget
 from pdeguard.training.loop import seeded
 
-FEWEST_TO_TRAIN, FEWEST_TO_STEER = 40, 20
-HELD_OUT_BYTES = 2**26  # calibration runs beyond what the coverage needs stop at this size
-MOST_EXAMPLES = 40_000  # for the diffusion model
+SAMPLE_VALUES = 2**26  # compression is fitted to about this many values
+KEPT_VALUES = 2**24  # and this many of the calibration runs stay with the model
 POST_TRAINING = 0.3  # of the diffusion model's budget
+
+
+@dataclass(frozen=True)
+class _Compressed(Batch):
+    """All that training keeps of each logged run."""
+
+    z: Tensor
+    v: Tensor
+    target: Tensor
+    scores: Tensor
+    cost: Tensor
 
 
 def train(
@@ -41,79 +54,72 @@ def train(
     seed: int,
     device: torch.device,
 ) -> Model:
-    """Learn a model of the logged runs. Where they have a `start` time, they are split by it."""
-    started, history = time.monotonic(), task.plant.history
-    everything = Runs.of(arrays)
-    layout = Layout.of(everything, history)
+    """Learn a model of the logged runs."""
+    started, history, logs = time.monotonic(), task.plant.history, Logs.of(arrays)
+    layout = Layout.of(logs[:1].read(), history)
     criteria = Criteria(task, layout)
     with seeded(seed):
-        runs, first, second = split(everything, arrays.get("start"), task.margin.coverage)
-        Actuators.of(
-            task, layout, logged_range(everything.control)
-        )  # faults of the task come before the work
-        few = criteria.with_own_target(first.between(history))
-        criteria.cost(few), criteria.scores(few)
-        if task.budget:
-            Balance.of(task.budget, layout).check(first)
+        training, first, second = logs.split(arrays.get("start"), task.margin.coverage)
+        ranges = logs.ranges()
+        Actuators.of(task, layout, ranges["control"])  # the task's faults are found before the long work
+        coding, target = _fit_codecs(training[: max(logs.holding(SAMPLE_VALUES), 200)].read(), criteria)
+        coding, target = coding.to(device), target.to(device)
+        runs, checked = (_compress(part, coding, target, criteria) for part in (training, first))
+        coded, held_out = Coded(runs.z, runs.v), Coded(checked.z, checked.v)
+        times = clock(coded, held_out)
+        coded, held_out = with_clock(coded, times), with_clock(held_out, times)
 
-        coding = Coding.fit(runs, history).to(device)
-        coded, checked = (
-            Coded.join([coding.encode(chunk.to(device), history) for chunk in part.chunks()])
-            for part in (runs, first)
-        )
-        times = clock(coded, checked)
-        coded, checked = with_clock(coded, times), with_clock(checked, times)
-        # What follows training passes over the same data as what came before it.
-        budget = budget.less(seconds=1.5 + 2 * (time.monotonic() - started))
-        dynamics = identify(coded, checked, history, budget.share(1 - diffusion_share))
+        # What follows training takes about as long as what came before it.
+        budget = budget.less(seconds=1.0 + (time.monotonic() - started))
+        dynamics = identify(coded, held_out, history, budget.share(1 - diffusion_share))
         surrogate = Surrogate(layout, history, coding, dynamics, Clock(times=times)).with_budget(task.budget)
 
-        steering, final = (Hindcast.of(part, surrogate, criteria) for part in (first, second))
+        steering, final = (Hindcast.of(part.chunks(), surrogate, criteria) for part in (first, second))
         margin = Margin.calibrate(steering, final, criteria)
         both = Hindcast.join([steering, final])
-        support = Support.fit(everything, both.lost, both.novelty).to(device)
+        support = Support.fit(ranges, both.lost, both.novelty).to(device)
 
-        runs, coded = runs[:MOST_EXAMPLES], coded[:MOST_EXAMPLES]
-        control = coded.v[:, history:, : coding.control.rank]
-        given = [conditions(surrogate.situate(Cases.from_logs(c, criteria)), criteria) for c in runs.chunks()]
-        known, target = (torch.cat(parts) for parts in zip(*given, strict=True))
-        examples = Examples(known, target, control, coded.z[:, history + 1 :])
-        weights = margin.post_training_weights(runs, criteria).to(device)
-        diffusion = Diffusion.start(examples)
+        which = torch.arange(len(coded), device=device)
+        past = dynamics.recall(coded, which, torch.full_like(which, history))
+        control, given = coded.v[:, history:].tensor_split([coding.control.rank], -1)
+        examples = Examples(known_of(past, given), runs.target, control, coded.z[:, history + 1 :])
+        weights = margin.post_training_weights(runs.scores, runs.cost, criteria)
+        habits = Habits.fit(control, weights, keep_library=not task.objective.follows)
+        diffusion = Diffusion.start(examples, target)
         budget = budget if budget.steps is None else budget.share(diffusion_share)
-        job, part = "Learning the runs' distribution", budget.share(1 - POST_TRAINING)
-        diffusion.train(examples, torch.ones_like(weights), part, job=job, rate=5e-3)
-        job, part = "Reweighting it toward safe runs", budget.less(steps=part.steps or 0)
-        diffusion.train(examples, weights, part, job=job, rate=2e-3)
-    return Model(criteria, surrogate, diffusion, _habits(control), support, margin, (first, second))
+        part = budget.share(1 - POST_TRAINING)
+        diffusion.train(examples, torch.ones_like(weights), part, job="Learning how runs look", rate=5e-3)
+        part = budget.less(steps=part.steps or 0)
+        diffusion.train(examples, weights, part, job="Reweighting toward safe runs", rate=2e-3)
+    kept = max(logs.holding(KEPT_VALUES), 3 * runs_needed(task.margin.coverage) // 2)
+    return Model(
+        criteria,
+        surrogate,
+        diffusion,
+        habits,
+        support,
+        margin,
+        (first[: kept // 2 + 1].read(), second[:kept].read()),
+    )
 
 
-def split(runs: Runs, start: Any, coverage: float) -> tuple[Runs, Runs, Runs]:
-    """Runs to train on, to steer by, and to calibrate on.
-
-    Windows of one time series are split in time, with one left out at each cut, since neighbours leak.
-    """
-    count, needed, gap = len(runs), runs_needed(coverage), int(start is not None)
-    if count < (fewest := needed + FEWEST_TO_TRAIN + FEWEST_TO_STEER + 2 * gap):
-        raise InputError(
-            f"A {100 * coverage:g}% margin needs at least {needed} calibration runs, so {fewest} runs in all, "
-            f"and there are {count}. Add {fewest - count} more, or lower the coverage in [margin]."
-        )
-    room = HELD_OUT_BYTES // sum(value[0].nbytes for value in runs.tensors().values())
-    steering = max(FEWEST_TO_STEER, min(count // 20, 500, room // 4))
-    final = max(needed, min(count // 3, 3 * needed // 2), min(3 * count // 20, max(2000, 5 * needed), room))
-    training = count - steering - final - 2 * gap
-    if start is None:
-        order = torch.randperm(count)
-    else:
-        order = tensor({"start": start}, "start", "RUNS").flatten().argsort(stable=True)
-        if len(order) != count:
-            raise InputError(f"`start` has {len(order)} times for {count} runs. Give one for each, or none.")
-    shuffled = order[:training][torch.randperm(training)]
-    return runs[shuffled], runs[order[training + gap :][:steering]], runs[order[-final:]]
+def _fit_codecs(sample: Runs, criteria: Criteria) -> tuple[Coding, Codec]:
+    """The compression of runs, and that of their targets."""
+    task = criteria.task
+    if task.budget:
+        Balance.of(task.budget, criteria.layout).check(sample[:200])
+    targets = criteria.with_own_target(sample.between(task.plant.history)).target
+    rows = criteria.read_flat(targets, sample.state)
+    return Coding.fit(sample, task.plant.history), Codec.fit(rows, lost=1e-5, most=64)
 
 
-def _habits(control: Tensor) -> Habits:
-    series = (control / control.std((0, 1))).mT.flatten(0, 1).double()
-    variance, basis = torch.linalg.eigh(series.T @ series / len(series))
-    return Habits(in_time=((basis * (variance.clamp_min(0) + 1e-3).sqrt()) @ basis.T).float())
+@torch.no_grad()
+def _compress(logs: Logs, coding: Coding, target: Codec, criteria: Criteria) -> _Compressed:
+    history, pieces = criteria.task.plant.history, []
+    for chunk in logs.chunks():
+        chunk = chunk.to(target.mean.device)
+        coded, planned = coding.encode(chunk, history), criteria.with_own_target(chunk.between(history))
+        code = target.encode(criteria.read_flat(planned.target, coded.z))
+        pieces.append(_Compressed(coded.z, coded.v, code, criteria.scores(planned), criteria.cost(planned)))
+        announce("Compressing the logs", sum(map(len, pieces)) / len(logs))
+    return _Compressed.join(pieces)

@@ -9,43 +9,31 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr
 from torch import Tensor
 
-from pdeguard.errors import InputError
-from pdeguard.io.arrays import numeric, require
 from pdeguard.problems.plant import Arrays, Plant
 
 CHUNK_VALUES = 2**15  # states simulated together stay in the processor's cache
 
 
 class DifferentiablePlant(Plant):
-    """A plant whose logged runs have `steps` steps. The simulator takes any number."""
-
-    steps: int
-    needed: Mapping[str, tuple[int, ...]] = {}  # further inputs, with their shape at one step
-    optional: Mapping[str, tuple[int, ...]] = {}
+    """A plant that gives gradients. Only benchmarks use them."""
 
     @abstractmethod
     def simulate(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """The states (runs, steps + 1, ...) for float64 inputs. Control k holds from state k to k + 1."""
 
+    def tensors(self, inputs: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        """What `simulate` reads of these arrays."""
+        return {
+            name: torch.from_numpy(np.array(array, np.float64))
+            for name, array in self._checked(inputs).items()
+        }
+
     def respond(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        tensors = {name: torch.tensor(array) for name, array in self._checked(inputs).items()}
+        tensors = self.tensors(inputs)
         size = CHUNK_VALUES // int(np.prod(self.state_shape))
         chunks = zip(*(tensor.split(size) for tensor in tensors.values()), strict=True)
         states = [self.simulate(dict(zip(tensors, chunk, strict=True))) for chunk in chunks]
         return {"state": torch.cat(states).numpy()}
-
-    def _checked(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        require(inputs, ["initial", "control", *self.needed], "The input")
-        leading = (*np.shape(inputs["control"]), 1, 1)[:2]
-        per_step = {"control": self.control_shape, **self.needed, **self.optional}
-        shapes = {name: (*leading, *shape) for name, shape in per_step.items() if name in inputs}
-        shapes["initial"] = (leading[0], *self.state_shape)
-        arrays = {}
-        for name, shape in shapes.items():
-            arrays[name] = np.ascontiguousarray(numeric(inputs[name], name, allow_nan=True), np.float64)
-            if arrays[name].shape != shape:
-                raise InputError(f"`{name}` has shape {arrays[name].shape}, and this plant needs {shape}.")
-        return arrays
 
 
 def runge_kutta(slope: Callable[..., Tensor], u: Tensor, dt: float, *held: Tensor) -> Tensor:

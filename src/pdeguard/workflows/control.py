@@ -13,7 +13,7 @@ from pdeguard.control.settings import method_named
 from pdeguard.control.task import Function, Task
 from pdeguard.control.train import train
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import Arrays, check_suffix
+from pdeguard.io.arrays import Arrays, check_destination
 from pdeguard.io.atomic import PathLike, check_output, check_page
 from pdeguard.io.plans import read_cases, read_plans, write_plans
 from pdeguard.io.run_layout import SUFFIXES
@@ -82,7 +82,7 @@ def plan(
     """PLANS for CASES, written to `output` if it is given. `report` is an HTML page that plots them."""
     inputs = [] if isinstance(cases, Mapping) else [cases]
     if output is not None:
-        check_suffix(check_output(output, *inputs), SUFFIXES)
+        check_destination(check_output(output, *inputs), SUFFIXES)
     if report is not None:
         check_page(report, *inputs)
     planner = _planner(planner, device)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import Arrays, check_size, check_suffix
+from pdeguard.io.arrays import Arrays, check_size, check_destination
 from pdeguard.io.atomic import PathLike, check_output
 from pdeguard.io.pieces import write_pieces
 from pdeguard.io.plans import read_plans, write_plans
@@ -39,7 +39,7 @@ def write_simulated(
     problem: str, count: int, output: PathLike, *, seed: int = 0, cases: bool = False
 ) -> None:
     """Write what `simulate` returns. Logs go to an `.h5` file piece by piece, so they need not fit in memory."""
-    check_suffix(check_output(output), SUFFIXES)
+    check_destination(check_output(output), SUFFIXES)
     _check_count(count)
     if cases or problem in FAMILIES or is_table(output):
         write_plans(output, simulate(problem, count, seed=seed, cases=cases))
@@ -51,7 +51,7 @@ def replay(problem: str, plans: PathLike | Mapping[str, Any], output: PathLike |
     """PLANS with the true `state` added, which is NaN for a refused case."""
     plant = plant_named(problem)
     if output is not None:
-        check_suffix(check_output(output, *([] if isinstance(plans, Mapping) else [plans])), SUFFIXES)
+        check_destination(check_output(output, *([] if isinstance(plans, Mapping) else [plans])), SUFFIXES)
     replayed = plant.replay(plans if isinstance(plans, Mapping) else read_plans(plans))
     if output is not None:
         write_plans(output, replayed)
