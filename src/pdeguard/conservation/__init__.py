@@ -2,12 +2,12 @@
 
 `conserve(prior, *laws)` takes any array, checks it, and raises where the laws cannot be met.
 
-`project(field, *laws, variance=None, factor=None, ndim=1)` is the same update for tensors inside a model. It
-returns `(field, met)`, where `met` has the shape of the batch: the axes in front of the last `ndim` and of all
-that a law reads. It raises for wrong shapes only. A problem with laws that cannot hold, or with NaN in a cell,
-weight or total that counts, has `met` false, a finite best effort and finite gradients, and leaves the other
-problems alone. With `Integral(weights=...)` and `Linear` laws nothing branches on data, so it traces under
-`torch.compile(fullgraph=True)`, and such laws may be built inside the compiled function.
+`project(field, *laws, variance=None, factor=None, ndim=1)` is the same update for tensors inside a model.
+It returns `(field, met)`, where `met` has the shape of the batch: the axes in front of the last `ndim` and of
+all that a law reads. It raises for wrong shapes only. A problem with laws that cannot hold, or with NaN in a
+cell, weight or total that counts, has `met` false, a finite best effort and finite gradients, and leaves the
+other problems alone. With `Integral` and `Linear` laws nothing branches on data, so it traces under
+`torch.compile(fullgraph=True)`. Laws from weights or a dense matrix may be built in the compiled function.
 """
 
 from .invariant import Invariant

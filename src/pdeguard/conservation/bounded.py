@@ -74,7 +74,7 @@ class Projection:
     def search(self, centre: Tensor, start: Tensor | None = None) -> Dual:
         equations, v = self.equations, self.variance
         unbounded = equations.gram(v) + equations.noise.diag_embed()
-        gauge = Gauge(equations, centre, unbounded)
+        gauge = Gauge(equations, centre, unbounded.diagonal(dim1=-2, dim2=-1))
         rounding = 1e-15 * centre.abs()
 
         def at(y: Tensor, multiplier: Tensor) -> Dual:
@@ -88,7 +88,7 @@ class Projection:
 
             def trial(t: Tensor) -> tuple[Dual, Tensor]:
                 moved = at(dual.y - t * shift, dual.multiplier + t * step)
-                return moved, (step * moved.left).sum(-1) * (moved.error > AIM)
+                return moved, (step * moved.left).sum(-1) * (moved.error > 1e-9)
 
             return _line_search(trial, (step * dual.left).sum(-1))
 
@@ -106,7 +106,13 @@ class Projection:
             unmoved = ((dual.left - before.left).abs() <= 1e-9 * before.left.abs()) | (dual.left == 0)
             at_rounding = (dual.error < 1e-6) & (dual.error > 0.99 * before.error)
             stalls = torch.where(unmoved.all(-1) | at_rounding, stalls + 1, 0.0)
-        return dual
+        rough = (dual.error > AIM) & (dual.error < 1e-6)
+        if dual.face.pools is None or not rough.any():
+            return dual
+        # A pool's value can be the average of far larger numbers, so the last step is taken from that value.
+        step = Solver(self.curvature(dual.face))(dual.left) * rough[..., None]
+        last = at(dual.face.point - dual.face.tangent(v * equations.adjoint(step)), dual.multiplier + step)
+        return last._replace(y=dual.y, face=Face(last.face.point, dual.face.free, dual.face.pools))
 
     def differentiable(self, centre: Tensor, dual: Dual) -> Tensor:
         """The field of `dual`, with its dependence on the centre, the variance and the laws."""

@@ -16,6 +16,8 @@ Noise = Callable[[int], Tensor]  # gives standard normal draws of shape (count, 
 class Covariance:
     """Σ, known through the few operations that the update needs."""
 
+    rank = 1  # the columns of U in `split`
+
     def diagonal(self) -> Tensor:
         raise NotImplementedError
 
@@ -73,7 +75,7 @@ class LowRank(Covariance):
     """diag(v) + U Uᵀ, with U of shape (*batch, n, k)."""
 
     def __init__(self, variance: Tensor, factor: Tensor) -> None:
-        self.own, self.factor = Diagonal(variance), factor
+        self.own, self.factor, self.rank = Diagonal(variance), factor, factor.shape[-1]
 
     def diagonal(self) -> Tensor:
         return self.own.variance + self.factor.square().sum(-1)
@@ -106,7 +108,7 @@ class LowRank(Covariance):
 
 class Dense(Covariance):
     def __init__(self, matrix: Tensor) -> None:
-        self.matrix = matrix
+        self.matrix, self.rank = matrix, matrix.shape[-1]
 
     def diagonal(self) -> Tensor:
         return self.matrix.diagonal(dim1=-2, dim2=-1)

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
-MAX_ROWS = 8192
+Entrywise = Callable[[Tensor], Tensor]
+
+MAX_ROWS = 8192  # for anything that needs the m × m matrix
 _CHUNK = 1 << 22  # values of G that a Gram matrix spells out at a time
 
 
@@ -22,7 +24,7 @@ class Rows(Protocol):
 
     def apply(self, u: Tensor) -> Tensor: ...
     def adjoint(self, y: Tensor) -> Tensor: ...
-    def absolute(self) -> "Rows": ...
+    def mapped(self, function: Entrywise) -> "Rows": ...
 
 
 class Sums:
@@ -37,8 +39,8 @@ class Sums:
     def adjoint(self, y: Tensor) -> Tensor:
         return (self.weights.unflatten(-1, (self.m, -1)) * y[..., None]).flatten(-2)
 
-    def absolute(self) -> "Sums":
-        return Sums(self.weights.abs(), self.m)
+    def mapped(self, function: Entrywise) -> "Sums":
+        return Sums(function(self.weights), self.m)
 
     def cross(self, other: "Sums", variance: Tensor) -> Tensor:
         """G diag(variance) G_otherᵀ. Each run of the finer law lies within one run of the coarser."""
@@ -62,8 +64,8 @@ class DenseRows:
         runs = y.unflatten(-1, (-1, self.matrix.shape[-2]))
         return torch.einsum("...grc,...gr->...gc", self.matrix, runs).flatten(-2)
 
-    def absolute(self) -> "DenseRows":
-        return DenseRows(self.matrix.abs())
+    def mapped(self, function: Entrywise) -> "DenseRows":
+        return DenseRows(function(self.matrix))
 
 
 class SparseRows:
@@ -79,8 +81,8 @@ class SparseRows:
     def adjoint(self, y: Tensor) -> Tensor:
         return self._product(y, 0, 1)
 
-    def absolute(self) -> "SparseRows":
-        return SparseRows(self.indices, self.values.abs(), self.shape, self.runs)
+    def mapped(self, function: Entrywise) -> "SparseRows":
+        return SparseRows(self.indices, function(self.values), self.shape, self.runs)
 
     def _product(self, x: Tensor, source: int, target: int) -> Tensor:
         terms = x.unflatten(-1, (self.runs, -1)).index_select(-1, self.indices[source]) * self.values
@@ -95,11 +97,6 @@ class Equations:
         self.parts, self.total, self.noise, self.n = list(parts), total, noise, n
         self.sizes = [part.m for part in parts]
         self.m = sum(self.sizes)
-        if self.m > MAX_ROWS:
-            raise InputError(
-                f"These laws tie {self.m} equations together, and the limit is {MAX_ROWS}. "
-                "Apply laws that span different axes in separate calls, or correct the field in parts."
-            )
 
     def __add__(self, other: "Equations") -> "Equations":
         total, noise = _join(self.total, other.total), _join(self.noise, other.noise)
@@ -108,8 +105,11 @@ class Equations:
     def aiming_at(self, total: Tensor) -> "Equations":
         return Equations(self.parts, total, self.noise, self.n)
 
+    def mapped(self, function: Entrywise) -> "Equations":
+        return Equations([part.mapped(function) for part in self.parts], self.total, self.noise, self.n)
+
     def absolute(self) -> "Equations":
-        return Equations([part.absolute() for part in self.parts], self.total, self.noise, self.n)
+        return self.mapped(torch.abs)
 
     def apply(self, u: Tensor) -> Tensor:
         """G u."""
@@ -122,6 +122,7 @@ class Equations:
 
     def rows(self, start: int = 0, stop: int = MAX_ROWS) -> Tensor:
         """Rows of G spelt out, along a new first axis."""
+        self._require_few()
         index = torch.arange(self.m, device=self.total.device)
         picks = (index[start:stop, None] == index).to(self.total.dtype)
         return self.adjoint(picks.reshape(-1, *[1] * (self.total.ndim - 1), self.m))
@@ -134,6 +135,7 @@ class Equations:
 
     def gram(self, variance: Tensor) -> Tensor:
         """G diag(variance) Gᵀ."""
+        self._require_few()
         sums = [part for part in self.parts if isinstance(part, Sums)]
         if len(sums) < len(self.parts):
             rank = max(variance.ndim, self.total.ndim)
@@ -143,6 +145,13 @@ class Equations:
     def with_rank(self, ndim: int) -> "Equations":
         """The same equations, for fields that have `ndim` axes, such as a stack of samples."""
         return self.aiming_at(self.total[(None,) * (ndim - self.total.ndim)])
+
+    def _require_few(self) -> None:
+        if self.m > MAX_ROWS:
+            raise InputError(
+                f"These laws tie {self.m} equations together, and the limit is {MAX_ROWS}. More are possible "
+                "only for the mean and samples under a diagonal prior, with no Bounds or Monotone."
+            )
 
 
 def _join(*pieces: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ class Invariant(Law):
             (slope,) = torch.autograd.grad(value.sum(), point, create_graph=u.requires_grad)
         left = self.values(u, layout) - total
         rows = Sums(slope.nan_to_num(0.0, 0.0, 0.0), total.shape[-1])
-        size = torch.maximum(rows.absolute().apply(u.abs()) / 2, total.abs()).clamp(min=1e-300)
+        size = torch.maximum(rows.mapped(torch.abs).apply(u.abs()) / 2, total.abs()).clamp(min=1e-300)
         excess = (left.abs() / size / self.tolerance).nan_to_num(math.inf).amax(-1).detach()
         aim = rows.apply(u) - left.nan_to_num(0.0, 0.0, 0.0)
         return Equations([rows], aim, torch.zeros_like(total), layout.n), excess

@@ -1,10 +1,12 @@
 """Loops compiled by Numba. Importing this module is slow, so it is imported where it is first needed."""
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
 # Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "nsz"}}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "nsz"}}
 _BLOCK = 4096  # cells summed at a time, which keeps the rounding of a long sum small
 
 
@@ -58,7 +60,8 @@ def correct_rows(
                     poison += 0.0 if abs(y) < np.inf or (w == 0 and mu != mu) else 1.0
                 value += part
             left = value - b - std * std * multiplier
-            if poison != 0 or not (std >= 0 and np.isfinite(left + slope + size) and lower < upper):
+            usable = std == 0 if plain else std >= 0  # with noise, the scale of the default v would matter
+            if poison != 0 or not (usable and np.isfinite(left + slope + size) and lower < upper):
                 return False
             if abs(left) <= aim * size:
                 break

@@ -15,7 +15,7 @@ from torch import Tensor
 from pdeguard.errors import InputError, unknown
 
 from . import grids
-from .arrays import Array, as_real, broadcast
+from .arrays import Array, Kind, as_real, broadcast
 from .equations import DenseRows, Equations, Rows, SparseRows, Sums
 from .layout import Layout, align
 
@@ -38,6 +38,8 @@ class LinearLaw(Law):
     row_shape: tuple[int, ...] = ()
 
     def __init__(self, total: Array, noise_std: Array) -> None:
+        if isinstance(noise_std, float | int) and noise_std < 0:
+            raise InputError(f"`noise_std` must not be negative, but is {noise_std:g}.")
         self.total = as_real(total, "total")
         self.noise_std = as_real(noise_std, "noise_std")
 
@@ -128,12 +130,12 @@ class Integral(LinearLaw):
         weights = layout.finite(weights, "weights", advice="Leave those cells out with `mask=`.")
         return Sums(weights, math.prod(layout.event[:-span]))
 
-    def integrate(self, field: Array) -> Tensor:
-        """Σ wᵢ uᵢ of `field`, as a float64 tensor. Cells of zero weight are not read."""
+    def integrate(self, field: Array) -> Array:
+        """Σ wᵢ uᵢ of `field`, in float64. Cells of zero weight are not read."""
         u = as_real(field, "field")
         weights = align(self.weights.to(u.device, torch.float64), u.shape, "weights")
         read = torch.where((weights != 0) | u.isfinite(), u, 0.0)
-        return (weights * read).flatten(-self.span(u)).sum(-1)
+        return Kind(isinstance(field, Tensor)).restore((weights * read).flatten(-self.span(u)).sum(-1))
 
 
 class Linear(LinearLaw):

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from .covariance import Covariance, Diagonal, identity
 from .equations import Equations
+from .iterative import ConjugateGradients
 
 AIM = 1e-14  # the residual at which refinement stops, relative to Σ|wᵢuᵢ|
+_FACTORED = 1024  # past so many equations, iteration is faster
 
 
 def settled(done: Tensor) -> bool:
@@ -25,7 +27,7 @@ class Solver:
 
     def __init__(self, matrix: Tensor) -> None:
         self.matrix, m = matrix, matrix.shape[-1]
-        diagonal = matrix.diagonal(dim1=-2, dim2=-1)
+        self.diagonal = diagonal = matrix.diagonal(dim1=-2, dim2=-1)
         alive = diagonal > 1e-290
         self.scale = torch.where(alive, torch.where(alive, diagonal, 1.0).rsqrt(), 0.0)
         self.lower = None
@@ -104,21 +106,29 @@ def choose_metric(mean: Tensor, prior: Covariance, equations: Equations) -> Metr
 class Gauge:
     """Judges what is left of the equations, relative to Σ|wᵢuᵢ|."""
 
-    def __init__(self, equations: Equations, start: Tensor, gram: Tensor) -> None:
-        self.absolute, self.gram = equations.absolute(), gram.detach().abs()
+    def __init__(self, equations: Equations, start: Tensor, diagonal: Tensor) -> None:
+        """`diagonal` is that of G M Gᵀ + σ_G²."""
+        self.absolute, self.reach = equations.absolute(), diagonal.detach().clamp(min=0).sqrt()
         self.start = self.absolute.apply(start.detach().abs())
+        self.extent = self.absolute.apply(start.new_ones(equations.n))
 
     def error(self, left: Tensor, u: Tensor, multiplier: Tensor) -> Tensor:
-        size = torch.maximum(self.absolute.apply(u.abs()), self.absolute.total.abs())
+        magnitude = u.detach().abs()
+        size = torch.maximum(self.absolute.apply(magnitude), self.absolute.total.abs())
         # Where a law asks for zero, Σ|wᵢuᵢ| vanishes too, and only the terms that cancelled give a scale.
-        cancelled = self.start + torch.einsum("...ij,...j->...i", self.gram, multiplier.abs())
+        moved = self.reach * (self.reach * multiplier.abs()).sum(-1, keepdim=True)
+        cancelled = self.start + torch.minimum(moved, self.extent * magnitude.amax(-1, keepdim=True))
         return (left.abs() / (size + 1e-8 * cancelled).clamp(min=1e-300)).amax(-1).detach()
 
 
 def condition(mean: Tensor, metric: Metric, equations: Equations) -> tuple[Tensor, Tensor]:
     """The corrected field, and the relative error with which each problem meets its equations."""
-    solve = Solver(metric.gram(equations))
-    gauge = Gauge(equations, mean, solve.matrix)
+    solve: Solver | ConjugateGradients
+    if equations.m > _FACTORED and isinstance(metric.prior, Diagonal) and not torch.compiler.is_compiling():
+        solve = ConjugateGradients(equations, metric.mix(metric.prior.variance))
+    else:
+        solve = Solver(metric.gram(equations))
+    gauge = Gauge(equations, mean, solve.diagonal)
     u, left = mean, equations.apply(mean) - equations.total
     multiplier = torch.zeros_like(left)
     for _ in range(2 if torch.compiler.is_compiling() else 6):

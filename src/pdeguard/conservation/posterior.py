@@ -1,4 +1,4 @@
-"""What is believed about a field once the laws are known. All but the mean is computed when first asked for."""
+"""What is believed about a field, given the laws. All but the mean is computed when first asked for."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ from .problem import Problem, Solution, tolerance
 from .refusal import require_met
 
 __all__ = ["Posterior"]
+
+_PART = 1 << 20  # values
 
 
 class Posterior:
@@ -149,7 +151,9 @@ class GaussianPosterior(Posterior):
         if self.prior.members is None:
             raise InputError("Only a prior from Gaussian.from_samples has members. Use `sample`.")
         given = self._flatten(self.prior.members)
-        corrected = self._correct(torch.where(self.problem.absent, 0.0, given), None)
+        corrected = self._correct(
+            torch.where(self.problem.absent, 0.0, given), self.problem.equations.total[None]
+        )
         kept = torch.where(self.problem.absent, given, corrected)
         return self._export(kept)
 
@@ -159,7 +163,7 @@ class GaussianPosterior(Posterior):
 
     @cached_property
     def marginal(self) -> Tensor:
-        """The diagonal of (I - K G) Σ (I - K G)ᵀ + K σ_G² Kᵀ, which is Equation 5 for the prior's own gain K."""
+        """The diagonal of (I - K G) Σ (I - K G)ᵀ + K σ_G² Kᵀ: Equation 5, if K is the prior's own gain."""
         equations, metric = self.tangent, self.solution.metric
         rows = equations.rows()
         reach = self.covariance.times(rows)
@@ -226,5 +230,11 @@ class GaussianPosterior(Posterior):
         unit = gram * scale[..., None] * scale[..., None, :] + slack.diag_embed()
         return torch.linalg.cholesky(unit).diagonal(dim1=-2, dim2=-1) > 1e-4
 
-    def _correct(self, fields: Tensor, total: Tensor | None) -> Tensor:
-        return require_met(self.problem, self.problem.solve(fields, self.solution.metric, total))
+    def _correct(self, fields: Tensor, totals: Tensor) -> Tensor:
+        """Corrects a stack of fields in parts, since bounds take memory for each field and column of U."""
+        problem, metric = self.problem, self.solution.metric
+        step = max(1, _PART // (fields[0].numel() * (1 if problem.region is None else self.covariance.rank)))
+        parts = zip(
+            fields.split(step), totals.expand(len(fields), *totals.shape[1:]).split(step), strict=True
+        )
+        return torch.cat([require_met(problem, problem.solve(part, metric, total)) for part, total in parts])

@@ -61,7 +61,7 @@ class Gaussian:
         stack = as_real(members, "members")
         if stack.ndim < 2 or len(stack) < 2:
             raise InputError(
-                f"An ensemble needs 2 or more fields along its first axis, but has shape {tuple(stack.shape)}."
+                f"An ensemble needs 2 or more fields on its first axis, but has shape {tuple(stack.shape)}."
             )
         offsets = stack.double() - stack[0]  # exactly zero wherever the members agree
         shift = offsets.mean(0)

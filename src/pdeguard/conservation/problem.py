@@ -24,7 +24,7 @@ _LINEARISATIONS = 200
 
 def tolerance(dtype: torch.dtype) -> float:
     """The residual, relative to Σ|wᵢuᵢ|, beyond which a law is not met before rounding to `dtype`."""
-    return max(5e-13, 4 * torch.finfo(dtype).eps)
+    return 5e-13 if dtype == torch.float64 else max(5e-7, torch.finfo(dtype).eps)
 
 
 class Solution(NamedTuple):
@@ -65,8 +65,9 @@ class Problem:
         size = self.mean.new_zeros([1] * len(self.layout.batch) + [self.layout.n])
         for law, _ in self.laws:
             if isinstance(law, Integral | Invariant) and law.weights is not None:
-                size = torch.maximum(size, relative_sizes(self.layout.flatten(law.weights, "weights")))
-        return inverse_sizes(size)
+                own = self.layout.flatten(law.weights, "weights").nan_to_num(0.0, 0.0, 0.0).abs()
+                size = torch.maximum(size, own / own.amax(-1, keepdim=True).clamp(min=1e-300))
+        return 1 / torch.where(size > 0, size.clamp(min=1e-20), 1.0)
 
     def default_prior(self) -> Diagonal:
         """An even correction or, above a lower bound, one in proportion to the height above it."""
@@ -155,7 +156,7 @@ class Problem:
         return Region(bounds, chains[0] if chains else None, self.layout, self.dtype, self.absent)
 
     def _idle(self) -> Tensor | None:
-        """The cells that no law reads, or None if it is known that there are none."""
+        """The cells that no law reads, or None where there are known to be none."""
         read = self.equations.absolute().adjoint(self.given.new_ones(self.equations.m)) != 0
         for law, _ in self.laws:
             if isinstance(law, Invariant) and law.weights is not None:
@@ -163,12 +164,3 @@ class Problem:
             elif isinstance(law, Invariant | Monotone):
                 return None
         return None if settled(read) else ~read
-
-
-def relative_sizes(weights: Tensor) -> Tensor:
-    size = weights.abs().nan_to_num(0.0, 0.0)
-    return size / size.amax(-1, keepdim=True).clamp(min=torch.finfo(size.dtype).tiny)
-
-
-def inverse_sizes(size: Tensor) -> Tensor:
-    return 1 / torch.where(size > 0, size.clamp(min=1e-20), 1.0)

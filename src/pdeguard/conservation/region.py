@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pdeguard.errors import InputError, unknown
 
-from .arrays import Array, as_real, carry_gradient, needs_gradient
+from .arrays import Array, as_real, broadcast, carry_gradient, needs_gradient
 from .laws import Law
 from .layout import Layout
 
@@ -23,13 +24,18 @@ class Bounds(Law):
             raise InputError("Bounds needs `lower`, `upper` or both.")
         self.lower = as_real(-math.inf if lower is None else lower, "lower")
         self.upper = as_real(math.inf if upper is None else upper, "upper")
+        broadcast(lower=self.lower.shape, upper=self.upper.shape)
+        if isinstance(lower, float | int) and isinstance(upper, float | int) and lower > upper:
+            raise InputError(f"No value is at least {lower:g} and at most {upper:g}.")
 
     def representable(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The bounds in float64, moved inwards so that rounding a result to `dtype` cannot cross them."""
-        lower, upper = self.lower.double(), self.upper.double()
+        device = self.upper.device if self.lower.is_cpu else self.lower.device
+        lower, upper = self.lower.to(device, torch.float64), self.upper.to(device, torch.float64)
         if dtype == torch.float64:
             return lower, upper
-        return _round_up(lower, dtype), -_round_up(-upper, dtype)
+        low, high = _round_up(lower, dtype), -_round_up(-upper, dtype)
+        return torch.where(low > high, lower, low), torch.where(low > high, upper, high)
 
 
 class Monotone(Law):
@@ -82,18 +88,16 @@ class Region:
         upper = -lower
         for law in bounds:
             low, high = law.representable(dtype)
-            low, high = layout.flatten(low, "lower"), layout.flatten(high, "upper")
-            pinned = layout.flatten(law.lower, "lower") <= layout.flatten(law.upper, "upper")
-            lower = torch.maximum(lower, torch.where(pinned, torch.minimum(low, high), low))
-            upper = torch.minimum(upper, high)
+            lower = torch.maximum(lower, layout.flatten(low, "lower"))
+            upper = torch.minimum(upper, layout.flatten(high, "upper"))
         self.chains = chains
         lower = self.rising(torch.where(absent, -math.inf, lower))
         upper = -self.rising(torch.where(absent, -math.inf, -upper), backwards=True)
         room = (lower <= upper) & (lower < math.inf) & (upper > -math.inf)
         if layout.strict and not room.all():
             raise InputError(
-                f"The bounds leave no room in {int((~room).sum())} of {room.numel()} cells: the first must be "
-                f"at least {lower[~room][0]:g} and at most {upper[~room][0]:g}."
+                f"The bounds leave no room in {int((~room).sum())} of {room.numel()} cells: the first must "
+                f"be at least {lower[~room][0]:g} and at most {upper[~room][0]:g}."
             )
         self.lower, self.upper = (layout.admit(side, room, "bounds", "crossed") for side in (lower, upper))
 
@@ -114,10 +118,8 @@ class Region:
         y, weight, lower, upper = torch.broadcast_tensors(
             y, 1 / relative.clamp(min=1e-100), self.lower, self.upper
         )
-        rows = [
-            x.detach().reshape(-1, y.shape[-1]).cpu().contiguous().numpy() for x in (y, weight, lower, upper)
-        ]
-        found = pool_adjacent(*rows, self.chains.cpu().numpy())
+        y_, weight_, lower_, upper_ = (_matrix(x) for x in (y, weight, lower, upper))
+        found = pool_adjacent(y_, weight_, lower_, upper_, self.chains.cpu().numpy())
         point, labels, free = (torch.from_numpy(x).reshape(y.shape).to(y.device) for x in found)
         face = Face(point, free, (labels, weight / _pool(weight, labels, "sum")))
         if needs_gradient(y, weight, lower, upper):
@@ -125,6 +127,10 @@ class Region:
             held = torch.where(free, 0.0, torch.where(point == floor, floor, ceiling))
             face.point = carry_gradient(point, face.tangent(y) + held)
         return face
+
+
+def _matrix(x: Tensor) -> np.ndarray:
+    return x.reshape(-1, x.shape[-1]).contiguous().numpy(force=True)
 
 
 def _pool(x: Tensor, labels: Tensor, reduction: str) -> Tensor:
