@@ -185,6 +185,12 @@ def test_an_invariant_gives_the_nearest_field(rng, lower, total):
     assert draws.min() >= lower and abs(posterior.residual).max() < 1e-11
 
 
+def test_an_invariant_out_of_an_ensembles_reach(rng):
+    members = 1 + 0.1 * rng.normal(size=(3, 20))
+    u = conserve(Gaussian.from_samples(members), Invariant.quadratic(weights=1.0, total=10.0)).mean
+    assert (u**2).sum() == pytest.approx(10, 1e-11) and abs(u).max() < 1.2
+
+
 def test_a_mixtures_mean_meets_an_invariant(rng):
     prior = Mixture([Gaussian(rng.random(8), 1.0) for _ in range(2)])
     assert (conserve(prior, Invariant.quadratic(weights=1.0, total=2.0)).mean ** 2).sum() == pytest.approx(

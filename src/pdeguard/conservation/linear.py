@@ -74,6 +74,14 @@ class Metric:
             gram = gram + equations.gram(self.extra)
         return gram + equations.noise.diag_embed()
 
+    def uncorrelated(self, where: Tensor) -> "Metric":
+        """Keeps only the diagonal, in the chosen problems."""
+        if settled(~where):
+            return self
+        chosen, marginal = where[..., None], self.prior.diagonal()
+        trust = torch.where(chosen, 0.0, marginal.new_ones(()) if self.trust is None else self.trust)
+        return Metric(self.prior, trust, self.mix(marginal) - trust * marginal)
+
     def widened(self, where: Tensor, even: Tensor) -> "Metric":
         """Frees every cell a little, in the chosen problems. `even` is the variance of an even correction."""
         level = (self.prior.diagonal() / even).amax(-1, keepdim=True)
@@ -99,8 +107,7 @@ def choose_metric(mean: Tensor, prior: Covariance, equations: Equations) -> Metr
         change = equations.apply(step)
         wild = (moved > 100 * (change * apart(change)).sum(-1)) & (moved > 9 * (marginal > 0).sum(-1))
         thin = prior.independent().sum(-1) <= 1e-3 * marginal.sum(-1)
-        doubted = ((blind | wild) & thin)[..., None]
-    return Metric(prior) if settled(~doubted) else Metric(prior, (~doubted).double(), doubted * marginal)
+    return Metric(prior).uncorrelated((blind | wild) & thin)
 
 
 class Gauge:

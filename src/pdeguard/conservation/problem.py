@@ -85,6 +85,8 @@ class Problem:
         equations = self.equations if total is None else self.equations.aiming_at(total)
         field, met = self._attempt(centre, metric, equations)
         if not settled(met):
+            if self.invariants:  # whose level set may lie far from the span of a few correlated patterns
+                metric = metric.uncorrelated(~met)
             metric = metric.widened(~met, self.even_variance())
             field, met = self._attempt(centre, metric, equations)
         return Solution(field, met, metric)
