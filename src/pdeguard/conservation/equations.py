@@ -158,5 +158,5 @@ def _join(*pieces: Tensor) -> Tensor:
     """Concatenates along the last axis, broadcasting the others."""
     if len(pieces) == 1:
         return pieces[0]
-    batch = torch.broadcast_shapes(*[piece.shape[:-1] for piece in pieces])
+    batch = torch.broadcast_tensors(*[piece[..., 0] for piece in pieces])[0].shape
     return torch.cat([piece.expand(*batch, -1) for piece in pieces], -1)

@@ -48,7 +48,7 @@ def fused_mean(field: Tensor, variance: Tensor | None, laws: Sequence[Law]) -> T
     from .kernels import correct_rows
 
     out = np.empty_like(mean)
-    if not correct_rows(mean, v, variance is None, weights, total, noise, limits, out):
+    if not correct_rows(mean, v, True if variance is None else None, weights, total, noise, limits, out):
         return None
     return torch.from_numpy(out.reshape(field.shape))
 

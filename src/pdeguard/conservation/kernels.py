@@ -26,7 +26,7 @@ def _clip(y: float, lower: float, upper: float) -> float:
 def correct_rows(
     mean: np.ndarray,
     v: np.ndarray,
-    plain: bool,
+    default: bool | None,
     weights: np.ndarray,
     total: np.ndarray,
     noise_std: np.ndarray,
@@ -35,9 +35,11 @@ def correct_rows(
 ) -> bool:
     """Writes clip(μ - λ v w) for each row, with λ from Newton's method. False if any row needs more care.
 
-    If `plain`, v is the default for a plain array, and the argument is not used.
+    Unless `default` is None, v is that of a plain array, and the argument is not used. Numba compiles a
+    version of its own for an argument that is None, without the branches that it decides.
     """
     lower, upper = (-np.inf, np.inf) if bounds is None else bounds
+    plain = default is not None
     aim = 1e-13 if out.itemsize == 8 else 1e-8
     n = mean.shape[1]
     for row in range(len(mean)):
