@@ -20,15 +20,18 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
 
 
 def run_benchmark(name: str, *, report: PathLike | None = None, **options: Any) -> Table:
-    """Run one benchmark. The options are `minutes` or `steps` for each model, `seed` and `device`."""
+    """Run one benchmark, with any of the keywords of `Options`."""
+    from pdeguard.bench.options import Options
+
     if name not in BENCHMARKS:
         raise unknown("benchmark", name, BENCHMARKS)
     if report is not None:
         check_page(report)
     module, function, *arguments = BENCHMARKS[name]
-    table = getattr(import_module(f"pdeguard.bench.{module}"), function)(*arguments, **options)
+    table = getattr(import_module(f"pdeguard.bench.{module}"), function)(*arguments, Options(**options))
     if report is not None:
-        from pdeguard.report.page import write_page
+        from pdeguard.report.page import Section, write_page
 
-        write_page(report, table.title, [*table.sections, table.section("Figures")])
+        compared = [Section(comparison.title, table=comparison.cells()) for comparison in table.comparisons]
+        write_page(report, table.title, [*compared, table.section("Targets"), *table.sections])
     return table

@@ -1,12 +1,12 @@
 """Plants that the planner was not designed around, all with the same defaults."""
 
 import time
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pdeguard.bench.options import Options
 from pdeguard.bench.replays import Trial, judged
 from pdeguard.bench.table import Row, Table
 from pdeguard.control.batches import Runs
@@ -24,13 +24,14 @@ LOGS, CASES, ORACLE_CASES, LOOP_CASES = 3000, 500, 50, 60
 LEAK = 1.5  # litres per second, in or out of each tank
 
 
-def bench_plant(name: str, *, seed: int = 0, cases: int = CASES, **training: Any) -> Table:
+def bench_plant(name: str, options: Options) -> Table:
     """Train on 3,000 logs, and replay the plans for cases whose logged run is unsafe between its ends."""
     plant = plant_named(name)
     assert isinstance(plant, DifferentiablePlant)
-    logs, tests = joined(plant.logs(LOGS, seed)), plant.cases(cases, seed)
+    seed, cases = options.seed, 2 if options.quick else CASES
+    logs, tests = joined(plant.logs(300 if options.quick else LOGS, seed)), plant.cases(cases, seed)
     start = time.monotonic()
-    planner = train_planner(logs, plant.task(), seed=seed, **training)
+    planner = train_planner(logs, plant.task(), **options.training())
     minutes = (time.monotonic() - start) / 60
     trial = Trial.of(planner, plant, tests)
     idle, few = _idle_cost(planner, plant, trial.replay), trial[:ORACLE_CASES]
@@ -68,13 +69,18 @@ def _oracle(planner: Planner, plant: DifferentiablePlant, trial: Trial) -> float
     criteria, actuators = planner.model.criteria, planner.model.actuators
     inputs = plant.tensors(trial.replay | {"control": trial.replay["best_effort"]})
     start, target = inputs["control"], torch.from_numpy(trial.replay["target"])
-    size, stiffness = actuators.size.cpu(), 100 * float(planner.model.margin.cost_size) / planner.model.margin.size.cpu() ** 2
+    size, stiffness = (
+        actuators.size.cpu(),
+        100 * float(planner.model.margin.cost_size) / planner.model.margin.size.cpu() ** 2,
+    )
     in_force = torch.from_numpy(trial.replay["current_control"]) if planner.task.control.rate else None
 
     def runs(x: Tensor) -> Runs:
         control = start + size * x.view_as(start)
         device = actuators.low.device
-        control = actuators.project(control.to(device), None if in_force is None else in_force.to(device)).cpu()
+        control = actuators.project(
+            control.to(device), None if in_force is None else in_force.to(device)
+        ).cpu()
         state = plant.simulate(inputs | {"control": control})
         return Runs(state, control, state[..., :0], control[..., :0], target)
 
@@ -93,7 +99,9 @@ def _without_budget(planner: Planner, plant: DifferentiablePlant, cases: Arrays,
     assert balance is not None
 
     def imbalance(plans: Arrays) -> float:
-        runs = Runs.of({"state": plans["predicted_state"], "control": plans["best_effort"]}).to(balance.weights.device)
+        runs = Runs.of({"state": plans["predicted_state"], "control": plans["best_effort"]}).to(
+            balance.weights.device
+        )
         totals = balance.totals(runs.state[:, :1], runs.control, runs.disturbance)
         return float((runs.state[:, 1:].flatten(2).double() @ balance.weights / totals - 1).abs().max())
 
@@ -102,28 +110,40 @@ def _without_budget(planner: Planner, plant: DifferentiablePlant, cases: Arrays,
         *other.rows("no_budget", "without the budget")[:-1],
         Row("no_budget_rollout_error", "  rollout error on held-out runs", plain.account.error),
         Row("no_budget_margin", "  median margin", float(np.median(other.replay["margin"]))),
-        Row("no_budget_imbalance", "  largest relative error of the predicted total", imbalance(other.replay)),
+        Row(
+            "no_budget_imbalance", "  largest relative error of the predicted total", imbalance(other.replay)
+        ),
     ]
 
 
 def _closed_loop(planner: Planner, plant: DifferentiablePlant, trial: Trial, seed: int) -> list[Row]:
     """Both loops meet the same leaks, which the logs never had and no case forecasts."""
     count, tanks = len(trial.cost), plant.optional["leak"]
-    leak = wander(np.random.default_rng(seed), count, plant.steps, np.full(tanks, -LEAK), np.full(tanks, LEAK))
+    leak = wander(
+        np.random.default_rng(seed), count, plant.steps, np.full(tanks, -LEAK), np.full(tanks, LEAK)
+    )
     opened = trial.replay | {"control": trial.replay["best_effort"], "leak": leak}
     closed, seconds, alarms = opened | {"control": opened["control"].copy()}, [], 0
     for case in range(count):
-        controller = Controller(planner, {name: closed[name][case] for name in ("initial", "target", "current_control")})
+        controller = Controller(
+            planner, {name: closed[name][case] for name in ("initial", "target", "current_control")}
+        )
         state = closed["initial"][case]
         for step in range(plant.steps):
             start = time.perf_counter()
             action = controller.step(state)
             seconds.append(time.perf_counter() - start)
             closed["control"][case, step], alarms = action.best_effort, alarms + (not action.accepted)
-            move = {"initial": state[None], "control": action.best_effort[None, None], "leak": leak[case, step][None, None]}
+            move = {
+                "initial": state[None],
+                "control": action.best_effort[None, None],
+                "leak": leak[case, step][None, None],
+            }
             state = plant.respond(move)["state"][0, 1]
         announce("Closing the loop", (case + 1) / count)
-    (open_cost, open_safe), (cost, safe) = (judged(planner, run | plant.respond(run)) for run in (opened, closed))
+    (open_cost, open_safe), (cost, safe) = (
+        judged(planner, run | plant.respond(run)) for run in (opened, closed)
+    )
     unsafe = int((~open_safe).sum())
     return [
         Row("open_loop_J", f"with unmeasured leaks, open loop: J on {count} cases", open_cost.mean()),

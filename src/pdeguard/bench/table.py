@@ -28,9 +28,34 @@ class Row:
 
     def cells(self) -> list[str]:
         """The row as text, under `Table.HEADER`."""
-        value = str(self.value) if isinstance(self.value, int) else f"{self.value:.3g}"
         target = f"{self.target[0]} {self.target[1]:g}" if self.target else ""
-        return [self.what, value, self.paper, target, {True: "yes", False: "NO", None: ""}[self.met]]
+        return [
+            self.what,
+            _text(self.value),
+            self.paper,
+            target,
+            {True: "yes", False: "NO", None: ""}[self.met],
+        ]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Methods side by side: for each method's name, its figures by column. A paper's figures are text."""
+
+    title: str
+    methods: dict[str, dict[str, float | str]]
+
+    def cells(self) -> list[list[str]]:
+        """A header, then a line of text for each method."""
+        columns = list(dict.fromkeys(column for figures in self.methods.values() for column in figures))
+        lines = (
+            [name, *(_text(figures.get(c, "")) for c in columns)] for name, figures in self.methods.items()
+        )
+        return [["method", *columns], *lines]
+
+
+def _text(value: float | str) -> str:
+    return str(value) if isinstance(value, int | str) else f"{value:.3g}"
 
 
 @dataclass(frozen=True)
@@ -43,15 +68,20 @@ class Table:
     rows: list[Row]
     notes: list[str] = field(default_factory=list)
     sections: list["Section"] = field(default_factory=list)  # pictures for a report
+    comparisons: list[Comparison] = field(default_factory=list)
+
+    def cells(self) -> list[list[str]]:
+        return [list(self.HEADER), *(row.cells() for row in self.rows)]
 
     def section(self, title: str) -> "Section":
         from pdeguard.report.page import Section
 
-        return Section(title, self.notes, table=[self.HEADER, *(row.cells() for row in self.rows)])
+        return Section(title, self.notes, table=self.cells())
 
     def as_json(self) -> dict[str, Any]:
         rows = {row.key: vars(row) | {"value": float(row.value), "met": row.met} for row in self.rows}
-        return {"title": self.title, "rows": rows, "notes": self.notes}
+        comparisons = {comparison.title: comparison.methods for comparison in self.comparisons}
+        return {"title": self.title, "rows": rows, "comparisons": comparisons, "notes": self.notes}
 
 
 def peak_memory(most: float) -> list[Row]:

@@ -1,6 +1,7 @@
 """`pdeguard bench`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +14,14 @@ def bench(
     name: Annotated[str, typer.Argument(help=f"One of: {', '.join(BENCHMARKS)}.")],
     as_json: Json = False,
     report: Report = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Only check that every method runs.")] = False,
+    methods: Annotated[str, typer.Option(help="Only these methods, separated by commas.")] = "",
+    cache: Annotated[Path, typer.Option(help="A folder that keeps finished training.")] = Path(
+        "pdeguard-bench"
+    ),
+    contexts: Annotated[
+        Path | None, typer.Option(help="Test a field problem on this file's contexts.")
+    ] = None,
     minutes: Minutes = None,
     steps: Steps = None,
     seed: Seed = 0,
@@ -22,7 +31,18 @@ def bench(
     from pdeguard.bench.catalogue import run_benchmark
 
     with progress_bars():
-        table = run_benchmark(name, report=report, minutes=minutes, steps=steps, seed=seed, device=device)
+        table = run_benchmark(
+            name,
+            report=report,
+            minutes=minutes,
+            steps=steps,
+            seed=seed,
+            device=device,
+            quick=quick,
+            methods=tuple(filter(None, map(str.strip, methods.split(",")))),
+            cache=cache,
+            contexts=contexts,
+        )
     if as_json:
         print(json.dumps(table.as_json(), indent=2))
     else:

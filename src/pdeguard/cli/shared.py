@@ -55,9 +55,12 @@ def print_table(table: Table) -> None:
     from rich import box, console
     from rich.table import Table as Grid
 
-    grid = Grid(*table.HEADER, title=table.title, box=box.SIMPLE_HEAD)
-    for row in table.rows:
-        grid.add_row(*row.cells())
     screen = console.Console(markup=False, highlight=False)
-    screen.width = screen.width if screen.is_terminal else 120
-    screen.print(grid, *table.notes, sep="\n")
+    screen.width = screen.width if screen.is_terminal else 200
+    parts = [(comparison.title, comparison.cells()) for comparison in table.comparisons]
+    for title, (header, *lines) in [*parts, (table.title, table.cells())]:
+        grid = Grid(*header, title=title, box=box.SIMPLE_HEAD)
+        for line in lines:
+            grid.add_row(*line)
+        screen.print(grid)
+    screen.print(*table.notes, sep="\n", soft_wrap=True)

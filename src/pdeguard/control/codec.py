@@ -37,11 +37,19 @@ class Codec(Fitted):
 
     @classmethod
     def fit(
-        cls, rows: Tensor, *, lost: float, most: int, units: bool = True, moments: Tensor | None = None
+        cls,
+        rows: Tensor,
+        *,
+        lost: float,
+        most: int,
+        units: bool = True,
+        extremes: Tensor | None = None,
+        moments: Tensor | None = None,
     ) -> "Codec":
         """Keep the fewest components, up to `most`, that lose no more than the share `lost` of the variance.
 
         With `units`, each value is first scaled on its own, since it may be a quantity of another size.
+        `extremes` are the values' lowest and highest, where the rows are only a sample.
         Where even `most` components lose much, as of a moving puff, the code leads with the rows' `moments`.
         """
         size = rows.shape[1]
@@ -55,11 +63,11 @@ class Codec(Fitted):
                 usual_loss=empty.float().sum(),
                 **codes,
             )
-        low, high = (extreme.double() for extreme in rows.aminmax(dim=0))
+        low, high = torch.stack(rows.aminmax(dim=0)).double() if extremes is None else extremes
         rows = rows[torch.randperm(len(rows))[: max(SAMPLE_VALUES // size, 4000)]].double()
         mean = rows.mean(0).clamp(low, high)
         rows -= mean
-        moves = high - low > 1e-12 * mean.abs()
+        moves = high - low > 1e-12 * mean.abs() + 1e-30
         scale = torch.ones_like(mean)
         if units:  # the range keeps a value that seldom moves from being magnified without end
             scale = torch.maximum(rows.norm(dim=0) / len(rows) ** 0.5, (high - low) / 10).where(moves, scale)

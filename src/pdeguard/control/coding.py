@@ -30,13 +30,16 @@ class Coding:
     readout: Readout
 
     @classmethod
-    def fit(cls, runs: Runs, history: int) -> "Coding":
-        def codec(frames: Tensor, most: int, moments: Tensor | None = None) -> Codec:
-            rows = flat(frames).flatten(0, 1)
-            return Codec.fit(rows, lost=0.0 if rows.shape[1] <= 16 else 2e-6, most=most, moments=moments)
+    def fit(cls, runs: Runs, ranges: dict[str, Tensor], history: int) -> "Coding":
+        """From a sample of the logs, and the ranges of them all."""
 
-        state, output = codec(runs.state, 96, _moments(runs.state.shape[2:])), codec(runs.output, 32)
-        control, disturbance = codec(runs.control, 48), codec(runs.disturbance, 32)
+        def codec(name: str, most: int, moments: Tensor | None = None) -> Codec:
+            rows = flat(getattr(runs, name)).flatten(0, 1)
+            lost = 0.0 if rows.shape[1] <= 16 else 2e-6
+            return Codec.fit(rows, lost=lost, most=most, extremes=ranges[name], moments=moments)
+
+        state, output = codec("state", 96, _moments(runs.state.shape[2:])), codec("output", 32)
+        control, disturbance = codec("control", 48), codec("disturbance", 32)
         if not control.rank or not state.rank + output.rank:
             what = "state" if control.rank else "control"
             raise InputError(

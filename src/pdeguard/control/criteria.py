@@ -51,7 +51,8 @@ class Criteria:
         if task.objective.weights is not None:
             weights = spread(task.objective.weights, index.shape, "[objective] weights")
             self.weights = weights.flatten()
-        self.sides = [side for limit in task.safety for side in self._sides(limit)]
+        self.sides = [side for limit in task.safety for side in self._sides(limit, "[safety]")]
+        self.preferred = [side for band in task.prefer for side in self._sides(band, "[prefer]")]
 
     @property
     def limits_output(self) -> bool:
@@ -94,10 +95,6 @@ class Criteria:
         """The values of a target that the objective reads: (cases, frames, values)."""
         return self.wanted.pick(target[:, None] if self.objective.follows == "final" else target[:, 1:])
 
-    def read_flat(self, target: Tensor | None, batch: Tensor) -> Tensor:
-        """The same as a row for each of the batch, with no values where there is no target."""
-        return batch.new_empty(len(batch), 0) if target is None else self.read(target).flatten(1).nan_to_num()
-
     def with_own_target(self, runs: Runs) -> Runs:
         """Logged runs, each with the target that it happened to reach."""
         if not self.objective.follows:
@@ -105,9 +102,9 @@ class Criteria:
         frames = getattr(runs, self.objective.of)
         return replace(runs, target=frames[:, -1] if self.objective.follows == "final" else frames)
 
-    def _sides(self, limit: Limit) -> list[Side]:
+    def _sides(self, limit: Limit, section: str) -> list[Side]:
         """One side for each bound, and for each channel where they are named, since their units may differ."""
-        index, channels = self._locate(limit, "[safety]")
+        index, channels = self._locate(limit, section)
         name = limit.name or (limit.score.name if limit.score else limit.of)
         if limit.reduce and not limit.name:
             name = f"{limit.reduce} of {name}"
@@ -117,13 +114,15 @@ class Criteria:
         if limit.channels or isinstance(limit.min, list) or isinstance(limit.max, list):
             parts = [(f"{name} {channel}", index[..., i]) for i, channel in enumerate(channels)]
         lows, highs = (
-            [None] * len(parts) if bound is None else spread(bound, (len(parts),), f"[safety] {key}").tolist()
+            [None] * len(parts)
+            if bound is None
+            else spread(bound, (len(parts),), f"{section} {key}").tolist()
             for key, bound in (("min", limit.min), ("max", limit.max))
         )
         sides = []
         for (name, cells), low, high in zip(parts, lows, highs, strict=True):
             if low is not None and high is not None and low >= high:
-                raise InputError(f"[safety] min {low:g} is not below max {high:g} for {name}. Swap them.")
+                raise InputError(f"{section} min {low:g} is not below max {high:g} for {name}. Swap them.")
             watched = limit.score or _selection(limit, cells)
             bounds = ((sign, bound) for sign, bound in ((1, high), (-1, low)) if bound is not None)
             sides += [Side(name, sign, bound, watched, limit.at == "final") for sign, bound in bounds]

@@ -30,6 +30,11 @@ class Decoder:
         values = getattr(self.coding, name).decode(code, self.precision)
         return values.view(*code.shape[:2], *getattr(self.layout, name))
 
+    def spread(self, selection: Selection) -> Tensor:
+        """About how much a selection's values vary over the logs."""
+        matrix, _ = self.readout(selection)
+        return (getattr(self.coding, selection.of).spread.square() @ matrix.square()).mean().sqrt() + 1e-30
+
     def readout(self, selection: Selection) -> tuple[Tensor, Tensor]:
         """The matrix and the offset that give a selection's values from a code."""
         if selection not in self._readouts:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from pdeguard.control.batches import Selection
 from pdeguard.control.forecast import Forecast
 from pdeguard.control.model import Model
 from pdeguard.control.surrogate import Situation
@@ -59,7 +60,19 @@ class Judge:
         return STIFFNESS * total
 
     def _straying(self, situation: Situation, forecast: Forecast) -> Tensor:
-        return self.model.actuators.strain(forecast, situation.in_force) + self.model.support.strain(forecast)
+        """From the actuators' limits, from the logs, and from the bands that the task prefers."""
+        total = self.model.actuators.strain(forecast, situation.in_force) + self.model.support.strain(
+            forecast
+        )
+        criteria = self.model.criteria
+        if criteria.objective.kind in ("raise", "lower"):  # a prediction past anything logged earns nothing
+            total = total + self.model.support.overshoot(forecast, criteria.wanted)
+        for side in criteria.preferred:
+            assert isinstance(side.watched, Selection)
+            total = total + (
+                side.excess(forecast).relu() / forecast.decoder.spread(side.watched)
+            ).square().sum(1).mean(1)
+        return total
 
     def _aim(self, forecast: Forecast) -> Tensor:
         return AIM * self.margins(forecast) + CUSHION * self.model.margin.size

@@ -45,12 +45,10 @@ class Logs:
 
     def read(self) -> Runs:
         """These runs, in their order."""
-        order = self.rows.argsort()  # HDF5 reads rows in rising order only
-        rows, back = self.rows[order], order.argsort()
         try:
-            return Runs.of({name: array[rows][back] for name, array in self.arrays.items()})
+            return Runs.of({name: _take(array, self.rows) for name, array in self.arrays.items()})
         except InputError:
-            for row in rows:  # find the run, so that the message can name it
+            for row in self.rows:  # find the run, so that the message can name it
                 try:
                     Runs.of({name: array[row : row + 1] for name, array in self.arrays.items()})
                 except InputError as error:
@@ -95,3 +93,8 @@ class Logs:
         parts = order[:training], order[training + gap :][:steering], order[-final:]
         first, second, third = (self[part[torch.randperm(len(part))].numpy()] for part in parts)
         return first, second, third
+
+
+def _take(array: Any, rows: np.ndarray) -> Any:
+    """HDF5 reads a list of rows slowly, and in rising order only."""
+    return array[rows] if isinstance(array, np.ndarray | Tensor) else np.stack([array[row] for row in rows])

@@ -14,7 +14,7 @@ from pdeguard.control.batches import Layout, Runs
 from pdeguard.control.codec import Codec
 from pdeguard.control.coding import Coding, Readout
 from pdeguard.control.criteria import Criteria
-from pdeguard.control.diffusion import Denoiser, Diffusion
+from pdeguard.control.diffusion import Denoiser, Diffusion, known_of, target_of
 from pdeguard.control.dynamics import Coded, Dynamics
 from pdeguard.control.habits import Habits
 from pdeguard.control.margin import Hindcast, Margin
@@ -50,8 +50,9 @@ class Model:
 
     def context(self, situation: Situation) -> Tensor:
         """What the diffusion model is given of each case."""
-        target = self.diffusion.target.encode(self.criteria.read_flat(situation.target, situation.z))
-        return self.diffusion.context(Coded(situation.z, situation.v), situation.given, target)
+        known = known_of(Coded(situation.z, situation.v), situation.given, self.criteria)
+        target = target_of(situation.target, known, self.criteria)
+        return self.diffusion.context(known, self.diffusion.target.encode(target))
 
     def recalibrated(self, task: Task, more: Runs | None = None) -> "Model":
         """The same networks under new limits or a new coverage, with `more` calibration runs if given."""

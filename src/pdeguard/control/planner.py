@@ -16,7 +16,7 @@ from pdeguard.control.certificate import Certificate, Ledger
 from pdeguard.control.judge import Judge
 from pdeguard.control.model import Model
 from pdeguard.control.refine import refine
-from pdeguard.control.sampling import draw_noise, propose
+from pdeguard.control.sampling import propose
 from pdeguard.control.settings import Settings
 from pdeguard.control.task import Function, Task
 from pdeguard.control.verdict import verdict
@@ -97,8 +97,8 @@ class Planner:
     def _plan(self, cases: Cases, digests: list[str], seed: int) -> Arrays:
         model, settings = self.model, self.settings
         situation = model.surrogate.situate(cases)
-        noise = draw_noise(digests, seed, (settings.proposals, model.diffusion.remainder.rank))
-        code = propose(self.judge, situation, noise.to(model.surrogate.device), settings)
+        randoms = [np.random.default_rng([int(digest, 16), seed]) for digest in digests]
+        code = propose(self.judge, situation, randoms, settings)
         if settings.refinement:
             code = refine(self.judge, situation, code, settings.refinement)
         return verdict(self.judge, cases, situation, code)

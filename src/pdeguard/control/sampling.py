@@ -13,30 +13,34 @@ from torch import Tensor
 from pdeguard.control.judge import Judge
 from pdeguard.control.lbfgs import value_and_gradient
 from pdeguard.control.settings import Settings
+from pdeguard.control.splicing import DRAWS, splice
 from pdeguard.control.surrogate import Situation
 
 TUNING_STEPS, TUNING_RATE, TUNING_TIME = 10, 0.03, 0.5
 
 
-def draw_noise(digests: list[str], seed: int, shape: tuple[int, int]) -> Tensor:
-    """Noise that depends on each case's content and the seed, and on nothing else."""
-    draws = [np.random.default_rng([int(d, 16), seed]).standard_normal(shape, np.float32) for d in digests]
-    return torch.from_numpy(np.stack(draws))
-
-
-def propose(judge: Judge, situation: Situation, noise: Tensor, settings: Settings) -> Tensor:
-    """The control code of each case's best sample. `noise` is (cases, proposals, components)."""
-    cases, proposals, _ = noise.shape
-    situation = situation.repeat(proposals)
-    sampler = _Sampler(judge, situation, judge.model.context(situation), noise.flatten(0, 1), settings)
-    adapter = None
+def propose(
+    judge: Judge, situation: Situation, randoms: list[np.random.Generator], settings: Settings
+) -> Tensor:
+    """The control code of each case's best proposal. Each case has its own random numbers."""
+    model, cases = judge.model, torch.arange(len(situation))
+    repeated = situation.repeat(settings.proposals)
+    context = model.context(repeated)
+    shape = (settings.proposals, context.shape[1], model.diffusion.remainder.rank)
+    noise = torch.from_numpy(
+        np.concatenate([random.standard_normal(shape, np.float32) for random in randoms])
+    )
+    sampler, adapter = _Sampler(judge, repeated, context, noise.to(context), settings), None
     samples = [sampler.sample(adapter)]
     for _ in range(settings.tuning):
         adapter = sampler.fine_tune(samples[-1], adapter)
         samples.append(sampler.sample(adapter))
-    penalty = torch.stack([sampler.penalty(x) for x in samples], 1).nan_to_num(torch.inf).view(cases, -1)
-    codes = torch.stack([sampler.control(x) for x in samples], 1).unflatten(0, (cases, -1)).flatten(1, 2)
-    return codes[torch.arange(cases), penalty.argmin(1)].nan_to_num(0.0, 0.0, 0.0)
+    codes = torch.stack([sampler.control(x) for x in samples], 1).unflatten(0, (len(cases), -1)).flatten(1, 2)
+    if settings.joins and len(model.habits.library):
+        draws = torch.from_numpy(np.stack([random.random((settings.joins, DRAWS)) for random in randoms]))
+        codes = torch.cat([codes, splice(judge, situation, draws.to(codes))[:, None]], 1)
+    penalty = judge.penalty(situation.repeat(codes.shape[1]), codes.flatten(0, 1)).nan_to_num(torch.inf)
+    return codes[cases, penalty.view(len(cases), -1).argmin(1)].nan_to_num(0.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class _Sampler:
         return self.judge.penalty(self.situation, self.control(x))
 
     def denoise(self, noisy: Tensor, t: float, adapter: Tensor | None) -> Tensor:
-        return self.judge.model.diffusion.denoiser(noisy, noisy.new_full((1, 1), t), self.context, adapter)
+        return self.judge.model.diffusion.denoiser(noisy, noisy.new_full((1, 1, 1), t), self.context, adapter)
 
     def sample(self, adapter: Tensor | None) -> Tensor:
         """Deterministic (DDIM) steps from noise. Each moves its estimate of the clean run down W first."""
@@ -67,22 +71,26 @@ class _Sampler:
             clean = self.denoise(x, t, adapter)
             if self.settings.guidance:
                 value, gradient = value_and_gradient(self.penalty, clean + shift)
-                norm = gradient.norm(dim=1, keepdim=True).clamp_min(1e-12)
-                longest = self.settings.guidance * x.shape[1] ** 0.5 * (1 - t)
+                norm = gradient.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+                longest = self.settings.guidance * x[0].numel() ** 0.5 * (1 - t)
                 # Polyak's step, which would bring W to zero if it were linear, clipped case by case.
                 length = (
-                    (value[:, None].float() / norm).clamp(0, longest) if self.judge.bottoms_out else longest
+                    (value[:, None, None].float() / norm).clamp(0, longest)
+                    if self.judge.bottoms_out
+                    else longest
                 )
                 shift = shift - length * gradient / norm
             clean = clean + shift
             x = following * clean + (1 - following) * (x - t * clean) / (1 - t)
-            shift = shift * (1 - following) / (1 - t)
+            shift = shift * (1 - following) / (1 - t)  # the rest of it is now part of x
         return x
 
     def fine_tune(self, sample: Tensor, adapter: Tensor | None) -> Tensor:
         """Train each case's own hidden biases to denoise its sample into a better one. The model is not changed."""
         blocks, width, _ = self.judge.model.diffusion.denoiser.narrow.shape
-        adapter = sample.new_zeros(len(sample), blocks, width) if adapter is None else adapter
+        adapter = (
+            sample.new_zeros(len(sample), blocks, sample.shape[1], width) if adapter is None else adapter
+        )
         noisy = TUNING_TIME * sample + (1 - TUNING_TIME) * self.noise
         first = second = torch.zeros_like(adapter)
         for step in range(1, TUNING_STEPS + 1):  # Adam, which treats each value, and so each case, alone

@@ -11,6 +11,7 @@ class Settings:
     denoising: int = 6  # steps for each sample
     guidance: float = 0.1  # the size of a guidance step, beside the spread of the logged runs
     tuning: int = 0  # rounds of inference-time fine-tuning
+    joins: int = 600  # of logged controls, tried where the objective has no target
     refinement: int = 60  # iterations of descent through the dynamics
     margin_scale: float = 1.0  # multiplies the calibrated margin
 
@@ -24,7 +25,9 @@ class Method:
 
 METHODS = {
     "default": Method(Settings(), diffusion_share=0.15, minutes=4),
-    "safediffcon": Method(Settings(proposals=1, denoising=16, tuning=3, refinement=0), 0.5, minutes=6),
+    "safediffcon": Method(
+        Settings(proposals=1, denoising=16, tuning=3, joins=0, refinement=0), 0.5, minutes=6
+    ),
 }
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pdeguard.control.batches import flat
+from pdeguard.control.batches import Selection, flat
 from pdeguard.control.cases import Cases
 from pdeguard.control.codec import Fitted
 from pdeguard.control.forecast import Forecast
@@ -53,6 +53,17 @@ class Support(Fitted):
     def strain(self, forecast: Forecast) -> Tensor:
         """A smooth measure of how far each predicted run strays from the logs."""
         return (forecast.novelty / self.novelty - 1).relu().square()
+
+    def overshoot(self, forecast: Forecast, selection: Selection) -> Tensor:
+        """A smooth measure of how far the selected values are predicted to pass their logged range."""
+        values = forecast.values(selection, 1)
+        low, high = selection.pick(getattr(self, selection.of)[None])[0].to(values)
+        return (
+            ((values - values.detach().clamp(low, high)) / forecast.decoder.spread(selection))
+            .square()
+            .sum(1)
+            .mean(1)
+        )
 
     def strays(self, forecast: Forecast) -> Tensor:
         return ~(forecast.novelty <= 3 * self.novelty)

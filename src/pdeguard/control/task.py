@@ -114,16 +114,24 @@ class Task(Section):
 
     objective: Objective
     safety: list[Limit] = Field(min_length=1)
+    prefer: list[Limit] = []  # bands that plans try to keep, with no margin and no refusal
     control: Ranges = Ranges()
     margin: Confidence = Confidence()
     plant: Memory = Memory()
     budget: Budget | None = None
     table: Columns | None = None
 
-    @pydantic.field_validator("safety", mode="before")
+    @pydantic.field_validator("safety", "prefer", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return [value] if isinstance(value, Mapping | Limit) else value
+
+    @pydantic.field_validator("prefer")
+    @classmethod
+    def _no_scores(cls, bands: list[Limit]) -> list[Limit]:
+        if any(band.score for band in bands):
+            raise ValueError("a Python score belongs in [safety], or in the objective")
+        return bands
 
     @classmethod
     def of(cls, source: "Task | Mapping[str, Any] | PathLike") -> "Task":
@@ -163,6 +171,7 @@ class Task(Section):
 SECTIONS: dict[str, type[BaseModel]] = {
     "objective": Objective,
     "safety": Limit,
+    "prefer": Limit,
     "control": Ranges,
     "margin": Confidence,
     "plant": Memory,

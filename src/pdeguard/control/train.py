@@ -15,7 +15,7 @@ from pdeguard.control.batches import Batch, Layout, Runs
 from pdeguard.control.codec import Codec
 from pdeguard.control.coding import Coding
 from pdeguard.control.criteria import Criteria
-from pdeguard.control.diffusion import Diffusion, Examples, known_of
+from pdeguard.control.diffusion import Diffusion, Examples, known_of, target_of, tokens
 from pdeguard.control.dynamics import Coded
 from pdeguard.control.habits import Habits
 from pdeguard.control.identify import clock, identify, with_clock
@@ -31,6 +31,7 @@ from pdeguard.training.loop import seeded
 
 SAMPLE_VALUES = 2**26  # compression is fitted to about this many values
 KEPT_VALUES = 2**24  # and this many of the calibration runs stay with the model
+STEPWISE_SHARE = 0.45  # of the budget, at least, for a diffusion model with a token for each step
 POST_TRAINING = 0.3  # of the diffusion model's budget
 
 
@@ -58,11 +59,14 @@ def train(
     started, history, logs = time.monotonic(), task.plant.history, Logs.of(arrays)
     layout = Layout.of(logs[:1].read(), history)
     criteria = Criteria(task, layout)
+    share = max(diffusion_share, STEPWISE_SHARE) if tokens(criteria) > 1 else diffusion_share
     with seeded(seed):
         training, first, second = logs.split(arrays.get("start"), task.margin.coverage)
         ranges = logs.ranges()
         Actuators.of(task, layout, ranges["control"])  # the task's faults are found before the long work
-        coding, target = _fit_codecs(training[: max(logs.holding(SAMPLE_VALUES), 200)].read(), criteria)
+        coding, target = _fit_codecs(
+            training[: max(logs.holding(SAMPLE_VALUES), 200)].read(), ranges, criteria
+        )
         coding, target = coding.to(device), target.to(device)
         runs, checked = (_compress(part, coding, target, criteria) for part in (training, first))
         coded, held_out = Coded(runs.z, runs.v), Coded(checked.z, checked.v)
@@ -71,7 +75,7 @@ def train(
 
         # What follows training takes about as long as what came before it.
         budget = budget.less(seconds=1.0 + (time.monotonic() - started))
-        dynamics = identify(coded, held_out, history, budget.share(1 - diffusion_share))
+        dynamics = identify(coded, held_out, history, budget.share(1 - share))
         surrogate = Surrogate(layout, history, coding, dynamics, Clock(times=times)).with_budget(task.budget)
 
         steering, final = (Hindcast.of(part.chunks(), surrogate, criteria) for part in (first, second))
@@ -82,11 +86,11 @@ def train(
         which = torch.arange(len(coded), device=device)
         past = dynamics.recall(coded, which, torch.full_like(which, history))
         control, given = coded.v[:, history:].tensor_split([coding.control.rank], -1)
-        examples = Examples(known_of(past, given), runs.target, control, coded.z[:, history + 1 :])
+        examples = Examples(known_of(past, given, criteria), runs.target, control, coded.z[:, history + 1 :])
         weights = margin.post_training_weights(runs.scores, runs.cost, criteria)
         habits = Habits.fit(control, weights, keep_library=not task.objective.follows)
         diffusion = Diffusion.start(examples, target)
-        budget = budget if budget.steps is None else budget.share(diffusion_share)
+        budget = budget if budget.steps is None else budget.share(share)
         part = budget.share(1 - POST_TRAINING)
         diffusion.train(examples, torch.ones_like(weights), part, job="Learning how runs look", rate=5e-3)
         part = budget.less(steps=part.steps or 0)
@@ -103,14 +107,14 @@ def train(
     )
 
 
-def _fit_codecs(sample: Runs, criteria: Criteria) -> tuple[Coding, Codec]:
+def _fit_codecs(sample: Runs, ranges: dict[str, Tensor], criteria: Criteria) -> tuple[Coding, Codec]:
     """The compression of runs, and that of their targets."""
     task = criteria.task
     if task.budget:
         Balance.of(task.budget, criteria.layout).check(sample[:200])
     targets = criteria.with_own_target(sample.between(task.plant.history)).target
-    rows = criteria.read_flat(targets, sample.state)
-    return Coding.fit(sample, task.plant.history), Codec.fit(rows, lost=1e-5, most=64)
+    rows = target_of(targets, sample.state, criteria).flatten(0, 1)
+    return Coding.fit(sample, ranges, task.plant.history), Codec.fit(rows, lost=1e-5, most=64)
 
 
 @torch.no_grad()
@@ -119,7 +123,7 @@ def _compress(logs: Logs, coding: Coding, target: Codec, criteria: Criteria) -> 
     for chunk in logs.chunks():
         chunk = chunk.to(target.mean.device)
         coded, planned = coding.encode(chunk, history), criteria.with_own_target(chunk.between(history))
-        code = target.encode(criteria.read_flat(planned.target, coded.z))
+        code = target.encode(target_of(planned.target, coded.z, criteria))
         pieces.append(_Compressed(coded.z, coded.v, code, criteria.scores(planned), criteria.cost(planned)))
         announce("Compressing the logs", sum(map(len, pieces)) / len(logs))
     return _Compressed.join(pieces)

@@ -31,6 +31,9 @@ class Smoke(Plant):
         return {
             "objective": {"kind": "raise", "of": "output", "channels": [0]},
             "safety": {"of": "output", "channels": [1], "max": LIMIT, "at": "final"},
+            # The simulator can create smoke, which would flatter g. A puff starts with a sum of 25.
+            "prefer": {"reduce": "sum", "max": 25.5},
+            "margin": {"coverage": 0.9},
         }
 
     def draw(self, count: int, random: np.random.Generator) -> Arrays:

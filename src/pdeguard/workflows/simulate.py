@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import Arrays, check_size, check_destination
+from pdeguard.io.arrays import Arrays, check_destination, check_size
 from pdeguard.io.atomic import PathLike, check_output
 from pdeguard.io.pieces import write_pieces
 from pdeguard.io.plans import read_plans, write_plans

@@ -1,0 +1,45 @@
+"""What every benchmark can be told."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pdeguard
+from pdeguard.errors import unknown
+from pdeguard.io.store import digest
+
+QUICK_STEPS = 20
+
+
+@dataclass(frozen=True)
+class Options:
+    minutes: float | None = None  # for each model, instead of the benchmark's own budget
+    steps: int | None = None
+    seed: int = 0
+    device: str | None = None
+    quick: bool = False  # few steps, logs and cases: a check that all runs, whose figures mean nothing
+    methods: tuple[str, ...] = ()  # all, unless some are named
+    cache: Path | None = None  # a folder that keeps finished work for the next run
+    contexts: Path | None = None  # for a field problem, a file of test contexts instead of fresh ones
+
+    def training(self, minutes: float | None = None) -> dict[str, Any]:
+        """The arguments for training one model whose usual budget is `minutes`."""
+        steps = QUICK_STEPS if self.quick and self.steps is None and self.minutes is None else self.steps
+        minutes = self.minutes if self.minutes is not None or steps is not None else minutes
+        return {"minutes": minutes, "steps": steps, "seed": self.seed, "device": self.device}
+
+    def chosen(self, methods: Iterable[str]) -> list[str]:
+        """Those of a table's methods that were asked for, in any letter case."""
+        known = {name.lower(): name for name in methods}
+        for name in self.methods:
+            if name.lower() not in known:
+                raise unknown("method", name, known)
+        return [
+            name for key, name in known.items() if not self.methods or key in map(str.lower, self.methods)
+        ]
+
+    def folder(self, problem: str, name: str) -> Path | None:
+        """Where one piece of finished work is kept. Other budgets, seeds and versions have other places."""
+        key = digest([pdeguard.__version__, self.training(), self.quick])[:10]
+        return None if self.cache is None else self.cache / f"{problem}-{key}" / name
