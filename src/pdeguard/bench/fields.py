@@ -1,18 +1,19 @@
 """The five field problems: train with the default settings, then score fresh contexts as the paper does."""
 
 import math
-import sys
 import time
 
 import numpy as np
 from scipy.integrate import trapezoid
 from scipy.stats import norm
 
-from pdeguard.bench.table import Row, Table
+from pdeguard.bench.options import Options
+from pdeguard.bench.table import Row, Table, peak_memory
 from pdeguard.fields.model import FieldModel
+from pdeguard.io.store import MANIFEST
 from pdeguard.problems.families import FAMILIES, family, stefan_front
 from pdeguard.report.page import Section
-from pdeguard.workflows.field import predict_field, train_field
+from pdeguard.workflows.field import load_field, predict_field, train_field
 
 __all__ = ["bench_field", "score_field", "stefan_section"]
 
@@ -29,24 +30,21 @@ PUBLISHED = {
 }
 
 
-def bench_field(
-    problem: str,
-    *,
-    minutes: float | None = None,
-    steps: int | None = None,
-    seed: int = 0,
-    device: str | None = None,
-) -> Table:
+def bench_field(problem: str, options: Options) -> Table:
     """Train a neural process on one family, and score it."""
-    start = time.monotonic()
-    model = train_field(problem, minutes=minutes, steps=steps, seed=seed, device=device)
-    cost = [Row("training_minutes", "training, minutes", (time.monotonic() - start) / 60, target=("≤", 10))]
-    if sys.platform != "win32":
-        import resource
-
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        cost.append(Row("peak_memory_gb", "peak memory in training, GB", peak / 1e9, target=("≤", 4)))
-    table = score_field(model, problem, seed=seed)
+    options.chosen(["ProbConserv-ANP"])
+    folder = options.folder(problem, "anp")
+    if folder is not None and (folder / MANIFEST).exists():
+        model = load_field(folder, device=options.device)
+    else:
+        start = time.monotonic()
+        model = train_field(problem, **options.training())
+        model.training["minutes"] = (time.monotonic() - start) / 60
+        if folder is not None:
+            model.save(folder)
+    cost = [Row("training_minutes", "training, minutes", model.training["minutes"], target=("≤", 10))]
+    cost += peak_memory(4)
+    table = score_field(model, problem, cases=4 if options.quick else CASES, seed=options.seed)
     return Table(table.title, table.rows + cost, table.notes)
 
 

@@ -5,12 +5,9 @@ from typing import Annotated
 
 import typer
 
-from pdeguard.cli.shared import Device, Minutes, Output, Report, Seed, Steps, progress_bars
-from pdeguard.training.budget import Budget
+from pdeguard.cli.shared import Device, Minutes, Output, Report, Seed, Steps, after_imports, progress_bars
 
 app = typer.Typer(help="Predict a field from a few of its points and its total.", no_args_is_help=True)
-
-START_AND_EXIT = 1.0  # seconds that Python itself takes, before and after a command
 
 
 @app.command()
@@ -30,14 +27,12 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Train a model on a family of solutions, for 2 minutes by default."""
-    clock = None if minutes is None else Budget.of(minutes, steps, default_minutes=minutes)
+    left = after_imports(minutes, steps)
     from pdeguard.workflows.field import train_field
 
-    if clock is not None:  # importing torch counts too
-        minutes = max(clock.less(START_AND_EXIT).seconds or 0, 1e-3) / 60
     with progress_bars():
         trained = train_field(
-            source, output, model=model, minutes=minutes, steps=steps, seed=seed, device=device
+            source, output, model=model, minutes=left(), steps=steps, seed=seed, device=device
         )
     print(
         f"Wrote {output} after {trained.training['steps']:,} steps. Its mean squared error on held-out "

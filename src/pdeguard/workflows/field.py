@@ -14,7 +14,7 @@ from pdeguard.fields.model import FieldModel
 from pdeguard.fields.predict import predict
 from pdeguard.fields.train import train
 from pdeguard.io.arrays import check_size, check_suffix, write_arrays
-from pdeguard.io.atomic import PathLike, check_output
+from pdeguard.io.atomic import PathLike, check_output, check_page
 from pdeguard.io.contexts import Contexts, read_contexts
 from pdeguard.io.solutions import read_solutions
 from pdeguard.io.store import check_folder
@@ -94,8 +94,8 @@ def predict_field(
     inputs = [] if isinstance(contexts, Mapping) else [contexts]
     if output is not None:
         check_suffix(check_output(output, *inputs))
-    if report is not None and check_output(report, *inputs).suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"The report {report} is a web page. Give it a name that ends in .html.")
+    if report is not None:
+        check_page(report, *inputs)
     model = model if isinstance(model, FieldModel) else load_field(model, device=device)
     cases = read_contexts(contexts)
     bounds = None if lower is None and upper is None else Bounds(lower=lower, upper=upper)
