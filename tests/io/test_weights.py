@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdeguard.io import blocks, meshes
-from pdeguard.io.roles import role_of_name
-from pdeguard.io.spacing import axis_widths
+from pdeguard.io.gridded import blocks, meshes
+from pdeguard.io.gridded.roles import role_of_name
+from pdeguard.io.gridded.spacing import axis_widths
 
 DOMAINS = st.sampled_from(
     [(0, 1), (-1, 1), (0, 2 * np.pi), (-np.pi, np.pi), (0, 1e4), (-2.5, 2.5), (0, 1e-3)]

@@ -8,7 +8,7 @@ import zarr
 from gridded import LAT, LON, assert_held, drifting, globe, globe_area
 
 import pdeguard as pg
-from pdeguard.io import blocks
+from pdeguard.io.gridded import blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:The data type")
 FORMATS = ["NETCDF4", "NETCDF3_CLASSIC", 2, 3]

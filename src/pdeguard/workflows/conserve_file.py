@@ -10,13 +10,13 @@ import numpy as np
 from pdeguard.conservation import Bounds
 from pdeguard.errors import InputError
 from pdeguard.io.atomic import PathLike
-from pdeguard.io.axes import laid_on
-from pdeguard.io.domain import EQUAL, Domain, Hints, choose_field, find_domain, names
-from pdeguard.io.layouts import open_variables, rewriting
-from pdeguard.io.layouts.output import check_apart, check_like, replacing_any
-from pdeguard.io.roles import coordinate
-from pdeguard.io.variable import Variable, Variables, find, lookup
-from pdeguard.io.weights import stated_measure
+from pdeguard.io.gridded.axes import laid_on
+from pdeguard.io.gridded.domain import EQUAL, Domain, Hints, choose_field, find_domain, names
+from pdeguard.io.gridded.layouts import open_variables, rewriting
+from pdeguard.io.gridded.layouts.output import check_apart, check_like, replacing_any
+from pdeguard.io.gridded.roles import coordinate
+from pdeguard.io.gridded.variable import Variable, Variables, find, lookup
+from pdeguard.io.gridded.weights import stated_measure
 from pdeguard.report.drift import Drift, Tally
 from pdeguard.workflows.slices import correct, measure
 from pdeguard.workflows.totals import Total, check_levels, parse_total, targets

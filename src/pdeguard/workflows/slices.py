@@ -9,9 +9,9 @@ import numpy as np
 
 from pdeguard.conservation import Bounds, Gaussian, Integral, conserve
 from pdeguard.errors import InputError
-from pdeguard.io.blocks import blocks
-from pdeguard.io.domain import Domain
-from pdeguard.io.variable import Index, Variable
+from pdeguard.io.gridded.blocks import blocks
+from pdeguard.io.gridded.domain import Domain
+from pdeguard.io.gridded.variable import Index, Variable
 from pdeguard.progress import announce
 from pdeguard.report.drift import Tally
 

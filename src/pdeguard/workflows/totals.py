@@ -6,10 +6,10 @@ import numpy as np
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import check_size
-from pdeguard.io.axes import laid_on
-from pdeguard.io.domain import Domain
-from pdeguard.io.roles import coordinate, roles
-from pdeguard.io.variable import Variable, Variables, find
+from pdeguard.io.gridded.axes import laid_on
+from pdeguard.io.gridded.domain import Domain
+from pdeguard.io.gridded.roles import coordinate, roles
+from pdeguard.io.gridded.variable import Variable, Variables, find
 from pdeguard.report.drift import Tally
 
 Total = Variable | float | None  # None stands for the total at the first time

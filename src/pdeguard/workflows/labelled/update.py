@@ -12,7 +12,7 @@ from pdeguard.conservation import Bounds, Gaussian, Integral, Law, Mixture, Mono
 from pdeguard.conservation.arrays import Array, as_tensor
 from pdeguard.conservation.layout import align
 from pdeguard.errors import InputError
-from pdeguard.io.roles import HORIZONTAL, role_of_name
+from pdeguard.io.gridded.roles import HORIZONTAL, role_of_name
 
 from .labels import Dims, Labels, as_field, labels_of, place
 from .priors import LabelledPosterior

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pdeguard.errors import InputError
-from pdeguard.io.domain import Hints, choose_field, find_domain, names
-from pdeguard.io.variable import UNNAMED, Variable
+from pdeguard.io.gridded.domain import Hints, choose_field, find_domain, names
+from pdeguard.io.gridded.variable import UNNAMED, Variable
 
 from .labels import relabelled
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from pdeguard.conservation import grids
 from pdeguard.errors import InputError
-from pdeguard.io import meshes
-from pdeguard.io.axes import laid_on
-from pdeguard.io.roles import TEMPORAL, coordinate, mesh, role_of, role_of_name, roles
-from pdeguard.io.spacing import axis_widths, evened
-from pdeguard.io.variable import Variable, Variables, lookup
+from pdeguard.io.gridded import meshes
+from pdeguard.io.gridded.axes import laid_on
+from pdeguard.io.gridded.roles import TEMPORAL, coordinate, mesh, role_of, role_of_name, roles
+from pdeguard.io.gridded.spacing import axis_widths, evened
+from pdeguard.io.gridded.variable import Variable, Variables, lookup
 
 EARTH_RADIUS = 6_371_000.0
 MEASURE_NAMES = (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pdeguard.conservation import grids
-from pdeguard.io.variable import Variable, Variables
+from pdeguard.io.gridded.variable import Variable, Variables
 
 _ORDERS = {"t0_fields": 0, "t1_fields": 1, "t2_fields": 2}
 _MEASURE = "spherical_cell_size"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pdeguard.io.variable import UNNAMED, Variable, Variables
+from pdeguard.io.gridded.variable import UNNAMED, Variable, Variables
 
 
 @contextmanager

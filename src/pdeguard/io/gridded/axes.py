@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import combinations, permutations
 
 from pdeguard.errors import InputError, unknown
-from pdeguard.io.roles import HORIZONTAL, TEMPORAL, mesh, role_of, roles
-from pdeguard.io.variable import Variable, Variables
+from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, mesh, role_of, roles
+from pdeguard.io.gridded.variable import Variable, Variables
 
 
 def axis_named(field: Variable, name: str) -> str:

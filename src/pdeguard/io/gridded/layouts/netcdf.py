@@ -9,8 +9,8 @@ from typing import Any
 import netCDF4
 
 from pdeguard.errors import InputError
-from pdeguard.io.blocks import blocks
-from pdeguard.io.variable import Variable, Variables
+from pdeguard.io.gridded.blocks import blocks
+from pdeguard.io.gridded.variable import Variable, Variables
 
 
 @contextmanager

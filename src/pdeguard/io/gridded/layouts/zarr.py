@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import zarr
 
-from pdeguard.io.variable import UNNAMED, Variable, Variables
+from pdeguard.io.gridded.variable import UNNAMED, Variable, Variables
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pdeguard.io.variable import Variable, Variables
+from pdeguard.io.gridded.variable import Variable, Variables
 
 
 class Stack:

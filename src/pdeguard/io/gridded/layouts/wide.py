@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from pdeguard.errors import InputError
 from pdeguard.io.delimited import Table
-from pdeguard.io.roles import HORIZONTAL, TEMPORAL, role_of_name
-from pdeguard.io.variable import UNNAMED, Variable
+from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, role_of_name
+from pdeguard.io.gridded.variable import UNNAMED, Variable
 
 _NUMBERED = re.compile(r"(.*?)[\s_=:@(\[]*([-+\u2212]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?)[)\]]?")
 

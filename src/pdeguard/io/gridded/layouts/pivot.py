@@ -10,9 +10,9 @@ from pdeguard.errors import InputError
 from pdeguard.io import spelling
 from pdeguard.io.columns import Columns
 from pdeguard.io.delimited import Table
-from pdeguard.io.roles import TEMPORAL, role_of_name
+from pdeguard.io.gridded.roles import TEMPORAL, role_of_name
+from pdeguard.io.gridded.variable import Variable
 from pdeguard.io.stamps import read_seconds
-from pdeguard.io.variable import Variable
 
 _PRIORITY = ("batch", "time", "lead", "latitude", "longitude", "plane", "level", "vertical", "index", None)
 _POSITION = ("latitude", "longitude", "plane")

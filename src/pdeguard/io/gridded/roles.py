@@ -4,7 +4,7 @@ import re
 from itertools import permutations
 from typing import Literal
 
-from pdeguard.io.variable import Variable, Variables, lookup
+from pdeguard.io.gridded.variable import Variable, Variables, lookup
 
 Role = Literal["lead", "time", "latitude", "longitude", "plane", "index", "vertical", "level", "batch"]
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from pdeguard.io.arrays import check_size
-from pdeguard.io.variable import Variable, Variables
+from pdeguard.io.gridded.variable import Variable, Variables
 
 from .npy import empty_like
 

@@ -8,8 +8,8 @@ from itertools import permutations
 import numpy as np
 
 from pdeguard.errors import InputError
-from pdeguard.io.roles import HORIZONTAL, TEMPORAL, role_of, role_of_name
-from pdeguard.io.variable import Variable, Variables, lookup
+from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, role_of, role_of_name
+from pdeguard.io.gridded.variable import Variable, Variables, lookup
 
 _MOST_CHANNELS = 4
 _MOST_AXES = 8

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pdeguard.errors import InputError
-from pdeguard.io import axes, unnamed
-from pdeguard.io.roles import role_of
-from pdeguard.io.variable import UNNAMED, Variable, Variables, find
-from pdeguard.io.weights import (
+from pdeguard.io.gridded import axes, unnamed
+from pdeguard.io.gridded.roles import role_of
+from pdeguard.io.gridded.variable import UNNAMED, Variable, Variables, find
+from pdeguard.io.gridded.weights import (
     MEASURE_NAMES,
     Weights,
     equal_weights,

@@ -17,9 +17,9 @@ import numpy as np
 from pdeguard.io import spelling
 from pdeguard.io.columns import key as plain
 from pdeguard.io.delimited import ENCODINGS, Table, read_table
-from pdeguard.io.roles import HORIZONTAL, TEMPORAL, role_of_name
-from pdeguard.io.variable import Variable, Variables
-from pdeguard.io.weights import MEASURE_NAMES
+from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, role_of_name
+from pdeguard.io.gridded.variable import Variable, Variables
+from pdeguard.io.gridded.weights import MEASURE_NAMES
 
 from .pivot import Key, arrange, find_keys, holds_numbers
 from .wide import find_series, with_header

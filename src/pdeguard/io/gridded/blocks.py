@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterator
 
-from pdeguard.io.variable import Index
+from pdeguard.io.gridded.variable import Index
 
 BLOCK_VALUES = 2**22
 

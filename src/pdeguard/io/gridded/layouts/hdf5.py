@@ -8,7 +8,7 @@ from typing import Any
 
 import h5py
 
-from pdeguard.io.variable import Variable, Variables
+from pdeguard.io.gridded.variable import Variable, Variables
 
 from . import pdebench, well
 

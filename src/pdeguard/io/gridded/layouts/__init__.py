@@ -14,7 +14,7 @@ from typing import Any
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import reading
 from pdeguard.io.atomic import PathLike
-from pdeguard.io.variable import Variable, Variables
+from pdeguard.io.gridded.variable import Variable, Variables
 
 __all__ = ["is_zarr", "layout_of", "open_variables", "rewriting"]
 

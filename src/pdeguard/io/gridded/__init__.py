@@ -1,0 +1,1 @@
+"""Fields on grids: the layouts of their files, what their axes mean, and the sizes of their cells."""
