@@ -20,7 +20,7 @@ def as_double(array: Any, name: str) -> Tensor:
             values = np.ma.asarray(array).astype(np.float64, order="C", casting="same_kind")
         except (TypeError, ValueError):
             raise InputError(f"`{name}` must be a rectangular array of real numbers.") from None
-        array = torch.from_numpy(values.filled(np.nan))
+        array = torch.from_numpy(np.ma.filled(values, np.nan))
     if array.is_complex():
         raise InputError(f"`{name}` must be real. Give the real and imaginary parts as two channels.")
     return array.double()

@@ -103,10 +103,11 @@ class Conserving(KeepsPrecision):
         dtype = torch.promote_types(torch.promote_types(state.dtype, output.dtype), torch.float32)
         before = _physical(as_real(state, "state"), self.input_mean, self.input_std)
         result, centre, factor = output.to(dtype), as_real(output, "output").double(), None
-        if variance is None and self.errors is not None:
+        variance = self.variance if variance is None else variance
+        if variance is not None:
+            variance = _by_channel(variance, output, "variance")
+        elif self.errors is not None:
             centre, variance, factor = self.errors.moments(output)
-        elif variance is not None or self.variance is not None:
-            variance = _by_channel(self.variance if variance is None else variance, output, "variance")
 
         fine = []
         for total in self.totals:
@@ -139,7 +140,7 @@ class Conserving(KeepsPrecision):
             None if part is None else total.pick(_by_channel(part, output, name))
             for name, part in (("mean", self.mean), ("std", self.std))
         )
-        offset = 0.0 if mean is None else (weights * mean).flatten(-summed).sum(-1)
+        offset = z.new_zeros(()) if mean is None else (weights * mean).flatten(-summed).sum(-1)
         weights = weights if std is None else weights * std
         law = Integral(weights=weights, total=target - offset, ndim=summed)
         laws: list[Law] = [law]
@@ -152,7 +153,7 @@ class Conserving(KeepsPrecision):
         if len(laws) > 1:  # a total that lies at a bound is only known to the input's rounding
             with torch.no_grad():
                 left = (law.integrate(field) - law.total).abs()
-                near = left <= 4 * torch.finfo(output.dtype).eps * (target.abs() + abs(offset))
+                near = left <= 4 * torch.finfo(output.dtype).eps * (target.abs() + offset.abs())
                 met = met | (near & (law.integrate(z) + target).isfinite())
         if not self.training:
             if torch.compiler.is_compiling():
@@ -196,8 +197,8 @@ def _inside(
     bound = align(bound.to(z.device), z.shape, "bounds")
     if mean is None and std is None:
         return bound
-    centre = 0.0 if mean is None else mean
-    margin = 2 * torch.finfo(dtype).eps * (bound.nan_to_num(0.0, 0.0, 0.0).abs() + abs(centre))
+    centre = z.new_zeros(()) if mean is None else mean
+    margin = 2 * torch.finfo(dtype).eps * (bound.nan_to_num(0.0, 0.0, 0.0).abs() + centre.abs())
     return (bound + side * margin - centre) / (1.0 if std is None else std)
 
 
