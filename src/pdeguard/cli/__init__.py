@@ -3,6 +3,8 @@
 Commands import what they call inside their bodies, so that `--help` stays quick.
 """
 
+import io
+import os
 import sys
 
 import typer
@@ -23,11 +25,15 @@ app.command()(bench.bench)
 app.add_typer(field.app, name="field")
 app.add_typer(control.app, name="control")
 
-EXTRAS = {"h5py", "netCDF4", "pandas", "pyarrow", "xarray", "zarr", "gpytorch"}
+EXTRAS = {"charset_normalizer", "pooch", "h5py", "netCDF4", "pandas", "pyarrow", "xarray", "zarr", "gpytorch"}
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Run one command, and exit with its status."""
+    if (
+        os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ
+    ):  # under torchrun, one process speaks
+        sys.stdout = io.StringIO()
     try:
         app(arguments, prog_name="pdeguard")
     except (InputError, OSError) as error:

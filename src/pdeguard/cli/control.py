@@ -14,6 +14,7 @@ from pdeguard.cli.shared import (
     Minutes,
     Output,
     Report,
+    Scheduler,
     Seed,
     Steps,
     after_imports,
@@ -58,13 +59,14 @@ def plan(
     report: Report = None,
     seed: Seed = 0,
     device: Device = "auto",
+    scheduler: Scheduler = None,
 ) -> None:
     """Plan a control for each case, or refuse it. The exit status is 3 if any case was refused."""
     from pdeguard.workflows import control
 
     planner = control.load_planner(model, device=device)
     with progress_bars():
-        plans = control.plan(planner, cases, output, report=report, seed=seed)
+        plans = control.plan(planner, cases, output, report=report, seed=seed, scheduler=scheduler)
     accepted = plans["accepted"]
     print(f"Wrote {output}: {accepted.sum():,} of {len(accepted):,} cases have a plan.")
     refusals = {row: str(reason) for row, reason in enumerate(plans["reason"]) if reason}

@@ -18,6 +18,9 @@ Minutes = Annotated[float | None, typer.Option(help="Wall-clock budget for train
 Steps = Annotated[int | None, typer.Option(help="Train for this many steps instead, reproducibly.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of the random numbers.")]
 Device = Annotated[str, typer.Option(help="'cpu', 'cuda', or 'auto' for a GPU where there is one.")]
+Scheduler = Annotated[
+    str | None, typer.Option(help="A Dask scheduler's address, whose workers share the job.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 Report = Annotated[Path | None, typer.Option(help="Also write an HTML report here.")]
 

@@ -73,6 +73,7 @@ class Diffusion:
     target: Codec
     remainder: Codec
     denoiser: Denoiser
+    pretrained: Denoiser  # as it was before post-training
 
     @classmethod
     def start(cls, examples: Examples, target: Codec) -> "Diffusion":
@@ -93,7 +94,7 @@ class Diffusion:
             narrow=layer(blocks, width, width, gain=0.5),
             exit=layer(width, remainder.rank, gain=0.0),
         )
-        return cls(known, target, remainder, denoiser.to(joint.device))
+        return cls(known, target, remainder, denoiser.to(joint.device), denoiser)
 
     def context(self, known: Tensor, target: Tensor) -> Tensor:
         return _context(self.known, self.target, known, target)

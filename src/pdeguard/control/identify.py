@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import time
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from pdeguard.control.dynamics import Coded, Dynamics, transitions
 from pdeguard.control.recurrent import Recurrent
 from pdeguard.control.stepper import Stepper
 from pdeguard.errors import TrainingError
-from pdeguard.training.budget import Budget
+from pdeguard.training.budget import Budget, now
 from pdeguard.training.loop import fit
 
 JOB = "Learning the dynamics"
@@ -54,9 +53,9 @@ def identify(runs: Coded, held_out: Coded, history: int, budget: Budget) -> Dyna
         share = RACE_SHARES[stage - 1] if racing or stage == 1 else 1.0
         for i, model in enumerate(models):  # a recurrent model may join the list on the way
             part = budget if last else budget.share(share).at_most(steps)
-            trained, start = copy.deepcopy(model), time.monotonic()
+            trained, start = copy.deepcopy(model), now()
             taken = _train(trained, runs, history, part, stage)
-            budget, pace = budget.less(steps=taken), (time.monotonic() - start) / taken
+            budget, pace = budget.less(steps=taken), max(now() - start, 1e-6) / taken
             if (error := rollout_error(trained, held_out, history)) < errors[i]:
                 models[i], errors[i] = trained, error
             if stage == 1 and i == int(lags > 1) and min(errors) > POOR:
@@ -112,10 +111,10 @@ def _train(model: Dynamics, runs: Coded, history: int, budget: Budget, stage: in
         count = model.members * max(ROWS // length, 16)
         which = torch.randint(len(runs), (count,), device=device)
         # Starts are drawn past both ends and clamped, so that the first and last steps get their share.
-        now = torch.randint(first - length // 2, steps - length + length // 2 + 1, (count,), device=device)
-        now = now.clamp(first, steps - length)
-        ahead = now[:, None] + torch.arange(length, device=device)
-        past = model.recall(runs, which, now).map(lambda part: part.unflatten(0, (model.members, -1)))
+        step = torch.randint(first - length // 2, steps - length + length // 2 + 1, (count,), device=device)
+        step = step.clamp(first, steps - length)
+        ahead = step[:, None] + torch.arange(length, device=device)
+        past = model.recall(runs, which, step).map(lambda part: part.unflatten(0, (model.members, -1)))
         z = model(past, runs.v[which[:, None], ahead].unflatten(0, (model.members, -1)))
         return _distance(z.flatten(0, 1), runs.z[which[:, None], ahead + 1])
 

@@ -133,6 +133,7 @@ class Model:
             Diffusion(
                 **codecs("diffusion", "known", "target", "remainder"),
                 denoiser=Denoiser(**group("diffusion.denoiser")),
+                pretrained=Denoiser(**group("diffusion.pretrained")),
             ),
             Habits(**group("habits")),
             Support(**group("support")),

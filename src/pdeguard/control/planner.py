@@ -1,8 +1,8 @@
 """The planner: cases in, plans and refusals out."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,14 @@ from pdeguard.control.sampling import propose
 from pdeguard.control.settings import Settings
 from pdeguard.control.task import Function, Task
 from pdeguard.control.verdict import verdict
+from pdeguard.errors import InputError
 from pdeguard.io import store
-from pdeguard.io.arrays import Arrays
+from pdeguard.io.arrays import Arrays, check_size
 from pdeguard.io.atomic import PathLike
 from pdeguard.progress import announce
 
 BATCH, BATCH_VALUES = 256, 2**22  # cases planned together, and the predicted values that they may hold
+GPU_BATCHES = 16  # a GPU takes that many at once in the same time
 REPLACED = ("state", "output")  # of a replay that is given as cases
 
 
@@ -76,28 +78,35 @@ class Planner:
             "For a bound on the failure rate, replay these plans and run `pdeguard control certify`."
         )
 
-    @torch.no_grad()
-    def plan(self, cases: Mapping[str, Any], seed: int = 0) -> Arrays:
-        """PLANS for CASES. A plan depends on its case, the planner and the seed, and not on the other cases."""
+    def plan(
+        self, cases: Mapping[str, Any], seed: int = 0, *, run: Callable[..., Iterable[Arrays]] = map
+    ) -> Arrays:
+        """PLANS for CASES. A plan depends on its case, the planner and the seed, and not on the other cases.
+
+        `run` maps a function over batches of the cases, and may do so on other machines.
+        """
+        if not 0 <= seed < 2**63:
+            raise InputError(f"The seed must be a whole number from 0, not {seed}.")
         model, layout = self.model, self.model.surrogate.layout
         parsed = Cases.of(cases, model.criteria)
-        digests = parsed.digests(model.criteria)
-        values = (
-            (layout.steps + 1) * (layout.size("state") + layout.size("control")) * self.settings.proposals
-        )
-        size, pieces = max(1, min(BATCH, BATCH_VALUES // values)), []
-        for start in range(0, len(parsed), size):
-            pieces.append(self._plan(parsed[start : start + size], digests[start : start + size], seed))
-            announce("Planning", min((start + size) / len(parsed), 1))
+        values = (layout.steps + 1) * (layout.size("state") + layout.size("control"))
+        check_size(f"{len(parsed):,} plans", 16 * len(parsed) * values)
+        gpu = model.surrogate.device.type != "cpu"
+        size, pieces = max(1, min(BATCH, BATCH_VALUES // values) * (GPU_BATCHES if gpu else 1)), []
+        batches = (parsed[start : start + size].map(torch.clone) for start in range(0, len(parsed), size))
+        for piece in run(partial(self._plan, seed=seed), batches):
+            pieces.append(piece)
+            announce("Planning", min(len(pieces) * size / len(parsed), 1))
         plans = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        digests = parsed.digests(model.criteria)
         plans["plan_id"] = tickets.issue(self.fingerprint, self.identity(seed), digests, plans)
-        given = {name: _array(array) for name, array in cases.items() if name not in REPLACED}
-        return given | plans
+        return {name: _array(array) for name, array in cases.items() if name not in REPLACED} | plans
 
-    def _plan(self, cases: Cases, digests: list[str], seed: int) -> Arrays:
+    @torch.no_grad()
+    def _plan(self, cases: Cases, seed: int) -> Arrays:
         model, settings = self.model, self.settings
         situation = model.surrogate.situate(cases)
-        randoms = [np.random.default_rng([int(digest, 16), seed]) for digest in digests]
+        randoms = [np.random.default_rng([int(digest, 16), seed]) for digest in cases.digests(model.criteria)]
         code = propose(self.judge, situation, randoms, settings)
         if settings.refinement:
             code = refine(self.judge, situation, code, settings.refinement)

@@ -24,6 +24,9 @@ def propose(
 ) -> Tensor:
     """The control code of each case's best proposal. Each case has its own random numbers."""
     model, cases = judge.model, torch.arange(len(situation))
+    if not settings.proposals:
+        surrogate = model.surrogate
+        return situation.z.new_zeros(len(cases), surrogate.layout.steps, surrogate.coding.control.rank)
     repeated = situation.repeat(settings.proposals)
     context = model.context(repeated)
     shape = (settings.proposals, context.shape[1], model.diffusion.remainder.rank)
@@ -60,7 +63,9 @@ class _Sampler:
         return self.judge.penalty(self.situation, self.control(x))
 
     def denoise(self, noisy: Tensor, t: float, adapter: Tensor | None) -> Tensor:
-        return self.judge.model.diffusion.denoiser(noisy, noisy.new_full((1, 1, 1), t), self.context, adapter)
+        diffusion = self.judge.model.diffusion
+        denoiser = diffusion.denoiser if self.settings.post_training else diffusion.pretrained
+        return denoiser(noisy, noisy.new_full((1, 1, 1), t), self.context, adapter)
 
     def sample(self, adapter: Tensor | None) -> Tensor:
         """Deterministic (DDIM) steps from noise. Each moves its estimate of the clean run down W first."""

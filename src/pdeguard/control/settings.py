@@ -7,7 +7,8 @@ from pdeguard.errors import unknown
 
 @dataclass(frozen=True)
 class Settings:
-    proposals: int = 2  # samples of the diffusion model for each case
+    proposals: int = 2  # samples of the diffusion model for each case; with 0, the mean logged control
+    post_training: bool = True  # whether they come from the reweighted model
     denoising: int = 6  # steps for each sample
     guidance: float = 0.1  # the size of a guidance step, beside the spread of the logged runs
     tuning: int = 0  # rounds of inference-time fine-tuning

@@ -1,8 +1,8 @@
 """From logs and a task to a model: dynamics, margin, diffusion, and its reweighted post-training."""
 
-import time
+import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from pdeguard.control.support import Support
 from pdeguard.control.surrogate import Clock, Surrogate
 from pdeguard.control.task import Task
 from pdeguard.progress import announce
-from pdeguard.training.budget import Budget
+from pdeguard.training.budget import Budget, now
 from pdeguard.training.loop import seeded
 
 SAMPLE_VALUES = 2**26  # compression is fitted to about this many values
@@ -56,7 +56,7 @@ def train(
     device: torch.device,
 ) -> Model:
     """Learn a model of the logged runs."""
-    started, history, logs = time.monotonic(), task.plant.history, Logs.of(arrays)
+    started, history, logs = now(), task.plant.history, Logs.of(arrays)
     layout = Layout.of(logs[:1].read(), history)
     criteria = Criteria(task, layout)
     share = max(diffusion_share, STEPWISE_SHARE) if tokens(criteria) > 1 else diffusion_share
@@ -74,7 +74,7 @@ def train(
         coded, held_out = with_clock(coded, times), with_clock(held_out, times)
 
         # What follows training takes about as long as what came before it.
-        budget = budget.less(seconds=1.0 + (time.monotonic() - started))
+        budget = budget.less(seconds=1.0 + (now() - started))
         dynamics = identify(coded, held_out, history, budget.share(1 - share))
         surrogate = Surrogate(layout, history, coding, dynamics, Clock(times=times)).with_budget(task.budget)
 
@@ -93,6 +93,7 @@ def train(
         budget = budget if budget.steps is None else budget.share(share)
         part = budget.share(1 - POST_TRAINING)
         diffusion.train(examples, torch.ones_like(weights), part, job="Learning how runs look", rate=5e-3)
+        diffusion = replace(diffusion, pretrained=copy.deepcopy(diffusion.denoiser))
         part = budget.less(steps=part.steps or 0)
         diffusion.train(examples, weights, part, job="Reweighting toward safe runs", rate=2e-3)
     kept = max(logs.holding(KEPT_VALUES), 3 * runs_needed(task.margin.coverage) // 2)

@@ -1,16 +1,20 @@
 """Runs that arrive in pieces, and may be too many to hold at once."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pdeguard.errors import InputError
 from pdeguard.io import arrays
-from pdeguard.io.arrays import Arrays, check_destination, write_arrays
+from pdeguard.io.arrays import Arrays, check_destination, check_size, reading, write_arrays
 from pdeguard.io.atomic import PathLike, replacing
 
 CHUNK_BYTES = 2**16  # a chunk holds whole runs: one, or as many as fit in this
+LARGE = 2**28  # bytes, from which a file is read in pieces
 
 
 def write_pieces(path: PathLike, pieces: Iterable[Arrays]) -> None:
@@ -56,3 +60,29 @@ def _gathered(path: PathLike, pieces: Iterable[Arrays]) -> Arrays:
                 "Use the suffix .h5, which is written in pieces, or ask for fewer runs."
             )
     return {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+
+
+@contextmanager
+def opened(path: PathLike) -> Iterator[dict[str, Any] | None]:
+    """The arrays of a large HDF5 file of runs, left on disk to be read in pieces. For any other file, None."""
+    if (
+        Path(path).suffix.lower() not in (".h5", ".hdf5")
+        or not Path(path).is_file()
+        or Path(path).stat().st_size < LARGE
+    ):
+        yield None
+        return
+    import h5py
+
+    with reading(path):
+        file = h5py.File(path, "r")
+    with file:
+        arrays = {name.lower(): item for name, item in file.items() if isinstance(item, h5py.Dataset)}
+        if (
+            not {"state", "control"} <= arrays.keys()
+            or arrays["state"].shape[1:2] == arrays["control"].shape[1:2]
+        ):
+            yield None  # another layout, which is read whole
+            return
+        check_size(f"One run of {path}", 256 * sum(8 * math.prod(item.shape[1:]) for item in arrays.values()))
+        yield arrays | ({"start": arrays["start"][()]} if "start" in arrays else {})

@@ -2,14 +2,23 @@
 
 import math
 import time
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from pdeguard.errors import InputError
 
+clock: ContextVar[Callable[[], float]] = ContextVar("clock", default=time.monotonic)
+
+
+def now() -> float:
+    """Training's clock, in seconds. It includes earlier attempts, and all of a team's processes share it."""
+    return clock.get()()
+
 
 @dataclass(frozen=True)
 class Budget:
-    """A `deadline` on the monotonic clock, a number of `steps`, or whichever of the two comes first."""
+    """A `deadline` on training's clock, a number of `steps`, or whichever of the two comes first."""
 
     deadline: float | None = None
     steps: int | None = None
@@ -26,18 +35,18 @@ class Budget:
         minutes = default_minutes if minutes is None else minutes
         if not 0 < minutes < math.inf:
             raise InputError(f"The training budget must be a positive number of minutes, not {minutes:g}.")
-        return cls(deadline=time.monotonic() + 60 * minutes)
+        return cls(deadline=now() + 60 * minutes)
 
     @property
     def seconds(self) -> float | None:
         """The time left, for a deadline."""
-        return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.0)
+        return None if self.deadline is None else max(self.deadline - now(), 0.0)
 
     def share(self, fraction: float) -> "Budget":
         """A budget for one stage: that fraction of the time left, and of the steps."""
         seconds = self.seconds
         return Budget(
-            deadline=None if seconds is None else time.monotonic() + fraction * seconds,
+            deadline=None if seconds is None else now() + fraction * seconds,
             steps=None if self.steps is None else max(1, round(fraction * self.steps)),
         )
 

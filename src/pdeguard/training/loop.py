@@ -1,6 +1,6 @@
 """The training loop that every network shares."""
 
-import time
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from pdeguard.errors import TrainingError
 from pdeguard.progress import announce
-from pdeguard.training.budget import Budget
+from pdeguard.training import team
+from pdeguard.training.budget import Budget, now
+from pdeguard.training.checkpoint import Standing, journal
 from pdeguard.training.soap import Soap
 
 WARM_UP = 30  # steps
@@ -19,7 +21,7 @@ PATIENCE = 10  # steps in a row with no finite gradient
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's generators for a block, and give the caller's random state back afterwards."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
         torch.manual_seed(seed)
         yield
 
@@ -38,33 +40,58 @@ def fit(
     `loss(done)` draws a batch and scores it; `done` is the share of the budget used so far.
     The learning rate falls linearly to zero over the budget.
     """
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimiser = Soap(parameters, weight_decay)
-    start, seconds = time.monotonic(), budget.seconds
-    step, failures, done, usual = 0, 0, 0.0, torch.inf
-    model.train()
-    while done < 1:
+    parameters = [
+        parameter for parameter in model.parameters() if parameter.requires_grad and parameter.numel()
+    ]
+    optimiser, record, seed = Soap(parameters, weight_decay), journal(), int(torch.randint(2**31, ()))
+    start, seconds, failures = now(), budget.seconds, 0
+
+    def gradient(step: int, done: float) -> float:
+        """Each step of each process has its own seed, so a checkpoint needs no random state."""
+        _reseed(seed + step * team.size() + team.rank())
         model.zero_grad()
         value = loss(done)
         value.backward()
-        norm = float(nn.utils.clip_grad_norm_(parameters, min(3 * usual, 1e30)))
-        if norm < torch.inf and value.isfinite():
-            optimiser.step(rate * min((step + 1) / WARM_UP, 1 - done))
-            usual = 0.9 * usual + 0.1 * min(norm, 3 * usual) if 0 < usual < torch.inf else norm or torch.inf
-            failures = 0
-        else:
-            failures += 1
-        step += 1
-        done = max(
-            0.0 if budget.steps is None else step / max(budget.steps, 1),
-            0.0 if seconds is None else (time.monotonic() - start) / max(seconds, 1e-9),
-        )
-        if failures >= PATIENCE or (done >= 1 and failures == step):
-            raise TrainingError(
-                f"{job} diverged at step {step}: the loss is {value.item():.3g} and its gradient's norm "
-                f"{norm:.3g}. Look for extreme values in the data."
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        value = value.detach()
+        team.average([value, *(parameter.grad for parameter in parameters if parameter.grad is not None)])
+        return float(value)
+
+    with seeded(seed):
+        model.train()
+        at, stored = record.begin(Standing(job, gradient(0, 0.0)))
+        if stored:
+            model.load_state_dict({name: stored[name] for name in model.state_dict()})
+            optimiser.restore(stored)
+        while at.done < 1:
+            value = gradient(at.step, at.done) if at.step else at.first_loss
+            limit = 3 * at.usual_norm or 1e30
+            norm = float(nn.utils.clip_grad_norm_(parameters, limit))
+            failures = 0 if math.isfinite(norm + value) else failures + 1
+            if not failures:
+                optimiser.step(rate * min((at.step + 1) / WARM_UP, 1 - at.done))
+                at.usual_norm = 0.9 * at.usual_norm + 0.1 * min(norm, limit) if at.usual_norm else norm
+            at.step, at.seconds = at.step + 1, now() - start
+            at.done = max(
+                0.0 if budget.steps is None else at.step / max(budget.steps, 1),
+                0.0 if seconds is None else at.seconds / max(seconds, 1e-9),
             )
-        announce(job, min(done, 1.0))
+            if failures >= PATIENCE or (at.done >= 1 and failures == at.step):
+                raise TrainingError(
+                    f"{job} diverged at step {at.step}: the loss is {value:.3g} and its gradient's norm "
+                    f"{norm:.3g}. Look for extreme values in the data."
+                )
+            if at.done >= 1 or record.due:
+                record.keep(model.state_dict() | (optimiser.tensors() if at.done < 1 else {}))
+            announce(job, min(at.done, 1.0))
     model.zero_grad()
     model.eval()
-    return step
+    return at.step
+
+
+def _reseed(seed: int) -> None:
+    """`torch.manual_seed` without its bookkeeping for devices that are not in use."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)

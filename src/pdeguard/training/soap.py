@@ -24,6 +24,21 @@ class Soap:
         self.parameters, self.weight_decay = list(parameters), weight_decay
         self.state: list[dict[str, Any]] = [{} for _ in self.parameters]
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The state, for a checkpoint."""
+        states = enumerate(self.state)
+        return {
+            f"soap {i} {key}": torch.as_tensor(value) for i, state in states for key, value in state.items()
+        }
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        for name, value in tensors.items():
+            if name.startswith("soap "):
+                _, i, key = name.split()
+                self.state[int(i)][key] = (
+                    int(value) if key == "step" else value.to(self.parameters[int(i)].device, copy=True)
+                )
+
     @torch.no_grad()
     def step(self, rate: float) -> None:
         for weight, state in zip(self.parameters, self.state, strict=True):
@@ -66,4 +81,4 @@ def _follow_basis(gradient: Tensor, state: dict[str, Any]) -> None:
 def _eigenvectors(covariance: Tensor) -> Tensor:
     scaled = covariance / covariance.diagonal(dim1=-2, dim2=-1).amax(-1)[..., None, None].clamp_min(1e-30)
     scaled.diagonal(dim1=-2, dim2=-1).add_(1e-6)
-    return torch.linalg.eigh(scaled.double()).eigenvectors.to(covariance.dtype)
+    return torch.linalg.eigh(scaled.double()).eigenvectors.to(covariance.dtype).contiguous()

@@ -1,7 +1,9 @@
 """Train a planner on logs, plan with it, and certify it."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,17 @@ from pdeguard.control.train import train
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, check_destination
 from pdeguard.io.atomic import PathLike, check_output, check_page
+from pdeguard.io.pieces import opened
 from pdeguard.io.plans import read_cases, read_plans, write_plans
 from pdeguard.io.run_layout import SUFFIXES
 from pdeguard.io.runs import read_runs
 from pdeguard.io.store import check_folder
 from pdeguard.problems.catalogue import PLANTS, plant_named
+from pdeguard.training import team
 from pdeguard.training.budget import Budget
+from pdeguard.training.checkpoint import stamp, training_run
 from pdeguard.training.device import choose_device
+from pdeguard.workflows.cluster import fan_out
 
 __all__ = ["calibrate", "certify", "load_planner", "plan", "train_planner"]
 
@@ -50,16 +56,23 @@ def train_planner(
         minutes: The wall-clock budget. Training ends sooner where more of it stops helping.
         steps: A number of steps instead, which makes training reproducible.
     """
-    chosen = method_named(method)
-    budget = Budget.of(minutes, steps, default_minutes=chosen.minutes)
-    task, where = _task(task), choose_device(device)
-    if output is not None:
-        check_folder(output)
-    arrays = _runs(runs, task)
-    model = train(arrays, task, budget, diffusion_share=chosen.diffusion_share, seed=seed, device=where)
-    planner = Planner(model, chosen.settings, notes=[str(note) for note in arrays.get("notes", [])])
-    if output is not None:
-        planner.save(output)
+    chosen, task, where = method_named(method), _task(task), choose_device(device)
+    settings = [
+        task.model_dump(mode="json"),
+        method,
+        minutes,
+        steps,
+        seed,
+        None if isinstance(runs, Mapping) else stamp(runs),
+    ]
+    with training_run(output, settings), ExitStack() as files:
+        budget = Budget.of(minutes, steps, default_minutes=chosen.minutes)
+        on_disk = None if isinstance(runs, Mapping) else files.enter_context(opened(runs))
+        arrays = on_disk or _runs(runs, task)
+        model = train(arrays, task, budget, diffusion_share=chosen.diffusion_share, seed=seed, device=where)
+        planner = Planner(model, chosen.settings, notes=[str(note) for note in arrays.get("notes", [])])
+        if output is not None and not team.rank():
+            planner.save(output)
     return planner
 
 
@@ -78,8 +91,12 @@ def plan(
     report: PathLike | None = None,
     seed: int = 0,
     device: str | None = None,
+    scheduler: str | None = None,
 ) -> Arrays:
-    """PLANS for CASES, written to `output` if it is given. `report` is an HTML page that plots them."""
+    """PLANS for CASES, written to `output` if it is given. `report` is an HTML page that plots them.
+
+    With the address of a Dask `scheduler`, its workers share the cases.
+    """
     inputs = [] if isinstance(cases, Mapping) else [cases]
     if output is not None:
         check_destination(check_output(output, *inputs), SUFFIXES)
@@ -87,7 +104,11 @@ def plan(
         check_page(report, *inputs)
     planner = _planner(planner, device)
     columns = planner.task.table
-    plans = planner.plan(cases if isinstance(cases, Mapping) else read_cases(cases, columns), seed)
+    plans = planner.plan(
+        cases if isinstance(cases, Mapping) else read_cases(cases, columns),
+        seed,
+        run=partial(fan_out, scheduler=scheduler),
+    )
     if output is not None:
         write_plans(output, plans, columns)
     if report is not None:
