@@ -1,52 +1,79 @@
-"""SafeDiffCon's Burgers task, with our default planner and with the paper's method alone."""
+"""SafeDiffCon's Burgers task."""
 
-import time
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
 
-import numpy as np
-
+from pdeguard.bench.control import NOTES as SHARED_NOTES
+from pdeguard.bench.control import bench_control
+from pdeguard.bench.options import Options
 from pdeguard.bench.replays import Trial
-from pdeguard.bench.table import Row, Table, peak_memory
+from pdeguard.bench.study import Group, Study
+from pdeguard.bench.table import Row, Table
+from pdeguard.control.criteria import Criteria
 from pdeguard.control.planner import Planner
 from pdeguard.io.arrays import Arrays
 from pdeguard.problems.burgers import LIMIT, Burgers
-from pdeguard.problems.plant import joined
-from pdeguard.workflows.control import train_planner
 
-LOGS = 40_000
-PAPER = ("1.6e-3", "0 of 50")
-# For each method: its cases, and the targets for J, unsafe, refused, a plan's milliseconds and training minutes.
-TARGETS = {"default": (1000, 1e-5, 2, 10, 30.0, 10), "safediffcon": (300, 3e-4, 3, 6, None, 15)}
+LOGS, COMPARED = 40_000, 500
+# For each method: its cases, and the targets for J, unsafe, refused and a plan's milliseconds.
+TARGETS = {"default": (1000, 1e-5, 2, 10, 30.0), "safediffcon": (300, 3e-4, 3, 6, None)}
 NOTES = [
-    "Every figure comes from the simulator's response. J counts a refused case by its best effort.",
+    SHARED_NOTES[0],
     "A case is the first and last frame of a fresh run that starts and ends safe but is unsafe between. "
     "These are not the paper's 50 cases, whose rule was not published.",
 ]
 
 
-def bench_burgers(*, seed: int = 0, **training: Any) -> Table:
-    """Train each method on its default budget, and replay its plans."""
-    plant, rows = Burgers(), []
-    logs, cases = joined(plant.logs(LOGS, seed)), plant.cases(1000, seed)
-    for method, (count, *_, minutes) in TARGETS.items():
-        start = time.monotonic()
-        planner = train_planner(logs, plant.task(), method=method, seed=seed, **training)
-        taken = (time.monotonic() - start) / 60
-        rows += score_burgers(planner, {name: array[:count] for name, array in cases.items()}, method)[0]
-        rows.append(Row(f"{method}_training_minutes", "  training, minutes", taken, "87,000", ("≤", minutes)))
-    return Table("Safe control of Burgers' equation", rows + peak_memory(4), NOTES)
+class BurgersStudy(Study):
+    name, title, notes = "burgers", "Safe control of Burgers' equation", (NOTES[1],)
+    plant: Burgers = Burgers()
+    sizes, quick_sizes = (LOGS, 1000), (300, 4)
+    minutes: Mapping[str, float | None] = {"default": 4, "safediffcon": None}
+    most_minutes: Mapping[str, float] = {"default": 10, "safediffcon": 15}
+    most_memory = 4
+    columns = ("J", "R_sample", "R_time", "R_point")
+    paper: Mapping[str, tuple[str, ...]] = {
+        "BC": ("0.0001", "38%", "13%", "1.2%"),
+        "BC-Safe": ("0.0002", "14%", "3%", "0.2%"),
+        "PID": ("0.0968", "0%", "0%", "0.0%"),
+        "SL-Lag": ("0.0115", "0%", "0%", "0.0%"),
+        "MPC-Lag": ("0.0092", "0%", "0%", "0.0%"),
+        "CDT": ("0.0012", "16%", "3%", "0.2%"),
+        "TREBI": ("0.0074", "0%", "0%", "0.0%"),
+        "SafeDiffCon": ("0.0016", "0%", "0%", "0.0%"),
+    }
+
+    def cases_for(self, method: str, cases: Arrays) -> Arrays:
+        return cases if method == "default" else {name: array[:COMPARED] for name, array in cases.items()}
+
+    def groups(self, cases: Arrays) -> dict[str, Group]:
+        return {f"{min(self.count, COMPARED)} cases": slice(COMPARED)}
+
+    def measure(self, replay: Arrays, criteria: Criteria) -> Arrays:
+        figures = super().measure(replay, criteria)
+        return figures | {
+            "violation": (LIMIT + figures["violation"]) ** 2 - LIMIT**2,  # the paper's score is u²
+            "peak": self.plant.solve(replay["initial"], replay["best_effort"])[1],
+        }
+
+    def rows(self, method: str, trial: Trial, cases: Arrays) -> list[Row]:
+        count, cost, unsafe, refused, milliseconds = TARGETS[method]
+        trial, paper = trial[:count], ("1.6e-3", "0 of 50")
+        rows = trial.rows(
+            method, method, paper=paper, cost=cost, unsafe=unsafe, refused=refused, milliseconds=milliseconds
+        )
+        between = int((trial.replay["accepted"] & (trial.replay["peak"] > LIMIT)).sum())
+        rows.insert(3, Row(f"{method}_unsafe_between_frames", "  unsafe at some solver step", between))
+        return rows
 
 
-def score_burgers(planner: Planner, cases: Arrays, method: str = "default") -> tuple[list[Row], Trial]:
-    plant = Burgers()
-    trial = Trial.of(planner, plant, cases)
-    _, cost, unsafe, refused, milliseconds, _ = TARGETS[method]
-    rows = trial.rows(
-        method, method, paper=PAPER, cost=cost, unsafe=unsafe, refused=refused, milliseconds=milliseconds
-    )
-    accepted = trial[trial.replay["accepted"]].replay
-    _, peak = plant.solve(accepted["initial"], accepted["control"])
-    between = Row(
-        f"{method}_unsafe_between_frames", "  unsafe at some solver step", int(np.sum(peak > LIMIT))
-    )
-    return [*rows[:3], between, *rows[3:]], trial
+def bench_burgers(options: Options) -> Table:
+    return bench_control(BurgersStudy(options.quick), options)
+
+
+def score_burgers(planner: Planner, cases: Arrays) -> tuple[list[Row], Trial]:
+    """The default planner's rows, and its whole replay."""
+    study = BurgersStudy()
+    trial = Trial.of(planner, study.plant, cases)
+    measured = replace(trial, replay=study.measure(trial.replay, planner.model.criteria))
+    return study.rows("default", measured, cases), trial

@@ -14,7 +14,7 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
         for name in ("stefan", "heat", "pme", "advection", "burgers-shock")
     },
     "bands": ("bands", "bench_bands"),
-    "burgers": ("burgers", "bench_burgers"),
+    **{name: (name, f"bench_{name}") for name in ("burgers", "tokamak", "smoke")},
     **{name: ("plants", "bench_plant", name) for name in ("aquifer", "tanks", "exchanger", "beam")},
 }
 

@@ -12,7 +12,7 @@ from pdeguard.control.batches import Runs
 from pdeguard.control.cases import Cases
 from pdeguard.control.planner import Planner
 from pdeguard.io.arrays import Arrays
-from pdeguard.problems.plant import Plant
+from pdeguard.problems.plant import Plant, joined
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,21 @@ class Trial:
         seconds = time.perf_counter() - start
         replay = plans | plant.respond(plans | {"control": plans["best_effort"]})
         return cls(replay, *judged(planner, replay | {"control": plans["best_effort"]}), seconds)
+
+    @classmethod
+    def join(cls, parts: list["Trial"]) -> "Trial":
+        return cls.restore(joined(part.parts() for part in parts))
+
+    def parts(self) -> Arrays:
+        """The arrays that `restore` takes, each with a value for every case."""
+        seconds = np.full(len(self.cost), self.seconds / len(self.cost))
+        return self.replay | {"cost": self.cost, "safe": self.safe, "seconds": seconds}
+
+    @classmethod
+    def restore(cls, arrays: Arrays) -> "Trial":
+        replay = dict(arrays)
+        cost, safe, seconds = (replay.pop(name) for name in ("cost", "safe", "seconds"))
+        return cls(replay, cost, safe, float(seconds.sum()))
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Trial":
         replay = {name: array[rows] for name, array in self.replay.items()}

@@ -65,6 +65,11 @@ class Smoke(Plant):
         return Plant._pieces(plant, count, seed, stream)
 
 
+def on_the_left(initial: np.ndarray) -> np.ndarray:
+    """Whether each puff starts in the left half of the room, from where no good logged run is safe."""
+    return 2 * initial.any(1).argmax(1) < 56
+
+
 def frames(initial: np.ndarray, control: np.ndarray) -> Iterator[Flow]:
     """The flow of up to sixteen runs at the start, and after each frame of their control."""
     flow, ring = Flow(initial, DRAUGHT), aligned(len(RING), LANES)

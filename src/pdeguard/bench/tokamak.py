@@ -1,0 +1,73 @@
+"""SafeDiffCon's tokamak task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pdeguard.bench.control import bench_control
+from pdeguard.bench.options import Options
+from pdeguard.bench.replays import Trial
+from pdeguard.bench.study import Group, Study
+from pdeguard.bench.table import Row, Table
+from pdeguard.io.arrays import Arrays
+from pdeguard.problems.plant import joined
+from pdeguard.problems.tokamak import PAPER_TEST, Tokamak
+
+# For the paper's cases and for fresh ones: the default's targets.
+TARGETS: tuple[dict[str, Any], dict[str, Any]] = (
+    {"cost": 5e-4, "unsafe": 0},
+    {"cost": 1e-3, "unsafe": 1, "refused": 10, "milliseconds": 100},
+)
+
+
+class TokamakStudy(Study):
+    name, title = "tokamak", "Safe control of the KSTAR tokamak"
+    notes = (
+        "The plant is Jaemin Seo's learned model of KSTAR. The paper's episodes are rebuilt from their "
+        "seeds, so a target may differ from the published one by about 0.02.",
+    )
+    plant: Tokamak
+    sizes, quick_sizes = (10_000, 500), (200, 2)
+    minutes: Mapping[str, float | None] = {"default": 10}
+    most_minutes: Mapping[str, float] = {"default": 15}
+    columns = ("J", "R_sample", "R_time")
+    paper: Mapping[str, tuple[str, ...]] = {
+        "BC": ("0.0610", "42%", "1.34%"),
+        "BC-Safe": ("0.0811", "4%", "0.03%"),
+        "SL-Lag": ("0.8812", "0%", "0.00%"),
+        "MPC-Lag": ("0.8659", "0%", "0.00%"),
+        "CDT": ("0.0071", "8%", "0.54%"),
+        "TREBI": ("0.0261", "0%", "0.00%"),
+        "SafeDiffCon": ("0.0121", "0%", "0.00%"),
+    }
+
+    def __init__(self, quick: bool = False) -> None:
+        super().__init__(quick)
+        self.plant = Tokamak()
+
+    def cases(self, seed: int) -> Arrays:
+        """Fresh cases, then the paper's."""
+        published = self.plant.pose(self.plant.episodes(PAPER_TEST[: self.count]))
+        return joined(iter([super().cases(seed), published]))
+
+    def groups(self, cases: Arrays) -> dict[str, Group]:
+        return {
+            f"{self.count} fresh episodes": slice(self.count),
+            f"the paper's {len(cases['initial']) - self.count} episodes": slice(self.count, None),
+        }
+
+    def rows(self, method: str, trial: Trial, cases: Arrays) -> list[Row]:
+        published, fresh = TARGETS if method == "default" else ({"cost": 0.0121, "unsafe": 0}, {})
+        theirs = trial[self.count :].rows(
+            f"{method}_paper", f"{method}, the paper's episodes", paper=("0.0121", "0 of 50"), **published
+        )
+        return theirs[:-1] + trial[: self.count].rows(method, f"{method}, fresh episodes", **fresh)
+
+    def simulator_rows(self, logs: Mapping[str, Any]) -> list[Row]:
+        milliseconds = 1e3 * self.simulator_seconds(logs, 256)
+        return [
+            Row("simulator_ms", "simulating one episode in a batch, ms", milliseconds, "14,000", ("≤", 5))
+        ]
+
+
+def bench_tokamak(options: Options) -> Table:
+    return bench_control(TokamakStudy(options.quick), options)
