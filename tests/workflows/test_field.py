@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from scipy.integrate import trapezoid
 
 from pdeguard.bench.fields import score_field, stefan_section
 from pdeguard.errors import InputError
 from pdeguard.fields import predict
+from pdeguard.fields.noise import noise_level
 from pdeguard.problems.families import FAMILIES
 from pdeguard.workflows.field import load_field, predict_field, train_field
 
@@ -148,3 +150,43 @@ def test_bad_training_requests_are_refused(cli, tmp_path, arguments, message):
 def test_constant_solutions_are_refused():
     with pytest.raises(InputError, match="nothing to learn"):
         train_field({"t": [0, 1], "x": [0, 1], "u": np.full((3, 2, 2), 7.0)}, steps=1)
+
+
+def test_noisy_measurements_widen_the_error_bars_of_their_case_alone(folder):
+    rng, model = np.random.default_rng(0), load_field(folder)
+    clean = STEFAN.contexts(rng.uniform(0.56, 0.69, 40), seed=5)
+    noise = np.repeat([0, 0.03], 20)
+    noisy = clean | {"u": clean["u"] + noise[:, None] * rng.normal(size=clean["u"].shape)}
+    levels = noise_level(model, torch.from_numpy(np.stack([noisy[name] for name in "txu"], -1))).numpy()
+    assert not levels[:20].any()
+    assert np.median(levels[20:]) == pytest.approx(0.03, rel=0.25)
+
+    out = predict_field(model, noisy)
+    covered = np.abs(out["mean"] - clean["truth"]) < 1.96 * np.sqrt(out["variance"])
+    assert covered[20:][clean["truth"][20:] > 0].mean() > 0.85
+    np.testing.assert_allclose(out["variance"][:20], predict_field(model, clean)["variance"][:20], rtol=1e-3)
+    last = noisy | {name: noisy[name][-1:, ::-1] for name in "txu"} | {"total": noisy["total"][-1:]}
+    np.testing.assert_allclose(predict_field(model, last)["variance"][0], out["variance"][-1], rtol=1e-2)
+
+
+@pytest.mark.parametrize("lower", [None, 0])
+@pytest.mark.parametrize(
+    ("query_t", "total_shape"),
+    [(0.05, (3,)), (0.05, (3, 1)), ([0.05], (3,)), ([0.05], (3, 1)), (0.0, (3,)), ([0, 0.1, 0.05], (3, 3))],
+)
+def test_any_query_times_work_in_single_precision(folder, query_t, total_shape, lower):
+    contexts = STEFAN.contexts([0.58, 0.6, 0.66], query_t=query_t)
+    arrays = {name: values.astype(np.float32) for name, values in contexts.items()}
+    out = predict_field(folder, arrays | {"total": arrays["total"].reshape(total_shape)}, lower=lower)
+    for name in FIELDS:
+        assert (out[name].shape, out[name].dtype) == (contexts["truth"].shape, np.float32)
+        assert np.isfinite(out[name]).all()
+    np.testing.assert_allclose(trapezoid(out["mean"], contexts["query_x"]), contexts["total"], atol=1e-7)
+    assert np.mean((out["mean"] - contexts["truth"]) ** 2) < 1e-2
+
+
+def test_a_total_outside_the_bounds_is_refused_by_its_case(folder):
+    contexts = STEFAN.contexts(np.full(40, 0.6))
+    contexts["total"][37] = -1
+    with pytest.raises(InputError, match=r"1 of 40 cases, first at index \(37, 0\): the total is -1"):
+        predict_field(folder, contexts, lower=0)

@@ -7,63 +7,92 @@ import numpy as np
 from scipy.integrate import trapezoid
 from scipy.stats import norm
 
+from pdeguard.baselines.fields import Anp, ProbConserv
+from pdeguard.baselines.fields_catalogue import METHODS
+from pdeguard.bench.field_cases import RANGE, Group, fresh_groups, read_groups
+from pdeguard.bench.field_methods import NOTES, SIGMA_FLOOR, compare, log_likelihood
+from pdeguard.bench.field_paper import mse_targets, published
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row, Table, peak_memory
 from pdeguard.fields.model import FieldModel
-from pdeguard.io.store import MANIFEST
+from pdeguard.io.store import MANIFEST, check_folder
 from pdeguard.problems.families import FAMILIES, family, stefan_front
+from pdeguard.progress import announce
+from pdeguard.report.field import field_section
+from pdeguard.report.field_methods import profiles_section
 from pdeguard.report.page import Section
-from pdeguard.workflows.field import load_field, predict_field, train_field
+from pdeguard.training.budget import Budget
+from pdeguard.training.device import choose_device
+from pdeguard.training.loop import seeded
+from pdeguard.workflows.field import DEFAULT_MINUTES, predict_field
 
 __all__ = ["bench_field", "score_field", "stefan_section"]
 
-CASES, SIGMA_FLOOR = 500, 1e-3
-# The paper's MSE after and before the update, then our targets for the two. Past its table (Stefan, u* = 0.6)
-# the figures come from its released weights, and the target is half the lowest error of any of its methods.
-PUBLISHED = {
-    ("stefan", "0.6"): ("1.89e-3", "5.38e-3", ("≤", 0.6e-3), ("≤", 2e-3)),
-    ("stefan", "range"): ("", "", ("≤", 0.6e-3), ("≤", 2e-3)),
-    ("stefan", "0.5"): ("1.40e-2", "1.46e-2", ("≤", 13.6e-3 / 2), None),
-    ("pme", "1"): ("1.7e-5", "9.6e-5", ("≤", 1.7e-5 / 2), None),
-    ("pme", "3"): ("2.05e-4", "1.88e-4", ("≤", 1.83e-4 / 2), None),
-    ("pme", "6"): ("1.03e-3", "7.62e-4", ("≤", 7.58e-4 / 2), None),
-}
+CASES, QUICK_CASES = 500, 4
 
 
 def bench_field(problem: str, options: Options) -> Table:
-    """Train a neural process on one family, and score it."""
-    options.chosen(["ProbConserv-ANP"])
-    folder = options.folder(problem, "anp")
-    if folder is not None and (folder / MANIFEST).exists():
-        model = load_field(folder, device=options.device)
-    else:
-        start = time.monotonic()
-        model = train_field(problem, **options.training())
-        model.training["minutes"] = (time.monotonic() - start) / 60
-        if folder is not None:
-            model.save(folder)
-    cost = [Row("training_minutes", "training, minutes", model.training["minutes"], target=("≤", 10))]
-    cost += peak_memory(4)
-    table = score_field(model, problem, cases=4 if options.quick else CASES, seed=options.seed)
-    return Table(table.title, table.rows + cost, table.notes)
+    """Train the chosen methods on one family, compare them, and hold ours to its targets."""
+    names, cases = options.chosen(METHODS), QUICK_CASES if options.quick else CASES
+    groups: list[Group] = []
+    if options.contexts is not None:
+        groups = read_groups(options.contexts, problem)
+    elif names != [ProbConserv.name]:
+        groups = [group for group in fresh_groups(family(problem), cases, options.seed) if group.key != RANGE]
+    trainers = {METHODS[name].network: METHODS[name] for name in names}
+    networks = {network: _trained(problem, method, options) for network, method in trainers.items()}
+    models = {name: networks[METHODS[name].network] for name in names}
+
+    table = Table(f"Field problem: {problem}", [])
+    if ProbConserv.name in models:
+        table = score_field(models[ProbConserv.name], problem, cases=cases, seed=options.seed)
+    for index, group in enumerate(groups):
+        with seeded(options.seed):
+            comparisons, sections = compare(problem, group, models)
+        table.comparisons.extend(comparisons)
+        table.sections.extend(sections)
+        announce("Comparing the methods", (index + 1) / len(groups))
+    if groups:
+        source = "fresh contexts" if options.contexts is None else f"the contexts of {options.contexts.name}"
+        table.notes.extend([f"The methods are compared on {source}.", *NOTES])
+        table.sections.append(profiles_section())
+    for network, model in networks.items():
+        key = "training_minutes" + ("" if network == Anp.network else f"_{network}")
+        what = f"training {network}, minutes for {model.training['steps']:,} steps"
+        table.rows.append(Row(key, what, model.training["minutes"], target=("≤", 10)))
+    table.rows.extend(peak_memory(4))
+    return table
+
+
+def _trained(problem: str, method: Anp, options: Options) -> FieldModel:
+    """The method's network: the one that an earlier run finished, or else a new one, which is kept."""
+    folder, device = options.folder(problem, method.network), choose_device(options.device)
+    if folder is not None and (check_folder(folder) / MANIFEST).exists():
+        return FieldModel.load(folder, device)
+    start, asked = time.monotonic(), options.training()
+    budget = Budget.of(asked["minutes"], asked["steps"], default_minutes=DEFAULT_MINUTES)
+    model = method.train(family(problem), budget, seed=options.seed, device=device)
+    model.training["minutes"] = (time.monotonic() - start) / 60
+    if folder is not None:
+        model.save(folder)
+    return model
 
 
 def score_field(model: FieldModel, problem: str, *, cases: int = CASES, seed: int = 0) -> Table:
     """Score a model that was trained on that family."""
     solutions = family(problem)
-    groups = {f"{value:g}": np.full(cases, float(value)) for value in solutions.test_values}
-    groups["range"] = np.random.default_rng(seed).uniform(*solutions.parameters, cases)
     rows, residual = [], 0.0
-    for index, (key, parameters) in enumerate(groups.items()):
-        where = f"{solutions.symbol} " + ("over the training range" if key == "range" else f"= {key}")
-        contexts = solutions.contexts(parameters, seed=len(groups) * (seed + 1) + index)
+    for group in fresh_groups(solutions, cases, seed):
+        key, contexts = group.key, group.contexts
+        where = f"{solutions.symbol} " + ("over the training range" if key == RANGE else f"= {key}")
         x, truth = contexts["query_x"], contexts["truth"]
         out = predict_field(model, contexts)
         residual = max(residual, np.abs(trapezoid(out["mean"], x) - contexts["total"]).max())
         before, after = (_mse(out[name], truth) for name in ("prior_mean", "mean"))
         on_grid = _mse(predict_field(model, contexts | {"total": trapezoid(truth, x)})["mean"], truth)
 
-        paper, prior_paper, target, prior_target = PUBLISHED.get((problem, key), ("", "", None, None))
+        paper, prior_paper = (published(problem, key, method.name)[2] for method in (ProbConserv, Anp))
+        target, prior_target = mse_targets(problem, key)
         rows += [
             Row(f"mse_{key}", f"MSE, {where}", after, paper, target),
             Row(f"prior_mse_{key}", "  before the update", before, prior_paper, prior_target),
@@ -71,7 +100,7 @@ def score_field(model: FieldModel, problem: str, *, cases: int = CASES, seed: in
                 target=("≤", 1)),
         ]  # fmt: skip
         if problem == "stefan" and key != "0.5":
-            rows += _stefan_rows(key, out, x, truth, parameters)
+            rows += _stefan_rows(key, out, x, truth, group.parameters)
     rows.append(Row("conservation_error", "largest conservation error", residual, "0", ("≤", 1e-6)))
     notes = [
         f"Each parameter has {cases} fresh contexts of 10 × 10 points, scored on 201 points at "
@@ -83,8 +112,6 @@ def score_field(model: FieldModel, problem: str, *, cases: int = CASES, seed: in
 
 def stefan_section(model: FieldModel, *, seed: int = 0) -> Section:
     """The paper's Stefan case, for the context that leaves the model least sure among 50."""
-    from pdeguard.report.field import field_section
-
     threshold = FAMILIES["stefan"].test_values[0]
     contexts = FAMILIES["stefan"].contexts(np.full(50, threshold), seed=seed + 1)
     case = int(predict_field(model, contexts)["prior_variance"].sum(-1).argmax())
@@ -118,7 +145,8 @@ def _stefan_rows(
     miss = np.abs(_falls_through(out["mean"], x, thresholds / 2) - front).mean() / (x[1] - x[0])
     return [
         Row(f"log_likelihood_{key}", f"  log-likelihood per point, σ ≥ {SIGMA_FLOOR:g}",
-            (norm.logpdf(z) - np.log(sigma)).mean(), "3.56" if key == "0.6" else "", ("≥", 5)),
+            log_likelihood(truth, out["mean"], out["variance"]).mean(),
+            published("stefan", key, ProbConserv.name)[1], ("≥", 5)),
         Row(f"crps_{key}", "  CRPS", crps.mean()),
         Row(f"coverage_{key}", "  95% intervals' coverage behind the front",
             (np.abs(z[truth > 0]) <= 1.96).mean(), target=("≥", 0.9)),

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-__all__ = ["Gridded", "Solutions", "draw", "product_grid", "random_layout"]
+__all__ = ["Gridded", "Solutions", "draw", "in_domain", "product_grid", "random_layout"]
 
 FEWEST, MOST = 4, 200  # context points seen in training
 
@@ -74,9 +74,14 @@ def random_layout(rows: int) -> Tensor:
     return torch.where(torch.rand(rows, 1, 1) < 0.75, grid, torch.rand_like(grid))
 
 
+def in_domain(solutions: Solutions, unit: Tensor) -> Tensor:
+    """Points of the unit square, stretched over the solutions' domain."""
+    low, high = torch.tensor(solutions.domain, dtype=torch.float64).T
+    return low + unit * (high - low)
+
+
 def draw(solutions: Solutions, layout: Tensor, targets: int) -> tuple[Tensor, Tensor]:
     """Each row's context at `layout`, and uniform targets on the same function, as (t, x, u) in float64."""
-    low, high = torch.tensor(solutions.domain, dtype=torch.float64).T
     unit = torch.cat([layout, torch.rand(len(layout), targets, 2, dtype=torch.float64)], 1)
-    observed = solutions.observe(low + unit * (high - low))
+    observed = solutions.observe(in_domain(solutions, unit))
     return observed[:, : layout.shape[1]], observed[:, layout.shape[1] :]

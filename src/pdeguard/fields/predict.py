@@ -5,8 +5,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from pdeguard.conservation import Bounds
+from pdeguard.conservation import Bounds, Integral, conserve
 from pdeguard.fields.model import FieldModel
+from pdeguard.fields.noise import cautious_belief
 from pdeguard.fields.shock import shock_position
 from pdeguard.fields.update import conserved_moments, conserved_samples
 from pdeguard.progress import announce
@@ -42,10 +43,13 @@ def predict(
     pieces = list(product(range(0, len(context), cases), range(0, len(t), times)))
     nodes = x.to(model.device)
     bounds = None if bounds is None else Bounds(*bounds.representable(dtype))
+    if total is not None and bounds is not None:
+        # One cell as long as the grid can meet the same totals, and a refusal then names the right case.
+        conserve(torch.zeros_like(total)[..., None], Integral(weights=x[-1:] - x[:1], total=total), bounds)
     for index, (i, j) in enumerate(pieces):
         piece = slice(i, i + cases), slice(j, j + times)
         grid = torch.stack(torch.meshgrid(t[piece[1]], x, indexing="ij"), -1)
-        belief = model.belief(context[piece[0]], grid.expand(len(context[piece[0]]), -1, -1, -1))
+        belief = cautious_belief(model, context[piece[0]], grid.expand(len(context[piece[0]]), -1, -1, -1))
         known = None if total is None else total[piece].to(model.device)
         for prefix, laws in (("prior_", (None, None)), ("", (known, bounds))):
             mean, variance = conserved_moments(belief, nodes, *laws)

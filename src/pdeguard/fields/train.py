@@ -1,7 +1,9 @@
 """Train a field model on a population of solutions."""
 
 import copy
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,10 +21,22 @@ __all__ = ["train"]
 FUNCTIONS, TARGETS = 32, 96  # in a batch
 CHECKS = 20  # times that a network is scored on held-out functions
 Batch = tuple[Tensor, Tensor]
+Penalty = Callable[[FieldModel, int], Tensor | float]
 
 
-def train(solutions: Solutions, kind: str, budget: Budget, *, seed: int, device: torch.device) -> FieldModel:
-    """A model of that `kind`. It sees points of each solution, and neither its total nor its parameters."""
+def train(
+    solutions: Solutions,
+    kind: str,
+    budget: Budget,
+    *,
+    seed: int,
+    device: torch.device,
+    penalty: Penalty | None = None,
+) -> FieldModel:
+    """A model of that `kind`. It sees points of each solution, and neither its total nor its parameters.
+
+    `penalty(model, step)` is added to the loss.
+    """
     with seeded(seed):
         network = new_network(kind).to(device)
         model = FieldModel(kind, network, _units(solutions))
@@ -34,7 +48,8 @@ def train(solutions: Solutions, kind: str, budget: Budget, *, seed: int, device:
             # Time is shared out as it goes; steps are shared out at the start.
             share = budget.share(1 / (len(members) - (index if budget.steps is None else 0)))
             job = f"Training the field model {index + 1}/{len(members)}".removesuffix(" 1/1")
-            steps += _fit(replace(model, network=member), shown, checks if held else [], share, job)
+            job += "" if penalty is None else ", with a penalty"
+            steps += _fit(replace(model, network=member), shown, checks if held else [], share, job, penalty)
         errors, variances = _errors(model, checks)
     widen = max(1.0, float((errors.abs() / variances.sqrt()).quantile(0.95)) / 1.96)
     training = {"steps": steps, "seed": seed, "held_out_mse": float(errors.square().mean())}
@@ -51,10 +66,18 @@ def _units(solutions: Solutions) -> Units:
     )
 
 
-def _fit(model: FieldModel, solutions: Solutions, checks: list[Batch], budget: Budget, job: str) -> int:
+def _fit(
+    model: FieldModel,
+    solutions: Solutions,
+    checks: list[Batch],
+    budget: Budget,
+    job: str,
+    penalty: Penalty | None,
+) -> int:
     """Train one network. A finite set can be learned by heart, so keep the best weights on `checks`."""
     network: Any = model.network
     best, best_weights, checked = math.inf, None, 0
+    step = itertools.count()
 
     def keep_if_best() -> None:
         nonlocal best, best_weights
@@ -67,7 +90,8 @@ def _fit(model: FieldModel, solutions: Solutions, checks: list[Batch], budget: B
             checked = int(done * CHECKS)
             keep_if_best()
         batch = draw(solutions, random_layout(FUNCTIONS), TARGETS)
-        return network.loss(*(model.units.standard(part).to(model.device) for part in batch), done)
+        misfit = network.loss(*(model.units.standard(part).to(model.device) for part in batch), done)
+        return misfit if penalty is None else misfit + penalty(model, next(step))
 
     if hasattr(network, "enough_steps"):
         budget = budget.at_most(network.enough_steps)

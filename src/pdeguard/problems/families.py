@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pdeguard.errors import unknown
-from pdeguard.fields.data import product_grid
+from pdeguard.fields.data import in_domain, product_grid
 from pdeguard.training.loop import seeded
 
 __all__ = ["FAMILIES", "Family", "family", "stefan_front"]
@@ -25,7 +25,9 @@ TINY = 1e-300
 class Family:
     """Solutions `exact(parameter, t, x)` with totals `integral(parameter, t)`, on broadcast float64 tensors.
 
-    Training draws the parameter uniformly from `parameters`; the paper scores `test_values` at `test_time`.
+    They solve u_t + F_x = 0 for F = `flux(parameter, u, u_x)`, and jump at `shock(parameter, t)`, which is
+    NaN where they are continuous. Training draws the parameter uniformly from `parameters`; the paper scores
+    `test_values` at `test_time`.
     """
 
     symbol: str
@@ -35,6 +37,8 @@ class Family:
     parameters: tuple[float, float]
     test_values: tuple[float, ...]
     test_time: float
+    flux: Callable[[Tensor, Tensor, Tensor], Tensor]
+    shock: Callable[[float, float], float | np.ndarray] = lambda parameter, t: math.nan
 
     def solution(self, parameter: ArrayLike, t: ArrayLike, x: ArrayLike) -> np.ndarray:
         """u(t, x). The arguments broadcast."""
@@ -52,9 +56,8 @@ class Family:
         These are the arrays of a CONTEXTS file, with the exact field added as `truth`.
         """
         values = np.atleast_1d(parameters)
-        low, high = np.transpose(self.domain)
         with seeded(seed):
-            t, x = np.moveaxis(low + product_grid(len(values), 10, 10).numpy() * (high - low), -1, 0)
+            t, x = np.moveaxis(in_domain(self, product_grid(len(values), 10, 10)).numpy(), -1, 0)
         times = np.asarray(self.test_time if query_t is None else query_t)
         query_x = np.linspace(*self.domain[1], 201)
         each = values.reshape(-1, *[1] * times.ndim)
@@ -68,9 +71,16 @@ class Family:
             "truth": self.solution(each[..., None], times[..., None], query_x),
         }
 
-    def observe(self, points: Tensor) -> Tensor:
-        parameter = torch.empty(len(points), 1, dtype=torch.float64).uniform_(*self.parameters)
+    def random_parameters(self, rows: int) -> Tensor:
+        """A column of parameters from the training range."""
+        return torch.empty(rows, 1, dtype=torch.float64).uniform_(*self.parameters)
+
+    def measure(self, parameter: Tensor, points: Tensor) -> Tensor:
+        """(t, x, u) at `points` (rows, n, 2)."""
         return torch.cat([points, self.exact(parameter, *points.unbind(-1))[..., None]], -1)
+
+    def observe(self, points: Tensor) -> Tensor:
+        return self.measure(self.random_parameters(len(points)), points)
 
     def split(self) -> tuple["Family", None]:
         return self, None
@@ -127,22 +137,30 @@ FAMILIES = {
     "heat": Family(
         "k", _heat, lambda k, t: torch.zeros_like(k * t),
         ((0, 1), (0, 2 * math.pi)), (1, 5), (1, 5), 0.5,
+        flux=lambda k, u, u_x: -k * u_x,
     ),
     "pme": Family(
         "m", _pme, lambda m, t: (m * t) ** (1 + 1 / m) / (m + 1),
         ((0, 1), (0, 1)), (1, 6), (1, 3, 6), 0.5,
+        flux=lambda m, u, u_x: -u.clamp_min(1e-9) ** m * u_x,
     ),
     "stefan": Family(
         "u*", _stefan, lambda threshold, t: 2 * _stefan_constants(threshold)[1] * (t / math.pi).sqrt(),
         ((0, 0.1), (0, 1)), (0.55, 0.7), (0.6, 0.5), 0.05,
+        flux=lambda threshold, u, u_x: -u_x * (u >= threshold),
+        shock=stefan_front,
     ),
     "advection": Family(
         "a", _advection, lambda a, t: (0.5 + a * t).clamp_max(1),
         ((0, 1), (0, 1)), (1, 5), (1, 3), 0.1,
+        flux=lambda a, u, u_x: a * u,
+        shock=lambda a, t: 0.5 + a * t if a * t < 0.5 else math.nan,
     ),
     "burgers-shock": Family(
         "a", _burgers, lambda a, t: a * (1 + (a * t).clamp_max(3)) / 2,
         ((0, 1), (-1, 1)), (1, 4), (1, 3), 0.5,
+        flux=lambda a, u, u_x: u**2 / 2,
+        shock=lambda a, t: (a * t - 1) / 2 if 1 <= a * t < 3 else math.nan,
     ),
 }  # fmt: skip
 

@@ -13,7 +13,7 @@ from pdeguard.fields.data import Gridded, Solutions
 from pdeguard.fields.model import FieldModel
 from pdeguard.fields.predict import predict
 from pdeguard.fields.train import train
-from pdeguard.io.arrays import check_size, check_suffix, write_arrays
+from pdeguard.io.arrays import check_destination, check_size, write_arrays
 from pdeguard.io.atomic import PathLike, check_output, check_page
 from pdeguard.io.contexts import Contexts, read_contexts
 from pdeguard.io.solutions import read_solutions
@@ -93,7 +93,7 @@ def predict_field(
     """
     inputs = [] if isinstance(contexts, Mapping) else [contexts]
     if output is not None:
-        check_suffix(check_output(output, *inputs))
+        check_destination(check_output(output, *inputs))
     if report is not None:
         check_page(report, *inputs)
     model = model if isinstance(model, FieldModel) else load_field(model, device=device)
