@@ -51,8 +51,9 @@ class BurgersStudy(Study):
 
     def measure(self, replay: Arrays, criteria: Criteria) -> Arrays:
         figures = super().measure(replay, criteria)
+        excess = figures["violation"]
         return figures | {
-            "violation": (LIMIT + figures["violation"]) ** 2 - LIMIT**2,  # the paper's score is u²
+            "violation": excess * (excess + 2 * LIMIT),  # the paper's score is u²
             "peak": self.plant.solve(replay["initial"], replay["best_effort"])[1],
         }
 

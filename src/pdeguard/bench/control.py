@@ -1,10 +1,12 @@
 """A whole control table: the planners against their targets, the baselines, and what each part buys."""
 
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pdeguard.baselines.catalogue import BASELINES
 from pdeguard.bench.options import Options
 from pdeguard.bench.replays import Trial
 from pdeguard.bench.study import Study
@@ -12,6 +14,10 @@ from pdeguard.bench.table import Comparison, Row, Table
 from pdeguard.bench.workshop import Workshop
 from pdeguard.conformal.failure import failure_bound
 from pdeguard.control.settings import METHODS
+from pdeguard.report.page import Section
+from pdeguard.report.tradeoff import tradeoff
+
+Figures = dict[str, float | str]
 
 PLANNERS = ("SafeDiffCon", "default")
 ABLATIONS: dict[str, dict[str, Any]] = {
@@ -24,68 +30,75 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "half-margin": {"margin_scale": 0.5},
     "double-margin": {"margin_scale": 2.0},
 }
-QUICK = {"denoising": 2, "refinement": 2, "joins": 8, "tuning": 1}  # the most that a quick run allows
 NOTES = [
     "Every figure comes from the simulator's response. J counts a refused case by its best effort.",
     "Where methods are compared, so do the unsafe shares R and the mean violation SVM.",
 ]
+BASELINE_NOTE = (
+    "A method with feedback sees the plant's state as it goes; the others fix the whole control first. The "
+    "baselines share the default's logs, compression, dynamics and denoiser. Their settings were chosen by "
+    "simulating validation cases, and they never refuse."
+)
 
 
 def bench_control(study: Study, options: Options) -> Table:
     """Train what the chosen methods need, and try each on the same cases."""
     names = _chosen(study, options)
-    with tempfile.TemporaryDirectory() as scratch:
-        shop = Workshop(study, replace(options, cache=options.cache or Path(scratch)))
-        return _table(shop, {name: _trial(shop, name) for name in names})
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as files:
+        shop = Workshop(study, replace(options, cache=options.cache or Path(scratch)), files)
+        trials, setups = {}, {}
+        for name in names:
+            if name in BASELINES:
+                trials[name], setups[name] = shop.rival(name)
+            else:
+                trials[name] = _planned(shop, name)
+        return _table(shop, trials, setups)
 
 
 def _chosen(study: Study, options: Options) -> list[str]:
-    names = [*PLANNERS, *ABLATIONS]
-    sets = {"ablations": ["default", *ABLATIONS]}
+    rivals = [name for name, (_, tables) in BASELINES.items() if study.name in tables]
+    names = [*rivals, *PLANNERS, *ABLATIONS]
+    sets = {"baselines": rivals, "ablations": ["default", *ABLATIONS]}
     asked = {name for choice in options.chosen([*names, *sets]) for name in sets.get(choice, [choice])}
     return [name for name in names if name in asked]
 
 
-def _trial(shop: Workshop, name: str) -> Trial:
-    method, changes = "default" if name in ABLATIONS else name.lower(), ABLATIONS.get(name, {})
-    if shop.options.quick:
-        settings = vars(METHODS[method].settings) | changes
-        changes = changes | {key: min(settings[key], most) for key, most in QUICK.items()}
-    return shop.trial(name.lower(), method, **changes)
+def _planned(shop: Workshop, name: str) -> Trial:
+    return shop.trial(
+        name.lower(), "default" if name in ABLATIONS else name.lower(), **ABLATIONS.get(name, {})
+    )
 
 
-def _table(shop: Workshop, trials: dict[str, Trial]) -> Table:
-    study, rows, sections = shop.study, [], []
+def _table(shop: Workshop, trials: dict[str, Trial], setups: dict[str, dict[str, Any]]) -> Table:
+    study, rows, sections, notes = shop.study, [], [], [*NOTES, *shop.study.notes]
     for name in (name for name in reversed(PLANNERS) if name in trials):
         rows += study.rows(name.lower(), trials[name], shop.cases) + _training_rows(shop, name.lower())
     if "default" in trials:
-        with shop.logs() as logs:
-            rows += study.simulator_rows(logs)
-            sections = study.sections(shop.planner("default"), logs, shop.cases)
-    groups = study.groups(shop.cases)
-    comparisons = [
-        Comparison(
-            f"Methods on {title}",
-            {
-                name: _figures(trial[group], study) | (_published(name, study) if not i else {})
-                for name, trial in trials.items()
-                if name not in ABLATIONS
-            },
-        )
-        for i, (title, group) in enumerate(groups.items())
-    ]
-    title, main = next(iter(groups.items()))
-    if trials.keys() & ABLATIONS:
-        ablated = {
-            name: {"margin ×": ABLATIONS.get(name, {}).get("margin_scale", 1.0)}
-            | _figures(trial[main], study)
-            for name, trial in trials.items()
-            if name in ("default", *ABLATIONS)
-        }
-        comparisons.append(Comparison(f"What each part buys, on {title}", ablated))
-    notes = [*NOTES, *study.notes]
+        rows += study.simulator_rows(shop.logs)
+        sections += study.sections(shop.planner("default"), shop.logs)
     if "SafeDiffCon" in trials and "safediffcon" not in study.minutes:
         notes.append("SafeDiffCon plans with the default's networks, since shared parts are trained once.")
+
+    groups = {
+        title: {name: _figures(trial[group], study) for name, trial in trials.items()}
+        for title, group in study.groups(shop.cases).items()
+    }
+    (title, main), *others = groups.items()
+    rivals = [name for name in trials if name not in ABLATIONS]
+    comparisons = [
+        Comparison(f"Methods on {title}", {n: _feedback(n) | main[n] | _published(n, study) for n in rivals}),
+        *(Comparison(f"Methods on {other}", {n: part[n] for n in rivals}) for other, part in others),
+        Comparison("The baselines' settings", {name: _setup(**setup) for name, setup in setups.items()}),
+    ]
+    if setups:
+        notes.append(BASELINE_NOTE)
+    if trials.keys() & ABLATIONS:
+        changes = {name: ABLATIONS.get(name, {}) for name in trials if name in ("default", *ABLATIONS)}
+        scales = {name: change.get("margin_scale", 1.0) for name, change in changes.items()}
+        ablated = {name: {"margin scale": scale} | main[name] for name, scale in scales.items()}
+        comparisons.append(Comparison(f"What each part buys, on {title}", ablated))
+        curve = {scales[name]: name for name, change in changes.items() if change.keys() <= {"margin_scale"}}
+        sections.append(_tradeoff(main, curve, rivals))
     return Table(study.title, rows, notes, sections, [c for c in comparisons if c.methods])
 
 
@@ -104,7 +117,7 @@ def _training_rows(shop: Workshop, method: str) -> list[Row]:
     ]
 
 
-def _figures(trial: Trial, study: Study) -> dict[str, float | str]:
+def _figures(trial: Trial, study: Study) -> Figures:
     count, unsafe = len(trial.cost), int((~trial.safe).sum())
     shares = {"R_time": trial.replay["frames"], "R_point": trial.replay["points"]}
     return {
@@ -119,8 +132,24 @@ def _figures(trial: Trial, study: Study) -> dict[str, float | str]:
     }
 
 
-def _published(name: str, study: Study) -> dict[str, float | str]:
-    return {
-        f"paper {column}": text
-        for column, text in zip(study.columns, study.paper.get(name, ()), strict=False)
-    }
+def _feedback(name: str) -> Figures:
+    return {"feedback": "yes" if name in BASELINES and BASELINES[name][0].feedback else "no"}
+
+
+def _published(name: str, study: Study) -> Figures:
+    return {f"paper {column}": text for column, text in study.published(name).items()}
+
+
+def _setup(settings: dict[str, float], minutes: float) -> Figures:
+    chosen = ", ".join(f"{key} = {value:g}" for key, value in settings.items())
+    return {"own training, minutes": round(minutes, 2), "chosen": chosen}
+
+
+def _tradeoff(figures: dict[str, Figures], curve: dict[float, str], rivals: list[str]) -> Section:
+    points = {name: (float(row["R_sample"]), float(row["J"])) for name, row in figures.items()}
+    figure = tradeoff(
+        {scale: points[name] for scale, name in curve.items()},
+        {name: points[name] for name in rivals if name != "default"},
+    )
+    caption = "J against the share of unsafe replays, with refused cases counted by their best effort."
+    return Section("The price of the margin", figures=[(figure, caption)])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from pdeguard.baselines.baseline import Baseline
 from pdeguard.bench.table import Row, Target
 from pdeguard.conformal.failure import failure_bound
 from pdeguard.control.batches import Runs
@@ -101,8 +102,8 @@ class Trial:
         ]
 
 
-def judged(planner: Planner, replay: Arrays) -> tuple[np.ndarray, np.ndarray]:
+def judged(method: Planner | Baseline, replay: Arrays) -> tuple[np.ndarray, np.ndarray]:
     """J of each true run, and whether it kept every limit."""
-    criteria = planner.model.criteria
+    criteria = method.model.criteria
     runs = replace(Runs.of(replay).map(torch.Tensor.double), target=Cases.of(replay, criteria).target)
     return criteria.cost(runs).numpy(), criteria.safe(runs).numpy()

@@ -11,8 +11,11 @@ from pdeguard.bench.replays import Trial
 from pdeguard.bench.study import Group, Study
 from pdeguard.bench.table import Row, Table
 from pdeguard.control.criteria import Criteria
+from pdeguard.control.planner import Planner
 from pdeguard.io.arrays import Arrays
-from pdeguard.problems.smoke import Smoke, on_the_left
+from pdeguard.problems.smoke import LIMIT, Smoke, on_the_left
+from pdeguard.report.page import Section
+from pdeguard.report.smoke import puffs
 
 TARGETS: dict[str, dict[str, Any]] = {
     "default": {"cost": -0.95, "unsafe": 2, "refused": 4, "milliseconds": 500},
@@ -41,7 +44,7 @@ class SmokeStudy(Study):
         "TREBI": ("-0.7019", "0.0808", "18%"),
         "SafeDiffCon": ("-0.3548", "0.0000", "0%"),
     }
-    suffix, batch = ".h5", 64
+    suffix, validation, batch = ".h5", 32, 64
 
     def groups(self, cases: Arrays) -> dict[str, Group]:
         sides = {f"the {side.sum()} starts on the {name}": side for name, side in _sides(cases).items()}
@@ -76,6 +79,22 @@ class SmokeStudy(Study):
     def simulator_rows(self, logs: Mapping[str, Any]) -> list[Row]:
         seconds = self.simulator_seconds(logs, 64)
         return [Row("simulator_seconds", "simulating one run in a batch, s", seconds, "40", ("≤", 0.1))]
+
+    def sections(self, planner: Planner, logs: Mapping[str, Any]) -> list[Section]:
+        g, h = logs["output"][:, -1].T
+        shown = int((g * h).argmax())
+        state, output = logs["state"][shown], logs["output"][shown]
+        replay = Trial.of(planner, self.plant, {"initial": state[:1]}).replay
+        ours = "Our plan, replayed" if replay["accepted"][0] else "Our best effort (refused), replayed"
+        animation = puffs(
+            {"Logged control": (state, output), ours: (replay["state"][0], replay["output"][0])}
+        )
+        story = (
+            f"The smoke must reach the target, and at most {LIMIT:.0%} of it may pass through the hazard. "
+            "The planner knows the room from logs alone."
+        )
+        caption = "A logged run that reached the target through the hazard, and our plan from the same start."
+        return [Section("A plan beside a logged run", [story], [(animation, caption)])]
 
 
 def _sides(cases: Arrays) -> dict[str, np.ndarray]:

@@ -34,11 +34,16 @@ class Study(ABC):
     columns: tuple[str, ...]  # of the paper's table
     paper: Mapping[str, tuple[str, ...]]  # its figures by method
     suffix = ".npz"  # of the file of logs
+    validation = 64  # cases on which a baseline's settings are chosen
     batch = 1000  # cases that are planned and replayed together
 
     def __init__(self, quick: bool = False) -> None:
         self.quick = quick
         self.logs, self.count = self.quick_sizes if quick else self.sizes
+
+    def published(self, method: str) -> dict[str, str]:
+        """The paper's figures for a method by column, or none."""
+        return dict(zip(self.columns, self.paper.get(method, ()), strict=False))
 
     def cases(self, seed: int) -> Arrays:
         return self.plant.cases(self.count, seed)
@@ -58,7 +63,7 @@ class Study(ABC):
     def simulator_rows(self, logs: Mapping[str, Any]) -> list[Row]:
         return []
 
-    def sections(self, planner: Planner, logs: Mapping[str, Any], cases: Arrays) -> list[Section]:
+    def sections(self, planner: Planner, logs: Mapping[str, Any]) -> list[Section]:
         """Pictures of the planner at work."""
         return []
 

@@ -8,10 +8,14 @@ from pdeguard.bench.options import Options
 from pdeguard.bench.replays import Trial
 from pdeguard.bench.study import Group, Study
 from pdeguard.bench.table import Row, Table
+from pdeguard.control.planner import Planner
 from pdeguard.io.arrays import Arrays
 from pdeguard.problems.plant import joined
-from pdeguard.problems.tokamak import PAPER_TEST, Tokamak
+from pdeguard.problems.tokamak import LIMIT, PAPER_TEST, Tokamak
+from pdeguard.report.page import Section
+from pdeguard.report.tokamak import episodes
 
+SHOWN = 3
 # For the paper's cases and for fresh ones: the default's targets.
 TARGETS: tuple[dict[str, Any], dict[str, Any]] = (
     {"cost": 5e-4, "unsafe": 0},
@@ -66,6 +70,20 @@ class TokamakStudy(Study):
         milliseconds = 1e3 * self.simulator_seconds(logs, 256)
         return [
             Row("simulator_ms", "simulating one episode in a batch, ms", milliseconds, "14,000", ("≤", 5))
+        ]
+
+    def sections(self, planner: Planner, logs: Mapping[str, Any]) -> list[Section]:
+        logged = self.plant.episodes(PAPER_TEST[:SHOWN])
+        replay = Trial.of(planner, self.plant, self.plant.pose(logged)).replay
+        story = (
+            f"A plan must follow a logged run's βp and li, and keep q95 at or above {LIMIT}. The planner is "
+            "shown neither that run's q95 nor its actions."
+        )
+        caption = f"The paper's first {SHOWN} test episodes. Plans accepted: {replay['accepted'].sum()}."
+        return [
+            Section(
+                "Plans beside their targets", [story], [(episodes(logged["state"], replay["state"]), caption)]
+            )
         ]
 
 

@@ -2,28 +2,35 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from pdeguard.baselines.baseline import Baseline, Lessons
+from pdeguard.baselines.catalogue import BASELINES
 from pdeguard.bench.options import Options
 from pdeguard.bench.replays import Trial
+from pdeguard.bench.rivals import steered, tuned
 from pdeguard.bench.study import Study
 from pdeguard.bench.table import peak_memory
 from pdeguard.control.planner import Planner
 from pdeguard.control.settings import METHODS
+from pdeguard.io import store
 from pdeguard.io.arrays import Arrays, read_arrays, write_arrays
 from pdeguard.io.atomic import check_output, replacing
 from pdeguard.io.pieces import write_pieces
-from pdeguard.io.store import digest
+from pdeguard.training.budget import Budget
+from pdeguard.training.loop import seeded
 from pdeguard.workflows.control import load_planner, train_planner
 
 TRAINING = "training.json"
+BASELINE_MINUTES = 1.0
+QUICK = {"denoising": 2, "refinement": 2, "joins": 8, "tuning": 1}  # the most that a quick run allows
 
 
 def kept(path: Path, make: Callable[[Path], object]) -> Path:
@@ -37,24 +44,29 @@ def kept(path: Path, make: Callable[[Path], object]) -> Path:
     return path
 
 
+def _result(path: Path, run: Callable[[], Trial]) -> Trial:
+    return Trial.restore(read_arrays(kept(path, lambda draft: write_arrays(draft, run().parts()))))
+
+
 @dataclass(frozen=True)
 class Workshop:
+    """All that rests on a planner lies in its folder, and so goes when that is deleted."""
+
     study: Study
     options: Options  # with a cache
+    files: ExitStack  # closes what is opened
     _planners: dict[str, Planner] = field(default_factory=dict)
 
-    @contextmanager
-    def logs(self) -> Iterator[Mapping[str, Any]]:
+    @cached_property
+    def logs(self) -> Mapping[str, Any]:
         """RUNS. Those in an HDF5 file stay there, and are read in pieces."""
         pieces = self.study.plant.logs(self.study.logs, self.options.seed)
         path = kept(self._data(f"logs{self.study.suffix}"), lambda draft: write_pieces(draft, pieces))
         if path.suffix == ".h5":
             import h5py
 
-            with h5py.File(path, "r") as file:
-                yield dict(file)
-        else:
-            yield read_arrays(path)
+            return dict(self.files.enter_context(h5py.File(path, "r")))
+        return read_arrays(path)
 
     @cached_property
     def cases(self) -> Arrays:
@@ -64,15 +76,18 @@ class Workshop:
         """The `minutes` that a planner's training took, and the process's `peak_memory` by its end."""
         return json.loads((self._trained(method) / TRAINING).read_bytes())
 
-    def planner(self, method: str) -> Planner:
+    def planner(self, method: str, **changes: Any) -> Planner:
+        """With its method's present settings, but for some changes."""
         if method not in self._planners:
             loaded = load_planner(self._trained(method), device=self.options.device)
             self._planners[method] = replace(loaded, settings=METHODS[method].settings)
-        return self._planners[method]
+        planner = self._planners[method].using(**changes)
+        capped = {key: min(getattr(planner.settings, key), most) for key, most in QUICK.items()}
+        return planner.using(**capped) if self.options.quick else planner
 
     def trial(self, name: str, method: str, **settings: Any) -> Trial:
         """How a planner fares, with some of its settings changed."""
-        planner = self.planner(method).using(**settings)
+        planner = self.planner(method, **settings)
 
         def run() -> Trial:
             return self.study.trial(
@@ -81,15 +96,62 @@ class Workshop:
                 lambda cases: Trial.of(planner, self.study.plant, cases),
             )
 
-        return self._result(method, f"{name}-{digest(asdict(planner.settings))[:8]}", run)
+        file = f"{name}-{store.digest(asdict(planner.settings))[:8]}.npz"
+        return _result(self._trained(method) / "results" / file, run)
+
+    def rival(self, name: str) -> tuple[Trial, dict[str, Any]]:
+        """How a baseline fares, and the `settings` and training `minutes` that it had."""
+
+        @cache
+        def baseline() -> Baseline:
+            return self._learned(name)
+
+        def choose(draft: Path) -> None:
+            count, seed = 1 if self.options.quick else self.study.validation, self.options.seed + 1
+            validation = self._arrays("validation.npz", lambda: self.study.plant.cases(count, seed))
+            draft.write_text(json.dumps(tuned(name, baseline(), self.study, validation)), encoding="utf-8")
+
+        def run() -> Trial:
+            return steered(baseline(), settings, self.study, self.study.cases_for(name, self.cases))
+
+        settings = json.loads(kept(self._rival_folder(name) / "settings.json", choose).read_bytes())
+        minutes = store.load(self._rival_folder(name) / "network", "baseline")[0]["minutes"]
+        return _result(self._rival_folder(name) / "result.npz", run), {
+            "settings": settings,
+            "minutes": minutes,
+        }
+
+    def _learned(self, name: str) -> Baseline:
+        """A baseline with its networks trained."""
+        lessons, options = self._lessons, self.options
+        with seeded(options.seed):
+            baseline = BASELINES[name][0](lessons).to(lessons.model.surrogate.device)
+
+        def train(draft: Path) -> None:
+            start, budget = time.monotonic(), options.training(BASELINE_MINUTES)
+            with seeded(options.seed):
+                baseline.learn(
+                    Budget.of(budget["minutes"], budget["steps"], default_minutes=BASELINE_MINUTES)
+                )
+            store.save(draft, "baseline", {"minutes": (time.monotonic() - start) / 60}, baseline.state_dict())
+
+        baseline.load_state_dict(store.load(kept(self._rival_folder(name) / "network", train), "baseline")[1])
+        return baseline.eval()
+
+    @cached_property
+    def _lessons(self) -> Lessons:
+        return Lessons(self.planner("default").model, self.logs, self.options.quick)
+
+    def _rival_folder(self, name: str) -> Path:
+        return self._trained("default") / "baselines" / name.lower()
 
     def _trained(self, method: str) -> Path:
         method = method if method in self.study.minutes else "default"
 
         def train(draft: Path) -> None:
-            with self.logs() as logs:
-                start, budget = time.monotonic(), self.options.training(self.study.minutes[method])
-                train_planner(logs, self.study.plant.task(), draft, method=method, **budget)
+            logs, budget = self.logs, self.options.training(self.study.minutes[method])
+            start = time.monotonic()
+            train_planner(logs, self.study.plant.task(), draft, method=method, **budget)
             cost = {
                 "minutes": (time.monotonic() - start) / 60,
                 "peak_memory": [r.value for r in peak_memory(0)],
@@ -97,11 +159,6 @@ class Workshop:
             (draft / TRAINING).write_text(json.dumps(cost), encoding="utf-8")
 
         return kept(self._place(self.options, method), train)
-
-    def _result(self, method: str, name: str, run: Callable[[], Trial]) -> Trial:
-        """Results lie in their model's folder, so that they go when it is deleted."""
-        path = self._trained(method) / "results" / f"{name}.npz"
-        return Trial.restore(read_arrays(kept(path, lambda draft: write_arrays(draft, run().parts()))))
 
     def _arrays(self, name: str, make: Callable[[], Arrays]) -> Arrays:
         return read_arrays(kept(self._data(name), lambda draft: write_arrays(draft, make())))

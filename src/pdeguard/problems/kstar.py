@@ -65,6 +65,8 @@ class Kstar:
             offset=[1.4361666, 5.275876, 1.534538, 1.1268075],
             scale=[0.7294007, 1.5010427, 0.6472052, 0.2331879],
         )
+        steady, _, shape = _inputs(FIRST_ACTION[None])
+        self.start = self._state(self.steady(steady), shape)[0].astype(np.float32)
 
     def run(self, runs: int, steps: int, act: Callable[[int, np.ndarray], np.ndarray]) -> np.ndarray:
         """The states (runs, steps + 1, 3) from the fixed start, under the actions `act(step, state)`."""

@@ -1,7 +1,7 @@
 """What every built-in control problem provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from pdeguard.progress import announce
 
 LOGS, CASES = 0, 1  # separate random streams, so that no seed puts a test case among the logs
 OUTCOMES = ("state", "control", "output")
+
+# From a step's number, and the `state` and any `output` of each run at its start, to its controls.
+Policy = Callable[[int, Arrays], np.ndarray]
 
 
 class Plant(ABC):
@@ -38,6 +41,18 @@ class Plant(ABC):
     @abstractmethod
     def respond(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         """The true `state`, and `output` where there is one, for inputs such as `draw` returns."""
+
+    def steer(self, initial: np.ndarray, policy: Policy) -> Arrays:
+        """The `control` that a feedback policy applies, and the response to it.
+
+        This serves a plant that has no further inputs, and remembers nothing but its state.
+        """
+        states, controls = [initial], []
+        for step in range(self.steps):
+            controls.append(policy(step, {"state": states[-1]}))
+            response = self.respond({"initial": states[-1], "control": controls[-1][:, None]})
+            states.append(response["state"][:, 1])
+        return {"state": np.stack(states, 1), "control": np.stack(controls, 1)}
 
     def record(self, count: int, random: np.random.Generator) -> Arrays:
         """Up to `count` logged runs, with their inputs."""

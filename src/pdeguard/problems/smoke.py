@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pdeguard.io.arrays import Arrays
-from pdeguard.problems.plant import Plant, joined
+from pdeguard.problems.plant import Plant, Policy, joined
 from pdeguard.problems.smoke_policy import FRAMES, kept_episodes
 from pdeguard.problems.smoke_room import RING, RING_AXIS, RING_X, RING_Y, SIDE, TARGET
 from pdeguard.problems.smoke_solver import HOLD, LANES, RHO, Flow, aligned
@@ -48,6 +48,20 @@ class Smoke(Plant):
         """`state`, `output`, and the `mass` that g is a share of at the end."""
         return in_blocks(_respond, LANES, inputs["initial"], inputs["control"])
 
+    def steer(self, initial: np.ndarray, policy: Policy) -> Arrays:
+        control = np.empty((len(initial), self.steps, *self.control_shape), np.float32)
+        blocks = [np.s_[first : first + LANES] for first in range(0, len(initial), LANES)]
+        flows = [frames(initial[block], control[block]) for block in blocks]
+
+        def advance() -> Arrays:
+            return side_by_side(lambda flow: _observed(next(flow)), flows)
+
+        seen = [advance()]
+        for step in range(self.steps):
+            control[:, step] = policy(step, {name: seen[-1][name] for name in ("state", "output")})
+            seen.append(advance())
+        return _stacked(seen) | {"control": control}
+
     def pose(self, runs: Arrays) -> Arrays:
         return {"initial": runs["initial"]}
 
@@ -71,7 +85,10 @@ def on_the_left(initial: np.ndarray) -> np.ndarray:
 
 
 def frames(initial: np.ndarray, control: np.ndarray) -> Iterator[Flow]:
-    """The flow of up to sixteen runs at the start, and after each frame of their control."""
+    """The flow of up to sixteen runs at the start, and after each frame of their control.
+
+    A frame is read only when its turn comes, so it may be decided from the flow before it.
+    """
     flow, ring = Flow(initial, DRAUGHT), aligned(len(RING), LANES)
     yield flow
     for frame in control.swapaxes(0, 1):
@@ -83,11 +100,17 @@ def frames(initial: np.ndarray, control: np.ndarray) -> Iterator[Flow]:
 
 
 def _respond(initial: np.ndarray, control: np.ndarray) -> Arrays:
-    state = np.empty((len(initial), control.shape[1] + 1, *Smoke.state_shape), np.float32)
-    output = np.zeros((*state.shape[:2], 2), np.float32)
-    for frame, flow in enumerate(frames(initial, control)):
-        state[:, frame] = flow.density[:, :SIDE:2, ::2, RHO]
-        a, b = flow.tallies()
-        parts, totals = np.column_stack([a[:, TARGET], b[:, 0]]), np.column_stack([a.sum(1), b.sum(1)])
-        np.divide(parts, totals, out=output[:, frame], where=totals != 0)
+    return _stacked([_observed(flow) for flow in frames(initial, control)])
+
+
+def _observed(flow: Flow) -> Arrays:
+    a, b = flow.tallies()
+    parts, totals = np.column_stack([a[:, TARGET], b[:, 0]]), np.column_stack([a.sum(1), b.sum(1)])
+    output = np.divide(parts, totals, out=np.zeros(parts.shape, np.float32), where=totals != 0)
+    state = flow.density[:, :SIDE:2, ::2, RHO].copy()
     return {"state": state, "output": output, "mass": totals[:, 0].astype(np.float32)}
+
+
+def _stacked(seen: list[Arrays]) -> Arrays:
+    runs = {name: np.stack([frame[name] for frame in seen], 1) for name in ("state", "output")}
+    return runs | {"mass": seen[-1]["mass"]}

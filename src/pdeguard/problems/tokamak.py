@@ -11,7 +11,7 @@ from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays
 from pdeguard.problems.kstar import HIGH, LOW, Kstar, Operator, read_actor, truncated
 from pdeguard.problems.kstar_weights import weights_folder
-from pdeguard.problems.plant import Plant
+from pdeguard.problems.plant import Plant, Policy
 from pdeguard.problems.threads import in_blocks
 
 STEPS, BLOCK = 121, 64
@@ -46,14 +46,26 @@ class Tokamak(Plant):
         def replay(control: np.ndarray) -> Arrays:
             return {"state": kstar.run(len(control), control.shape[1], lambda step, _: control[:, step])}
 
-        response = in_blocks(replay, BLOCK, inputs["control"])
-        start = response["state"][0, 0]
-        if (other := np.abs(inputs["initial"] - start).max(1) > 1e-3).any():
+        self._check_start(inputs["initial"])
+        return in_blocks(replay, BLOCK, inputs["control"])
+
+    def _check_start(self, initial: np.ndarray) -> None:
+        start = self._kstar.start
+        if (other := np.abs(initial - start).max(1) > 1e-3).any():
             raise InputError(
                 f"The tokamak always starts from ({', '.join(f'{value:.4f}' for value in start)}), and "
                 f"`initial` differs from that in {other.sum()} of {len(other)} cases. Use that start."
             )
-        return response
+
+    def steer(self, initial: np.ndarray, policy: Policy) -> Arrays:
+        self._check_start(initial)
+        control = np.empty((len(initial), STEPS, *self.control_shape), np.float32)
+
+        def act(step: int, state: np.ndarray) -> np.ndarray:
+            control[:, step] = policy(step, {"state": state})
+            return control[:, step]  # as it is stored, so that a replay truncates it the same way
+
+        return {"state": self._kstar.run(len(initial), STEPS, act), "control": control}
 
     def record(self, count: int, random: np.random.Generator) -> Arrays:
         return self._follow(random.uniform(*SETPOINT_RANGE, (count, 4, 3)))
@@ -78,19 +90,16 @@ class Tokamak(Plant):
 
     def _follow(self, setpoints: np.ndarray) -> Arrays:
         """The policy's runs through four set-points each."""
-        kstar, actor = self._kstar, read_actor(self._weights)
+        actor, start = read_actor(self._weights), self._kstar.start
 
         def follow(setpoints: np.ndarray) -> Arrays:
-            operator = Operator(actor, len(setpoints))
-            control = np.empty((len(setpoints), STEPS, *self.control_shape), np.float32)
+            operator, initial = Operator(actor, len(setpoints)), np.tile(start, (len(setpoints), 1))
 
-            def act(step: int, state: np.ndarray) -> np.ndarray:
+            def policy(step: int, seen: Arrays) -> np.ndarray:
                 current = np.searchsorted(SETPOINT_CHANGES, step, side="right")
-                control[:, step] = operator.act(state, setpoints[:, current])
-                return control[:, step]  # as it is stored, so that a replay truncates it the same way
+                return operator.act(seen["state"], setpoints[:, current])
 
-            state = kstar.run(len(setpoints), STEPS, act)
-            return {"initial": state[:, 0], "control": control, "state": state}
+            return {"initial": initial} | self.steer(initial, policy)
 
         return in_blocks(follow, BLOCK, truncated(setpoints))
 

@@ -1,0 +1,141 @@
+"""What the control baselines share: what they learn from, what they see of a run, and their interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pdeguard.control.batches import Batch, Runs, flat
+from pdeguard.control.cases import Cases
+from pdeguard.control.diffusion import target_of
+from pdeguard.control.logs import Logs
+from pdeguard.control.model import Model
+from pdeguard.io.arrays import Arrays
+from pdeguard.training.budget import Budget
+
+AHEAD = 4  # the frames of a tracked target that a step is shown
+
+
+@dataclass(frozen=True)
+class Demonstrations(Batch):
+    """The logged runs, compressed by the default planner's codecs."""
+
+    z: Tensor  # (runs, steps + 1, r)
+    control: Tensor  # (runs, steps, m)
+    goal: Tensor  # (runs, steps, g), from `goals`
+    excess: Tensor  # (runs, steps): the worst s − s₀ still to come, beside the spread of the watched values
+    shortfall: Tensor  # J, on a scale where the best runs have about 0 and a typical one 1
+    safe: Tensor
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """All that a baseline may learn from: the logs, and the default planner's parts, which come from them."""
+
+    model: Model
+    logs: Mapping[str, Any]
+    quick: bool = False  # a check that all runs, in which no loop need converge
+
+    @cached_property
+    def runs(self) -> Demonstrations:
+        return Demonstrations.join([self._compress(chunk) for chunk in Logs.of(self.logs).chunks()])
+
+    @torch.no_grad()
+    def _compress(self, runs: Runs) -> Demonstrations:
+        model, criteria = self.model, self.model.criteria
+        runs = criteria.with_own_target(runs.to(model.surrogate.device))
+        coded = model.surrogate.coding.encode(runs, history=0)
+        sides = [side.excess(runs).amax(2).expand(coded.v.shape[:2]) for side in criteria.sides]
+        excess = (torch.stack(sides, -1) / model.margin.size).amax(-1)
+        return Demonstrations(
+            z=coded.z,
+            control=coded.v,
+            goal=goals(model, runs.target, coded.z),
+            excess=excess.flip(1).cummax(1).values.flip(1).float(),
+            shortfall=model.margin.shortfall(criteria.cost(runs)).float(),
+            safe=criteria.safe(runs),
+        )
+
+
+def goals(model: Model, target: Tensor | None, batch: Tensor) -> Tensor:
+    """For each step, the code of the target: of the last state, or of the next few frames to track."""
+    code = model.diffusion.target.encode(target_of(target, batch, model.criteria))
+    steps = model.criteria.layout.steps
+    if code.shape[1] == 1:
+        return code.expand(-1, steps, -1)
+    return code[:, (torch.arange(steps)[:, None] + torch.arange(AHEAD)).clamp_max(steps - 1)].flatten(2)
+
+
+class Course:
+    """A batch of runs under way. Its lists grow by one at each step, the latest last."""
+
+    def __init__(self, model: Model, cases: Cases) -> None:
+        self.model, self.cases = model, cases.to(model.surrogate.device)
+        self.digests = cases.digests(model.criteria)  # to draw each case's own noise from
+        self.states = [self.cases.state[:, -1]]
+        self.controls: list[Tensor] = []  # as they were applied
+        self.z = [model.surrogate.coding.encode(self.cases.past, history=0).z[:, -1]]
+        self.goal = goals(model, self.cases.target, self.z[0])
+
+    def observe(self, seen: Arrays) -> None:
+        coding, like = self.model.surrogate.coding, self.states[0]
+        frames = {name: torch.tensor(array).to(like) for name, array in seen.items()}
+        codes = [getattr(coding, name).encode(frames[name].flatten(1)) for name in frames]
+        self.states.append(frames["state"])
+        self.z.append(torch.cat(codes, -1))
+
+
+class Baseline(nn.Module, ABC):
+    """A method to compare with. It never meets a simulator: the benchmark steps the plant for it."""
+
+    feedback: ClassVar[bool] = True  # whether it sees the plant's state as it goes
+    search: ClassVar[Mapping[str, Sequence[float]]] = {}  # the values to try for each setting of `steer`
+
+    def __init__(self, lessons: Lessons) -> None:
+        super().__init__()
+        self.lessons, self.model = lessons, lessons.model
+
+    def learn(self, budget: Budget) -> None:
+        """Train the method's own networks, if it has any."""
+
+    @abstractmethod
+    def steer(self, course: Course, *settings: Any, **named: Any) -> Iterator[Tensor]:
+        """Yield each step's control in physical units. With feedback, `course` then moves on a step."""
+
+    @classmethod
+    def candidates(cls) -> list[dict[str, float]]:
+        return [dict(zip(cls.search, values, strict=True)) for values in product(*cls.search.values())]
+
+    def at_most(self, iterations: int) -> int:
+        return 1 if self.lessons.quick else iterations
+
+    def decode(self, code: Tensor) -> Tensor:
+        """The control of one step, from its code (cases, m)."""
+        return self.model.surrogate.decoder.whole("control", code[:, None])[:, 0]
+
+    def encode(self, controls: list[Tensor]) -> Tensor:
+        """The code (cases, steps, m) of some steps' controls."""
+        return self.model.surrogate.coding.control.encode(flat(torch.stack(controls, 1)))
+
+
+class Driver:
+    """A baseline as a policy for `Plant.steer`. It holds the controls to the range that our planner has."""
+
+    def __init__(self, baseline: Baseline, cases: Arrays, settings: Mapping[str, float]) -> None:
+        self.baseline = baseline
+        self.course = Course(baseline.model, Cases.of(cases, baseline.model.criteria))
+        self.controls = baseline.steer(self.course, **settings)
+
+    @torch.no_grad()
+    def __call__(self, step: int, seen: Arrays) -> np.ndarray:
+        if step and self.baseline.feedback:
+            self.course.observe(seen)
+        control = self.baseline.model.actuators.project(next(self.controls).nan_to_num()[:, None], None)[:, 0]
+        self.course.controls.append(control.float())
+        return control.float().cpu().numpy()

@@ -1,0 +1,109 @@
+"""Descent on the control through the learned dynamics, with Lagrange multipliers on the limits.
+
+With c = (s − s₀) / size + cushion for every watched value, each round lowers the augmented Lagrangian
+J + Σ max(λ + ρ c, 0)² / 2ρ over the control, and then sets λ ← max(λ + ρ c, 0).
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from pdeguard.baselines.baseline import Baseline, Course
+from pdeguard.control.cases import Cases
+from pdeguard.control.forecast import Forecast
+from pdeguard.control.lbfgs import minimise
+from pdeguard.control.model import Model
+from pdeguard.control.surrogate import Situation
+
+RHO = 3.0
+HORIZON = 8  # steps, where the objective does not lie at the run's end
+
+
+@dataclass(frozen=True)
+class Lagrangian:
+    model: Model
+    cushion: float  # how far inside the limits to aim, beside the spread of the watched values
+    effort: float  # the price of controls that are unlike the mean logged one
+
+    def constraints(self, forecast: Forecast) -> Tensor:
+        """c, as (cases, frames, values)."""
+        sides = zip(self.model.criteria.sides, self.model.margin.size, strict=True)
+        return torch.cat([side.excess(forecast) / size for side, size in sides], -1) + self.cushion
+
+    def round(
+        self, situation: Situation, code: Tensor, prices: Tensor, iterations: int
+    ) -> tuple[Tensor, Tensor]:
+        """A better control code, and its multipliers λ."""
+        model, steps = self.model, code.shape[1]
+        spread = model.surrogate.coding.control.spread
+        in_time, spread = model.habits.in_time[-steps:, -steps:], (spread * spread.max()).sqrt()
+
+        def moved(x: Tensor) -> Tensor:
+            return code + in_time @ x.view_as(code) * spread
+
+        def cost(x: Tensor) -> Tensor:
+            forecast = model.surrogate.predict_code(situation, moved(x))
+            limits = (prices + RHO * self.constraints(forecast)).relu().square().mean(2).sum(1) / (2 * RHO)
+            unusual = self.effort * model.habits.distance(forecast.codes["control"])
+            shortfall = model.margin.shortfall(model.criteria.cost(forecast))
+            return shortfall + limits + unusual + model.actuators.strain(forecast, None)
+
+        start = torch.zeros_like(code).flatten(1)
+        code = moved(minimise(cost, start, iterations, longest=0.3 * start.shape[1] ** 0.5))
+        return code, (prices + RHO * self.constraints(model.surrogate.predict_code(situation, code))).relu()
+
+
+class SupervisedLagrangian(Baseline):
+    """SL-Lag: the whole control at once, from the mean logged control."""
+
+    feedback = False
+    search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (0.1, 0.3), "effort": (0, 1e-4, 1e-2)}
+
+    def steer(self, course: Course, cushion: float, effort: float) -> Iterator[Tensor]:
+        surrogate, problem = self.model.surrogate, Lagrangian(self.model, cushion, effort)
+        situation = surrogate.situate(course.cases)
+        code = situation.z.new_zeros(len(situation), surrogate.layout.steps, surrogate.coding.control.rank)
+        prices = code.new_zeros(())
+        for iterations in (15, 15, 15, 40):
+            code, prices = problem.round(situation, code, prices, self.at_most(iterations))
+        yield from map(self.decode, code.unbind(1))
+
+
+class PredictiveLagrangian(Baseline):
+    """MPC-Lag: one round from each observed state, which starts from the last control and multipliers."""
+
+    search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (0.1, 0.3), "effort": (1e-5, 3e-3)}
+
+    def steer(self, course: Course, cushion: float, effort: float) -> Iterator[Tensor]:
+        surrogate, problem = self.model.surrogate, Lagrangian(self.model, cushion, effort)
+        steps, tracks = surrogate.layout.steps, self.model.criteria.objective.follows == "track"
+        horizon = min(HORIZON, steps) if tracks else steps
+        code = course.z[0].new_zeros(len(course.cases), horizon, surrogate.coding.control.rank)
+        prices = code.new_zeros(len(code), horizon, 1)
+        for step in range(steps):
+            ahead = min(horizon, steps - step)
+            situation = surrogate.situate(self._case(course, step, ahead, tracks), step)
+            iterations = 30 if not step else max(4, 120 // steps)
+            code, prices = problem.round(
+                situation, code[:, :ahead], prices[:, :ahead], self.at_most(iterations)
+            )
+            yield self.decode(code[:, 0])
+            code, prices = (torch.cat([part[:, 1:], part[:, -1:]], 1) for part in (code, prices))
+
+    def _case(self, course: Course, step: int, ahead: int, tracks: bool) -> Cases:
+        """The case as it stands now, with as much of its past as the dynamics remember."""
+        case, past = course.cases, min(step, self.model.surrogate.dynamics.lags)
+        state = torch.stack(course.states[step - past :], 1)
+        return Cases(
+            state=state,
+            control=torch.stack(course.controls[-past:], 1) if past else case.control,
+            output=case.output.expand(-1, past + 1, -1),
+            disturbance=case.forecast[:, :past],
+            forecast=case.forecast[:, :ahead],
+            target=case.target[:, step : step + ahead + 1]
+            if tracks and case.target is not None
+            else case.target,
+        )

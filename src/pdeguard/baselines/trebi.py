@@ -1,0 +1,46 @@
+"""TREBI (Lin et al., 2023): a diffusion model of whole runs, guided by J, and by the cost past its budget.
+
+It samples the default planner's denoiser as it was before the reweighting, and has no calibrated margin.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from pdeguard.baselines.baseline import Baseline, Course
+from pdeguard.control.judge import Judge
+from pdeguard.control.sampling import propose
+from pdeguard.control.settings import Settings
+from pdeguard.control.surrogate import Situation
+
+DENOISING, PROPOSALS = 16, 2
+
+
+@dataclass(frozen=True)
+class Budgeted(Judge):
+    cushion: float = 0.0  # the budget lies this far inside the limits, beside the watched values' spread
+
+    def penalty(self, situation: Situation, code: Tensor) -> Tensor:
+        model, forecast = self.model, self.model.surrogate.predict_code(situation, code)
+        excess = model.criteria.scores(forecast) / model.margin.size + self.cushion
+        shortfall = model.margin.shortfall(model.criteria.cost(forecast))
+        return shortfall + excess.relu().sum(-1) + model.actuators.strain(forecast, None)
+
+
+class Trebi(Baseline):
+    feedback = False
+    search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (0.1, 0.3), "guidance": (0.03, 0.1, 0.3)}
+
+    def steer(self, course: Course, cushion: float, guidance: float) -> Iterator[Tensor]:
+        model, steps = self.model, self.at_most(DENOISING)
+        settings = Settings(
+            PROPOSALS, post_training=False, denoising=steps, guidance=guidance, tuning=0, joins=0
+        )
+        randoms = [np.random.default_rng(int(digest, 16)) for digest in course.digests]
+        code = propose(
+            Budgeted(model, cushion=cushion), model.surrogate.situate(course.cases), randoms, settings
+        )
+        yield from map(self.decode, code.unbind(1))
