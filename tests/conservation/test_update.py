@@ -33,9 +33,11 @@ def test_a_plain_array_is_shifted_evenly():
     assert_allclose(conserve(FIELD, LAW), FIELD + 1 - W @ FIELD)
 
 
-def test_the_default_variance_is_one_in_the_largest_cell():
-    noisy = Integral(X, total=1.0, noise_std=0.1)
-    assert_allclose(conserve(FIELD, noisy), equation_5(FIELD, np.diag(W.max() / W), W, 1.0, 0.01)[0])
+@pytest.mark.parametrize("unit", [1.0, 1e-9, 1e9])
+def test_a_noisy_law_moves_a_plain_array_alike_in_any_units(unit):
+    variance = (1 / W) / (1 / W).mean() * ((FIELD**2).mean() + (1 / W.sum()) ** 2)
+    found = conserve(unit * FIELD, Integral(X, total=unit, noise_std=0.1 * unit))
+    assert_allclose(found / unit, equation_5(FIELD, np.diag(variance), W, 1.0, 0.01)[0])
 
 
 def test_dry_cells_stay_dry():

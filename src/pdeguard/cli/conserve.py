@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pdeguard.cli.shared import Json, Output, Report, progress_bars
+from pdeguard.cli.shared import Device, Json, Output, Report, Scheduler, progress_bars
 
 _GRID = "Grid (found from the file by default)"
 
@@ -41,6 +41,8 @@ def conserve(
         str | None,
         typer.Option(help="Whether coordinates are 'nodes' or centres of 'cells'.", rich_help_panel=_GRID),
     ] = None,
+    scheduler: Scheduler = None,
+    device: Device = "auto",
     report: Report = None,
     as_json: Json = False,
 ) -> None:
@@ -63,6 +65,8 @@ def conserve(
             periodic=periodic,
             points=points,
             report=report,
+            scheduler=scheduler,
+            device=device,
         )
     if as_json:
         print(json.dumps({"output": str(output), "fields": [drift.as_dict() for drift in drifts]}, indent=2))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from pdeguard.errors import InputError
 
@@ -71,9 +72,22 @@ def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+def loopable(*tensors: Tensor) -> bool:
+    """Whether a compiled loop can read these. It would drop the tangents of forward differentiation."""
+    return not torch.compiler.is_compiling() and all(
+        x.is_cpu and x.dtype in (torch.float32, torch.float64) and unpack_dual(x).tangent is None
+        for x in tensors
+    )
+
+
 def carry_gradient(value: Tensor, like: Tensor) -> Tensor:
     """Exactly `value`, with the gradient of `like`."""
     return value.detach() + (like - like.detach())
+
+
+def summary(tensor: Tensor) -> str:
+    """A number, or else a shape, for a `repr`."""
+    return f"{tensor.item():g}" if tensor.numel() == 1 else f"<shape {tuple(tensor.shape)}>"
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,29 @@ tensor, and otherwise a NumPy array.
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pdeguard.errors import InputError
 
-from .arrays import Array, Kind, as_real, require
+from .arrays import Array, Kind, as_real, loopable, require
 
 __all__ = ["cell_edges", "cells", "latitude_bands", "longitude_widths", "periodic", "trapezoid", "widths"]
 
 _SAME_POINT = 0.01  # of a cell: far above float32 rounding, and far below a real gap
+_LONG = 10**5  # nodes, from which a compiled loop is worth loading
 
 
 def trapezoid(nodes: Array) -> Array:
     """Weights of the trapezoid rule, from the first node to the last."""
-    return Kind.of(nodes).restore(_share(_gaps(_coordinates(nodes)), 0.0))
+    x = as_real(nodes, "coordinates")
+    if x.ndim == 1 and len(x) >= _LONG and loopable(x) and not x.requires_grad:
+        from .kernels import share_gaps
+
+        if share_gaps(x.contiguous().numpy(), sizes := np.empty(len(x))):
+            return Kind.of(nodes).restore(torch.from_numpy(sizes))
+    return Kind.of(nodes).restore(_share(_gaps(_coordinates(x)), 0.0))
 
 
 def periodic(nodes: Array, period: float) -> Array:

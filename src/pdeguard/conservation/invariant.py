@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ class Invariant(Law):
     ) -> "Invariant":
         """Σ wᵢ |uᵢ|² = total, such as an energy or a wave function's norm. The grid is as for `Integral`."""
         integral = Integral(*coordinates, total=total, **grid)
-        law = cls(lambda u: integral.integrate((u * u.conj()).real), total, tolerance=tolerance)
+        law = cls(partial(_square_integral, integral), total, tolerance=tolerance)
         law.weights = integral.weights
         return law
 
@@ -92,3 +93,7 @@ class Invariant(Law):
         excess = (left.abs() / size / self.tolerance).nan_to_num(math.inf).amax(-1).detach()
         aim = rows.apply(u) - left.nan_to_num(0.0, 0.0, 0.0)
         return Equations([rows], aim, torch.zeros_like(total), layout.n), excess
+
+
+def _square_integral(integral: Integral, u: Tensor) -> Tensor:
+    return integral.integrate((u * u.conj()).real)

@@ -1,5 +1,6 @@
 """Loops compiled by Numba. Importing this module is slow, so it is imported where it is first needed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,17 @@ from numba import njit
 # Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "nsz"}}
 _BLOCK = 4096  # cells summed at a time, which keeps the rounding of a long sum small
+
+
+def _compiled(loop: Callable, options: dict[str, Any] = _OPTIONS) -> Callable:
+    try:
+        return njit(cache=True, **options)(loop)
+    except RuntimeError:  # neither the package nor the home folder can be written to
+        return njit(**options)(loop)
+
+
+def _compiled_exactly(loop: Callable) -> Callable:
+    return _compiled(loop, {"nogil": True})
 
 
 @njit(inline="always", **_OPTIONS)
@@ -22,7 +34,15 @@ def _clip(y: float, lower: float, upper: float) -> float:
     return lower if y < lower else upper if y > upper else y
 
 
-@njit(cache=True, **_OPTIONS)
+@njit(**_OPTIONS)
+def _limits(bounds: np.ndarray | None, row: int) -> tuple[float, float]:
+    if bounds is None:
+        return -np.inf, np.inf
+    row = min(row, len(bounds) - 1)
+    return bounds[row, 0], bounds[row, 1]
+
+
+@_compiled
 def correct_rows(
     mean: np.ndarray,
     v: np.ndarray,
@@ -30,21 +50,23 @@ def correct_rows(
     weights: np.ndarray,
     total: np.ndarray,
     noise_std: np.ndarray,
-    bounds: tuple[float, float] | None,
+    bounds: np.ndarray | None,
     out: np.ndarray,
+    multipliers: np.ndarray,
 ) -> bool:
     """Writes clip(μ - λ v w) for each row, with λ from Newton's method. False if any row needs more care.
 
-    Unless `default` is None, v is that of a plain array, and the argument is not used. Numba compiles a
-    version of its own for an argument that is None, without the branches that it decides.
+    An argument with one row serves them all. Unless `default` is None, v is that of a plain array, and the
+    argument is not used. Numba compiles a version of its own for an argument that is None, without the
+    branches that it decides.
     """
-    lower, upper = (-np.inf, np.inf) if bounds is None else bounds
     plain = default is not None
     aim = 1e-13 if out.itemsize == 8 else 1e-8
     n = mean.shape[1]
     for row in range(len(mean)):
         v_row, w_row = min(row, len(v) - 1), min(row, len(weights) - 1)
         b, std = total[min(row, len(total) - 1)], noise_std[min(row, len(noise_std) - 1)]
+        lower, upper = _limits(bounds, row)
         multiplier, low, high = 0.0, -np.inf, np.inf
         for _ in range(40):
             value, size, slope, poison = 0.0, 0.0, std * std, 0.0
@@ -77,14 +99,97 @@ def correct_rows(
                 break  # the step is exact, and too little cancels for its rounding to matter
         else:
             return False
+        overflow = False
         for i in range(n):
             mu = np.float64(mean[row, i])
             gain = _gain(mu, v[v_row, i], np.float64(weights[w_row, i]), lower, plain)
             out[row, i] = _clip(mu - multiplier * gain, lower, upper)
+            overflow |= abs(out[row, i]) == np.inf
+        if overflow:
+            return False
+        multipliers[row] = multiplier
     return True
 
 
-@njit(cache=True, nogil=True)
+@_compiled
+def pull_back_rows(
+    mean: np.ndarray,
+    v: np.ndarray,
+    default: bool | None,
+    weights: np.ndarray,
+    noise_std: np.ndarray,
+    bounds: np.ndarray | None,
+    multipliers: np.ndarray,
+    c: np.ndarray,
+    d_mean: np.ndarray,
+    d_v: np.ndarray | None,
+    d_weights: np.ndarray | None,
+    d_total: np.ndarray,
+) -> None:
+    """The gradients of Σ c u, for the u of `correct_rows`, by the implicit function theorem.
+
+    Over the cells that no bound holds, ν = Σ c v w / (Σ v w² + σ_G²) and r = c - ν w. Then the gradient
+    is r for μ, -λ w r for v, -λ v r - ν u for w, and ν for the total.
+    """
+    plain = default is not None
+    for row in range(len(mean)):
+        v_row, w_row, multiplier = min(row, len(v) - 1), min(row, len(weights) - 1), multipliers[row]
+        lower, upper = _limits(bounds, row)
+        seen, slope = 0.0, noise_std[min(row, len(noise_std) - 1)] ** 2
+        for i in range(mean.shape[1]):
+            mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
+            gain = _gain(mu, v[v_row, i], w, lower, plain)
+            y = mu - multiplier * gain
+            gain = gain if (lower < y) & (y < upper) else 0.0
+            seen += gain * c[row, i]
+            slope += gain * w
+        nu = d_total[row] = seen / slope if slope > 0 else 0.0
+        for i in range(mean.shape[1]):
+            mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
+            y = mu - multiplier * _gain(mu, v[v_row, i], w, lower, plain)
+            r = 0.0 if (y <= lower) | (y >= upper) else c[row, i] - nu * w
+            rescaled = plain and mu > lower > -np.inf  # the default v then grows with μ
+            d_mean[row, i] = r * (1 - multiplier * np.sign(w)) if rescaled else r
+            if d_v is not None:
+                d_v[v_row, i] -= multiplier * w * r
+            if d_weights is not None and y == y:
+                own = 0.0 if plain else multiplier * v[v_row, i] * r
+                d_weights[w_row, i] -= own + nu * _clip(y, lower, upper)
+
+
+@_compiled
+def tally_rows(values: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """Adds Σ w u, Σ |w u| and the number of cells that are not NaN to each row of `out`."""
+    n = values.shape[1]
+    for row in range(len(values)):
+        w_row = min(row, len(weights) - 1)
+        for start in range(0, n, _BLOCK):
+            total, size, count = 0.0, 0.0, 0.0
+            for i in range(np.uint64(start), np.uint64(min(start + _BLOCK, n))):
+                u = np.float64(values[row, i])
+                term = weights[w_row, i] * u
+                total += term if u == u else 0.0
+                size += abs(term) if u == u else 0.0
+                count += 1.0 if u == u else 0.0
+            out[row, 0] += total
+            out[row, 1] += size
+            out[row, 2] += count
+
+
+@_compiled_exactly
+def share_gaps(x: np.ndarray, out: np.ndarray) -> bool:
+    """Writes the trapezoid weights of two or more nodes. False unless those are finite and in order."""
+    half = 0.5 if x[1] > x[0] else -0.5
+    out[0], out[-1] = (np.float64(x[1]) - x[0]) * half, (np.float64(x[-1]) - x[-2]) * half
+    ordered = 0 < out[0] < np.inf and out[-1] < np.inf
+    for i in range(len(x) - 2):
+        before, after = np.float64(x[i + 1]) - x[i], np.float64(x[i + 2]) - x[i + 1]
+        out[i + 1] = (before + after) * half
+        ordered &= after * half > 0
+    return ordered
+
+
+@_compiled_exactly
 def pool_adjacent(
     y: np.ndarray, weight: np.ndarray, lower: np.ndarray, upper: np.ndarray, chains: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

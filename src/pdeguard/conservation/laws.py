@@ -9,13 +9,14 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pdeguard.errors import InputError, unknown
 
 from . import grids
-from .arrays import Array, Kind, as_real, broadcast
+from .arrays import Array, Kind, as_real, broadcast, summary
 from .equations import DenseRows, Equations, Rows, SparseRows, Sums
 from .layout import Layout, align
 
@@ -94,7 +95,8 @@ class Integral(LinearLaw):
         self.ndim = ndim or len(coordinates) or None
         factors = _axis_weights(coordinates, rule, period)
         if weights is not None:
-            factors.append(as_real(weights, "weights"))
+            sizes = weights.filled(0) if isinstance(weights, np.ma.MaskedArray) else weights
+            factors.append(as_real(sizes, "weights"))
         self.weights = factors[0]
         for factor in factors[1:]:
             broadcast(coordinates=self.weights.shape, weights=factor.shape)
@@ -105,6 +107,9 @@ class Integral(LinearLaw):
             broadcast(weights=self.weights.shape, mask=counted.shape)
             self._axes = self._axes or counted.ndim
             self.weights = torch.where(counted, self.weights, 0.0)
+
+    def __repr__(self) -> str:
+        return f"Integral(weights={summary(self.weights)}, total={summary(self.total)})"
 
     @classmethod
     def on_sphere(
@@ -130,10 +135,22 @@ class Integral(LinearLaw):
         weights = layout.finite(weights, "weights", advice="Leave those cells out with `mask=`.")
         return Sums(weights, math.prod(layout.event[:-span]))
 
+    def without(self, missing: Tensor) -> Self:
+        """The law on the other cells of the field. A slice with none has nothing to conserve."""
+        law, span = copy.copy(self), self.span(missing)
+        weights = align(self.weights.to(missing.device), missing.shape, "weights")
+        total = align(self.total, missing.shape[:-span], "total", "the shape of the other axes,")
+        first = missing[(0,) * (missing.ndim - span)]
+        missing = first if (missing == first).all() else missing  # land stays put, so its weights are shared
+        law.ndim, law.weights = span, torch.where(missing, 0.0, weights)
+        law.total = torch.where(missing.flatten(-span).all(-1), 0.0, total.to(missing.device))
+        return law
+
     def integrate(self, field: Array) -> Array:
         """Σ wᵢ uᵢ of `field`, in float64. Cells of zero weight are not read."""
         u = as_real(field, "field")
         weights = align(self.weights.to(u.device, torch.float64), u.shape, "weights")
+        weights = torch.where(_missing(u, weights, Kind.of(field).masked), 0.0, weights)
         read = torch.where((weights != 0) | u.isfinite(), u, 0.0)
         return Kind(isinstance(field, Tensor)).restore((weights * read).flatten(-self.span(u)).sum(-1))
 
@@ -165,6 +182,9 @@ class Linear(LinearLaw):
             raise InputError(f"`matrix` must have shape (equations, cells), but has {self.shape}.")
         self.row_shape = (self.shape[-2],)
 
+    def __repr__(self) -> str:
+        return f"Linear(<shape {self.shape}>, total={summary(self.total)})"
+
     def span(self, field: Tensor) -> int:
         return axes_holding(self.shape[-1], field, "matrix")
 
@@ -177,6 +197,24 @@ class Linear(LinearLaw):
         batch = values.shape[: len(layout.batch)]
         values = layout.finite(values, "matrix").expand(*batch, *groups, -1, -1)
         return DenseRows(values.reshape(*batch, math.prod(groups), *self.shape[-2:]))
+
+
+def on_present_cells(laws: Sequence[Law], field: Tensor, *, masked: bool) -> Sequence[Law]:
+    """The laws without the cells that are plainly not part of the field. The same list, if there are none."""
+
+    def present(law: Law) -> Law:
+        if not isinstance(law, Integral) or not (masked or law.weights.detach().sum().isnan()):
+            return law
+        missing = _missing(field, align(law.weights.to(field.device), field.shape, "weights"), masked)
+        return law.without(missing) if missing.any() and law.span(field) <= field.ndim else law
+
+    found = [present(law) for law in laws]
+    return laws if found == list(laws) else found
+
+
+def _missing(field: Tensor, weights: Tensor, masked: bool) -> Tensor:
+    """The cells that a masked array masks, or that have neither a value nor a weight."""
+    return field.isnan() & (weights.isnan() | masked)
 
 
 def axes_holding(cells: int, field: Tensor, name: str) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -30,6 +31,9 @@ class Posterior:
     kind: Kind
     field: Tensor  # the mean, as it is returned
     problem: Problem
+
+    def __repr__(self) -> str:
+        return f"<Posterior of shape {tuple(self.mean.shape)}: mean, variance, residual, sample(count)>"
 
     @cached_property
     def mean(self) -> Array:
@@ -66,10 +70,10 @@ class Posterior:
 
     def sample(self, count: int, *, seed: int | None = None) -> Array:
         """`count` draws along a new first axis. Each is a draw of the prior, corrected to meet the laws."""
-        if count < 1:
-            raise InputError(f"The number of samples must be 1 or more, but is {count}.")
+        if not isinstance(count, Integral) or count < 1:
+            raise InputError(f"The number of samples must be a whole number from 1 up, but is {count!r}.")
         generator = None if seed is None else torch.Generator(self.field.device).manual_seed(int(seed))
-        return self.kind.restore(self.problem.restore(self.draw(count, generator)))
+        return self.kind.restore(self.problem.restore(self.draw(int(count), generator)))
 
     def log_density(self, value: Array) -> Array:
         """The log-density of each cell of `value` on its own."""

@@ -55,6 +55,10 @@ class Gaussian:
         self.members: Tensor | None = None
         self.rho: float | None = None
 
+    def __repr__(self) -> str:
+        kind = "diagonal" if self.is_diagonal else "correlated"
+        return f"<Gaussian of shape {tuple(self.field.shape)}, {kind}>"
+
     @classmethod
     def from_samples(cls, members: Array, *, variance: Array = None, ndim: int = 1) -> "Gaussian":
         """The mean and the unbiased covariance of an ensemble along the first axis, plus any `variance`."""
@@ -137,6 +141,11 @@ class Mixture:
             )
         require(self.weights.isfinite() & (self.weights >= 0), "weights", "negative, NaN or infinite")
         require(self.weights.sum(0) > 0, "weights.sum(0)", "zero")
+
+    def __repr__(self) -> str:
+        return (
+            f"<Mixture of {len(self.components)} Gaussians of shape {tuple(self.components[0].field.shape)}>"
+        )
 
 
 def smooth(prior: Array, rho: float = 0.9) -> Array:

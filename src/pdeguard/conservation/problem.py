@@ -72,13 +72,28 @@ class Problem:
     def default_prior(self) -> Diagonal:
         """An even correction or, above a lower bound, one in proportion to the height above it."""
         if self.region is None:
-            return Diagonal(self.even_variance())
+            return self._in_own_units(self.even_variance())
         bounded = self.region.lower > -math.inf
         height = self.region.rising((self.mean - self.region.lower.nan_to_num(neginf=0.0)).relu() * bounded)
         highest = height.amax(-1, keepdim=True)
-        return Diagonal(
+        return self._in_own_units(
             self.even_variance() * torch.where(bounded, height, torch.where(highest > 0, highest, 1.0))
         )
+
+    def _in_own_units(self, variance: Tensor) -> Diagonal:
+        """`variance`, scaled so that the units of a field do not decide how far a noisy law moves it.
+
+        Its mean becomes the mean square of the field, plus the square of the level that the totals imply.
+        """
+        exact = (self.equations.noise == 0).all(-1, keepdim=True)
+        if settled(exact):
+            return Diagonal(variance)
+        extent = self.equations.absolute().apply(torch.ones_like(self.mean))
+        level = (self.equations.total / torch.where(extent > 0, extent, math.inf)).square()
+        square = self.mean.square().mean(-1, keepdim=True) + level.amax(-1, keepdim=True)
+        typical = variance.mean(-1, keepdim=True)
+        scaled = torch.where(typical > 0, variance / torch.where(typical > 0, typical, 1.0), 1.0) * square
+        return Diagonal(torch.where(exact, variance, scaled))
 
     def solve(self, centre: Tensor, metric: Metric, total: Tensor | None = None) -> Solution:
         """The field nearest to `centre` that meets every law. Certain cells move only if they have to."""

@@ -16,6 +16,12 @@ from .problem import Problem, Solution
 def require_met(problem: Problem, solution: Solution) -> Tensor:
     """The solution's field, or an error with the numbers of the first problem that failed."""
     if solution.met.all():
+        least, most = solution.field.detach().aminmax()
+        if (largest := max(-least.item(), most.item())) > torch.finfo(problem.dtype).max:
+            raise InputError(
+                f"The laws need values of {largest:.3g}, which {problem.dtype} cannot hold. "
+                "Check the units of the total, or use float64."
+            )
         return solution.field
     with torch.no_grad():
         failed = (~solution.met).nonzero()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pdeguard.errors import InputError, unknown
 
-from .arrays import Array, as_real, broadcast, carry_gradient, needs_gradient
+from .arrays import Array, as_real, broadcast, carry_gradient, needs_gradient, summary
 from .laws import Law
 from .layout import Layout
 
@@ -28,6 +28,9 @@ class Bounds(Law):
         if isinstance(lower, float | int) and isinstance(upper, float | int) and lower > upper:
             raise InputError(f"No value is at least {lower:g} and at most {upper:g}.")
 
+    def __repr__(self) -> str:
+        return f"Bounds(lower={summary(self.lower)}, upper={summary(self.upper)})"
+
     def representable(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The bounds in float64, moved inwards so that rounding a result to `dtype` cannot cross them."""
         device = self.upper.device if self.lower.is_cpu else self.lower.device
@@ -45,6 +48,9 @@ class Monotone(Law):
         if direction not in ("decreasing", "increasing"):
             raise unknown("direction", str(direction), ["decreasing", "increasing"])
         self.direction, self.axis = direction, axis
+
+    def __repr__(self) -> str:
+        return f"Monotone({self.direction!r}, axis={self.axis})"
 
     def span(self, field: Tensor) -> int:
         if not -field.ndim <= self.axis < field.ndim:

@@ -11,7 +11,7 @@ from pdeguard.errors import InputError
 from .arrays import Array, Kind, as_tensor, carry_gradient
 from .fused import fused_mean
 from .invariant import Invariant
-from .laws import Law
+from .laws import Law, on_present_cells
 from .linear import Metric, choose_metric, settled
 from .mixture import MixturePosterior
 from .posterior import GaussianPosterior
@@ -38,14 +38,16 @@ def conserve(prior: Array, *laws: Law) -> Array:
         if not isinstance(law, Law):
             raise InputError(f"Expected a law, such as Integral(x, total=b), but got {type(law).__name__}.")
     if isinstance(prior, Mixture):
-        return MixturePosterior(prior, laws)
+        first = prior.components[0]
+        return MixturePosterior(prior, on_present_cells(laws, first.field, masked=first.kind.masked))
     if isinstance(prior, Gaussian):
-        known = fused_mean(prior.field, prior.own, laws) if prior.is_diagonal and prior.ndim == 1 else None
-        return GaussianPosterior(prior, laws, prior.ndim, known)
+        known = fused_mean(prior.field, prior.own, laws, prior.ndim) if prior.is_diagonal else None
+        kept = laws if known is not None else on_present_cells(laws, prior.field, masked=prior.kind.masked)
+        return GaussianPosterior(prior, kept, prior.ndim, known)
     if not laws:
         raise InputError("`conserve` needs a law, such as Integral(x, total=b).")
     kind = Kind.of(prior[0] if isinstance(prior, list | tuple) and prior else prior)
-    return kind.restore(_plain(as_tensor(prior, "prediction"), laws))
+    return kind.restore(_plain(as_tensor(prior, "prediction"), laws, kind.masked))
 
 
 class Projected(NamedTuple):
@@ -61,7 +63,13 @@ def project(
     A problem that is not met gets a finite best effort, and passes its gradient straight to `field`.
     The other arguments are as for `Gaussian`. With no `variance` or `factor`, the prior is a plain array's.
     """
-    problem = Problem(as_field(field, "field"), laws, field.dtype, ndim, strict=False)
+    known = (
+        fused_mean(as_field(field, "field"), variance, laws, ndim) if _is_variance(variance, factor) else None
+    )
+    if known is not None:
+        span = max(law.span(field) for law in laws)
+        return Projected(known, torch.ones(field.shape[:-span], dtype=torch.bool))
+    problem = Problem(field, laws, field.dtype, ndim, strict=False)
     if variance is None and factor is None:
         prior = problem.default_prior()
         metric = Metric(prior)
@@ -78,7 +86,12 @@ def project(
     return Projected(problem.restore(u), met)
 
 
-def _plain(field: Tensor, laws: Sequence[Law]) -> Tensor:
+def _is_variance(variance: Tensor | None, factor: Tensor | None) -> bool:
+    """Whether these make a diagonal prior with no negative variance."""
+    return factor is None and (variance is None or settled(variance >= 0))
+
+
+def _plain(field: Tensor, laws: Sequence[Law], masked: bool = False) -> Tensor:
     if field.is_complex():
         paired = [law.on_real_pairs() for law in laws if isinstance(law, Invariant)]
         if len(paired) < len(laws):
@@ -87,5 +100,7 @@ def _plain(field: Tensor, laws: Sequence[Law]) -> Tensor:
     known = fused_mean(as_field(field, "prediction"), None, laws)
     if known is not None:
         return known
+    if (fewer := on_present_cells(laws, field, masked=masked)) is not laws:
+        return _plain(field, fewer)
     problem = Problem(field, laws, field.dtype)
     return problem.restore(require_met(problem, problem.solve(problem.mean, Metric(problem.default_prior()))))

@@ -43,6 +43,7 @@ class Table:
     lines: np.ndarray
     separator: str | None = None
     decimal: str | None = None
+    has_settings: bool = True  # whether its reader can be told the decimal mark
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -133,9 +134,8 @@ class Table:
             return next(iter(self._marks))
         if self.separator != ";" and not (unclear.any() and self._marks):
             unclear &= spelling.matches(cells, ",")
-        remedy = (
-            'Save the table with decimal points and commas between cells, or set `decimal` to "." or ",".'
-        )
+        setting = ', or set `decimal` to "." or ","' if self.has_settings else ""
+        remedy = f"Save the table with decimal points and commas between cells{setting}."
         self.refuse(unclear, name, "may hold decimals or thousands", remedy)
         return "."
 
@@ -148,6 +148,16 @@ def read_table(path: PathLike, decimal: str | None = None) -> Table:
     if not len(table):
         raise InputError(f"{path} has no rows under its header. Export the table again.")
     return table
+
+
+def decode(path: Path) -> tuple[str, str]:
+    """The text of a file, and the encoding that gives its bytes back."""
+    check_size(path, 8 * path.stat().st_size)
+    decodings = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=np.inf)
+    best = min(decodings, key=lambda decoding: ENCODINGS.index(decoding.encoding), default=None)
+    if best is None or not (text := str(best)).strip() or "\0" in text:
+        raise InputError(f"{path} is empty, or is not text. Save the table as CSV in UTF-8.")
+    return text, "utf_8_sig" if best.bom and best.encoding == "utf_8" else best.encoding
 
 
 def write_table(path: PathLike, columns: Mapping[str, Sequence | np.ndarray]) -> None:
@@ -183,12 +193,7 @@ def _read_parquet(path: Path, decimal: str | None) -> Table:
 
 
 def _read_text(path: Path, decimal: str | None) -> Table:
-    check_size(path, 8 * path.stat().st_size)
-    decodings = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=np.inf)
-    text = str(min(decodings, key=lambda decoding: ENCODINGS.index(decoding.encoding), default=""))
-    if not text.strip() or "\0" in text:
-        raise InputError(f"{path} is empty, or is not text. Save the table as CSV in UTF-8.")
-    stream = io.StringIO(text, newline=None)
+    stream = io.StringIO(decode(path)[0], newline=None)
     separator, title_lines, width = _shape(list(islice(stream, SAMPLE_ROWS)))
     stream.seek(0)
     for _ in range(title_lines):

@@ -3,6 +3,7 @@
 from pdeguard import conservation
 from pdeguard.conservation import Law
 from pdeguard.conservation.arrays import Array
+from pdeguard.workflows.labelled.deferred import is_lazy
 from pdeguard.workflows.labelled.labels import labels_of
 from pdeguard.workflows.labelled.update import conserve_labelled
 
@@ -16,6 +17,7 @@ def conserve(prior: Array, *laws: Law) -> Array:
         prior: A `Gaussian` or a `Mixture`, which gives a `Posterior`; or an array, which gives an array of
             the same kind. An array is shifted evenly or, above a lower bound, in proportion to its height
             above that bound. A DataArray keeps its labels, and its NaN cells are left out and stay NaN.
+            One that is backed by Dask stays lazy, and any error about its values comes when it is computed.
         laws: Any of `Integral`, `Linear`, `Bounds`, `Monotone` and `Invariant`. The DataArrays in an
             `Integral` or `Bounds` meet a labelled field by the names of their dimensions.
 
@@ -24,6 +26,10 @@ def conserve(prior: Array, *laws: Law) -> Array:
     """
     first = prior.components[0] if isinstance(prior, conservation.Mixture) else prior
     like = getattr(first, "like", first)
-    if labels_of(like) is None:
-        return conservation.conserve(prior, *laws)
-    return conserve_labelled(prior, like, laws)
+    if labels_of(like) is not None:
+        return conserve_labelled(prior, like, laws)
+    if is_lazy(prior):
+        import xarray
+
+        return conserve(xarray.DataArray(prior), *laws).data
+    return conservation.conserve(prior, *laws)

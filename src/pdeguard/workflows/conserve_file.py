@@ -18,7 +18,8 @@ from pdeguard.io.gridded.roles import coordinate
 from pdeguard.io.gridded.variable import Variable, Variables, find, lookup
 from pdeguard.io.gridded.weights import stated_measure
 from pdeguard.report.drift import Drift, Tally
-from pdeguard.workflows.slices import correct, measure
+from pdeguard.training.device import choose_device
+from pdeguard.workflows.slices import Stored, correct, measure
 from pdeguard.workflows.totals import Total, check_levels, parse_total, targets
 
 _ROUNDING = 1e-5  # of Σ|wᵢuᵢ|: more drift than this is not the rounding of float32
@@ -30,7 +31,7 @@ class _Job:
     before: Tally
     target: np.ndarray
     total: str
-    bounds: list[Bounds]
+    bounds: Bounds | None
     variance: Variable | None
 
 
@@ -50,6 +51,8 @@ def conserve_file(
     periodic: str | Sequence[str] = (),
     points: str | None = None,
     report: PathLike | None = None,
+    scheduler: str | None = None,
+    device: str | None = None,
 ) -> list[Drift]:
     """Copy a NetCDF, Zarr, HDF5, `.npz`, `.npy` or CSV file, with each slice of a field at its total.
 
@@ -67,10 +70,14 @@ def conserve_file(
         periodic: the axes that wrap around.
         points: whether coordinates are "nodes" or the centres of "cells".
         report: where to write an HTML page of the drift.
+        scheduler: the address of a Dask scheduler, whose workers then share the blocks of the field.
+        device: where blocks are corrected. By default a GPU where there is one.
 
     Returns:
         For each field, the weights that were used and its totals before and after.
     """
+    if scheduler is None:  # a cluster's devices are its own
+        choose_device(device)
     with ExitStack() as inputs:
         variables = inputs.enter_context(open_variables(path))
         other_file, weights_name = _split_weights(weights, variables)
@@ -86,15 +93,15 @@ def conserve_file(
             sizes = _weights(variables, others, field, weights_name) if weights else None
             hints = Hints(names(dims), names(over), time, sizes, names(periodic), points)
             own = find(variables, str(total), field) if isinstance(stated, Variable) else stated
-            jobs.append(_prepare(variables, field, hints, own, (lower, upper), variance))
+            jobs.append(_prepare(variables, field, hints, own, (lower, upper), variance, scheduler))
 
         with replacing_any(output) as folder_or_file:
             draft = folder_or_file.with_name("draft" + Path(path).suffix)
             with rewriting(path, draft, fields) as arrays:
                 for job, array in zip(jobs, arrays, strict=True):
-                    _correct(job, array)
+                    _correct(job, array, scheduler, device)
             with open_variables(draft) as written:
-                drifts = [_verify(job, written[job.domain.field.name]) for job in jobs]
+                drifts = [_verify(job, written[job.domain.field.name], scheduler) for job in jobs]
             draft.replace(folder_or_file)
     if report:
         from pdeguard.report.drift_page import write_drift_page
@@ -157,6 +164,7 @@ def _prepare(
     total: Total,
     limits: tuple[float | None, float | None],
     variance: str | None,
+    scheduler: str | None,
 ) -> _Job:
     """Everything that can be checked before a byte is written."""
     stored = total if isinstance(total, Variable) else None
@@ -168,25 +176,32 @@ def _prepare(
     # A value outside the file's valid range would read as missing, and so break the total.
     ends = zip((max, min), limits, field.valid_range, strict=True)
     lower, upper = (tighter((x for x in pair if x is not None), default=None) for tighter, *pair in ends)
-    bounds = [] if lower is None and upper is None else [Bounds(lower=lower, upper=upper)]
-    before = measure(domain, "Measuring")
+    bounds = None if lower is None and upper is None else Bounds(lower=lower, upper=upper)
+    before = measure(domain, "Measuring", scheduler)
     return _Job(domain, before, *targets(total, variables, domain, before), bounds, spread)
 
 
-def _correct(job: _Job, array: object) -> None:
+def _correct(job: _Job, array: object, scheduler: str | None, device: str | None) -> None:
     field = job.domain.field
     try:
-        correct(job.domain, job.target, job.bounds, job.variance, array)
+        correct(
+            Stored(job.domain, job.variance),
+            job.target,
+            job.bounds,
+            array,
+            scheduler=scheduler,
+            device=device,
+        )
     except InputError as error:
         limited = field.valid_range != (None, None)
         cause = " Its valid range in the file acts as bounds." if limited else ""
         raise InputError(f"Cannot correct `{field.name}`. {error}{cause}") from None
 
 
-def _verify(job: _Job, written: Variable) -> Drift:
+def _verify(job: _Job, written: Variable, scheduler: str | None) -> Drift:
     """The drift of the output, as it reads back."""
     domain, field = job.domain, job.domain.field
-    after = measure(replace(domain, field=replace(written, dims=field.dims)), "Checking")
+    after = measure(replace(domain, field=replace(written, dims=field.dims)), "Checking", scheduler)
     notes = []
     if after.missing:
         notes.append(f"{after.missing:,} missing values were left out of the totals, and stay missing")

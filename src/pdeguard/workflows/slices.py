@@ -1,117 +1,216 @@
-"""Measures and corrects a stored field a few slices at a time, so that it need not fit in memory."""
+"""Measures and corrects a stored field block by block, here or on a cluster, without holding it whole.
+
+A block is made of whole chunks of the file. Where those allow it, it holds whole slices and is corrected at
+once. Otherwise its sums are joined with those of the other blocks first.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
-from pdeguard.conservation import Bounds, Gaussian, Integral, conserve
+from pdeguard.conservation import Bounds, Gaussian, Integral, conserve, pieces
+from pdeguard.conservation.arrays import as_real
 from pdeguard.errors import InputError
-from pdeguard.io.gridded.blocks import blocks
+from pdeguard.io.gridded.blocks import blocks, can_hold
 from pdeguard.io.gridded.domain import Domain
+from pdeguard.io.gridded.layouts import is_shared, require_shared
 from pdeguard.io.gridded.variable import Index, Variable
 from pdeguard.progress import announce
 from pdeguard.report.drift import Tally
+from pdeguard.training.device import choose_device
+from pdeguard.workflows.cluster import fan_out
+
+Matrices = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # a block's values, weights and variances
 
 
 @dataclass(frozen=True)
-class _Block:
-    """Some whole slices of a field, seen as a matrix (slices, cells)."""
+class Stored:
+    """A field in a file, whose blocks are read as matrices (slices, cells)."""
 
     domain: Domain
-    index: Index
+    variance: Variable | None = None
 
     @property
-    def place(self) -> Index:
-        """Where its slices lie among the totals."""
-        return tuple(self.index[self.domain.field.axes.index(dim)] for dim in self.domain.batch)
+    def totals_shape(self) -> tuple[int, ...]:
+        return tuple(self.domain.field.sizes[dim] for dim in self.domain.batch)
 
-    def extent(self, dims: tuple[str, ...]) -> tuple[int, ...]:
-        cuts = dict(zip(self.domain.field.axes, self.index, strict=True))
-        return tuple(cuts[dim].stop - cuts[dim].start for dim in dims)
+    @property
+    def holds_slices(self) -> bool:
+        field = self.domain.field
+        return can_hold(field.shape, [*map(field.axes.index, self.domain.space)], field.chunks)
 
-    def read(self, variable: Variable) -> np.ndarray:
-        """A variable on the field's axes as (slices, cells), or as (cells,) if the slices share it."""
-        domain = self.domain
-        dims = domain.batch + domain.space
-        cuts = dict(zip(domain.field.axes, self.index, strict=True))
-        values = variable.read_along(dims, tuple(cuts[dim] for dim in dims))
-        cells = math.prod(self.extent(domain.space))
-        if variable is not domain.field and not set(variable.axes) & set(domain.batch):
-            return np.broadcast_to(values[(0,) * len(domain.batch)], self.extent(domain.space)).reshape(cells)
-        return np.broadcast_to(values, self.extent(dims)).reshape(-1, cells)
+    def indexes(self) -> list[Index]:
+        field = self.domain.field
+        whole = [*map(field.axes.index, self.domain.space)] if self.holds_slices else []
+        return [*blocks(field.shape, whole, field.chunks)]
 
-    def weights(self) -> np.ndarray:
-        """Cell sizes. A cell that has none is outside the domain, and counts for nothing."""
+    def along(self, index: Index, dims: Sequence[str]) -> Index:
+        return tuple(index[self.domain.field.axes.index(dim)] for dim in dims)
+
+    def place(self, index: Index) -> Index:
+        """Where a block's slices lie among the totals."""
+        return self.along(index, self.domain.batch)
+
+    def read(self, index: Index) -> Matrices:
         sizes = self.domain.weights.sizes
-        weights = self.read(sizes).astype(np.float64)
-        weights[np.isnan(weights)] = 0
+        weights = self._matrix(sizes, index).astype(np.float64)
+        weights[np.isnan(weights)] = 0  # a cell that has no size is outside the domain
         if weights.min() < 0 or np.isinf(weights.max()):
             raise InputError(f"The weights `{sizes.name}` have negative or infinite values. Give cell sizes.")
-        return weights
+        variance = None if self.variance is None else self._matrix(self.variance, index)
+        return self._matrix(self.domain.field, index), weights, variance
 
-    def as_stored(self, matrix: np.ndarray) -> np.ndarray:
-        dims = self.domain.batch + self.domain.space
-        return matrix.reshape(self.extent(dims)).transpose([*map(dims.index, self.domain.field.axes)])
+    def write(self, output: Any, index: Index, matrix: np.ndarray) -> None:
+        field, dims = self.domain.field, self.domain.batch + self.domain.space
+        values = matrix.reshape(_extent(self.along(index, dims))).transpose([*map(dims.index, field.axes)])
+        output[index] = field.encode(values, index)
+
+    def _matrix(self, variable: Variable, index: Index) -> np.ndarray:
+        """A variable on the field's axes, with a single row if the slices share it."""
+        batch, space = self.domain.batch, self.domain.space
+        cuts = self.along(index, batch + space)
+        values, shape = variable.read_along(batch + space, cuts), _extent(cuts)
+        if variable is not self.domain.field and not set(variable.axes) & set(batch):
+            shape = (1,) * len(batch) + shape[len(batch) :]
+        values = values if values.shape == shape else np.broadcast_to(values, shape).copy()
+        return np.ascontiguousarray(values).reshape(-1, math.prod(shape[len(batch) :]))
 
 
-def measure(domain: Domain, job: str) -> Tally:
+def measure(domain: Domain, job: str, scheduler: str | None = None) -> Tally:
     """The totals of a field, summed in float64."""
-    field, shape = domain.field, tuple(domain.field.sizes[dim] for dim in domain.batch)
-    total, magnitude = np.empty(shape), np.empty(shape)
-    lowest, highest, missing = math.inf, -math.inf, 0
-    for block in _blocks(domain, job):
-        values = block.read(field)
-        lowest, highest = (
-            np.fmin.reduce(values, None, initial=lowest),
-            np.fmax.reduce(values, None, initial=highest),
-        )
+    stored, name = Stored(domain), domain.field.name
+    sums, lowest, highest = np.zeros((*stored.totals_shape, 3)), math.inf, -math.inf
+    for index, (part, low, high) in _each(stored, _tally, stored.indexes(), job, scheduler):
+        sums[stored.place(index)] += part.reshape(*_extent(stored.place(index)), 3)
+        lowest, highest = np.fmin(lowest, low), np.fmax(highest, high)
         if lowest == -math.inf or highest == math.inf:
-            raise InputError(f"`{field.name}` has infinite values, so it has no total. Repair or mask them.")
-        absent = np.isnan(values)
-        parts = values * block.weights()
-        parts[absent] = 0
-        missing += int(np.count_nonzero(absent))
-        total[block.place] = np.where(absent.all(-1), np.nan, parts.sum(-1)).reshape(
-            block.extent(domain.batch)
-        )
-        magnitude[block.place] = np.abs(parts, out=parts).sum(-1).reshape(block.extent(domain.batch))
-    if np.isnan(total).all():
-        raise InputError(f"Every value of `{field.name}` is missing. Choose another variable with --var.")
-    return Tally(total, magnitude, float(lowest), float(highest), missing)
+            raise InputError(f"`{name}` has infinite values, so it has no total. Repair or mask them.")
+    total, magnitude, present = np.moveaxis(sums, -1, 0)
+    if not present.any():
+        raise InputError(f"Every value of `{name}` is missing. Choose another variable with --var.")
+    missing = math.prod(domain.field.shape) - int(present.sum())
+    total = np.where(present > 0, total, np.nan)
+    return Tally(total, np.asarray(magnitude), float(lowest), float(highest), missing)
 
 
 def correct(
-    domain: Domain, target: np.ndarray, bounds: list[Bounds], variance: Variable | None, output: Any
+    stored: Stored,
+    target: np.ndarray,
+    bounds: Bounds | None,
+    output: Any,
+    *,
+    scheduler: str | None = None,
+    device: str | None = None,
 ) -> None:
     """Assign every slice to `output` with its total at `target`. One that has no values stays as it is."""
-    field = domain.field
-    for block in _blocks(domain, "Correcting"):
-        values, weights = block.read(field), block.weights()
-        total = target[block.place].flatten()
-        spread = None if variance is None else block.read(variance)
-        absent = np.isnan(values)
-        if gaps := absent.any():
-            values, total = np.where(absent, 0, values), np.where(absent.all(-1), 0, total)
-            weights = np.where(absent[0] if (absent == absent[0]).all() else absent, 0, weights)
-        law = Integral(weights=weights, total=total, ndim=1)
-        if spread is None:
-            corrected = conserve(values, law, *bounds)
-        else:
-            corrected = conserve(Gaussian(values, np.where(absent, 0, spread)), law, *bounds).mean
-        if gaps:
-            corrected[absent] = np.nan
-        output[block.index] = field.encode(block.as_stored(corrected), block.index)
+
+    def summed(reduction: pieces.Reduction, step: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        work, sums = partial(_on_piece, reduction, bounds, device), None
+        chosen = [index for index in indexes if wanted[stored.place(index)].any()]
+        for index, part in _each(stored, work, chosen, "Solving", scheduler, step):
+            sums = np.zeros((*target.shape, part.shape[-1])) if sums is None else sums
+            sums[stored.place(index)] += part.reshape(*_extent(stored.place(index)), -1)
+        assert sums is not None
+        return sums
+
+    indexes = stored.indexes()
+    if stored.holds_slices:
+        work, given = partial(_on_slices, bounds, device), target[..., None]
+    else:
+        work = partial(_on_piece, pieces.apply, bounds, device)
+        given = pieces.solve(target, summed, stored.domain.field.float_dtype)
+    for _ in _each(stored, work, indexes, "Correcting", scheduler, given, output):
+        pass
 
 
-def _blocks(domain: Domain, job: str) -> Iterator[_Block]:
-    field = domain.field
-    done, size = 0, math.prod(field.shape)
-    for index in blocks(field.shape, [field.axes.index(dim) for dim in domain.space]):
-        block = _Block(domain, index)
-        yield block
-        done += math.prod(block.extent(field.axes))
-        if done < size or math.prod(block.extent(field.axes)) < size:  # one block needs no progress bar
-            announce(job, done / size)
+def _each(
+    stored: Stored,
+    work: Callable[..., Any],
+    indexes: list[Index],
+    job: str,
+    scheduler: str | None,
+    per_slice: np.ndarray | None = None,
+    output: Any = None,
+) -> Iterator[tuple[Index, Any]]:
+    """`work(a block's matrices, its rows of per_slice)` for each block. The results go to any `output`.
+
+    Workers read and write a Zarr store themselves. The blocks of other files pass through this process.
+    """
+
+    def rows(index: Index) -> np.ndarray | None:
+        return None if per_slice is None else per_slice[stored.place(index)].reshape(-1, per_slice.shape[-1])
+
+    field, others = stored.domain.field, (stored.domain.weights.sizes, stored.variance)
+    arrays = [other.data for other in others if other and not isinstance(other.data, np.ndarray)]
+    arrays += [field.data, *([] if output is None else [output])]
+    direct = scheduler is not None and all(map(is_shared, arrays))
+    if direct:
+        tasks = ((index, rows(index)) for index in indexes)
+        results = fan_out(partial(_in_store, stored, work, output, arrays), tasks, scheduler)
+    else:
+        results = fan_out(partial(_spread, work), ((stored.read(i), rows(i)) for i in indexes), scheduler)
+    for done, (index, result) in enumerate(zip(indexes, results, strict=True), 1):
+        if output is not None and not direct:
+            stored.write(output, index, result)
+        yield index, result
+        if len(indexes) > 1:  # one block needs no progress bar
+            announce(job, done / len(indexes))
+
+
+def _spread(work: Callable[..., Any], task: tuple) -> Any:
+    return work(*task)
+
+
+def _in_store(stored: Stored, work: Callable[..., Any], output: Any, arrays: list, task: tuple) -> Any:
+    index, rows = task
+    for array in arrays:
+        require_shared(array)
+    result = work(stored.read(index), rows)
+    return result if output is None else stored.write(output, index, result)
+
+
+def _tally(matrices: Matrices, _: None) -> tuple[np.ndarray, float, float]:
+    from pdeguard.conservation.kernels import tally_rows
+
+    values, weights = (np.require(matrix, requirements="CW") for matrix in matrices[:2])
+    tally_rows(values, weights, sums := np.zeros((len(values), 3)))
+    return sums, np.fmin.reduce(values, None), np.fmax.reduce(values, None)
+
+
+def _on_slices(
+    bounds: Bounds | None, device: str | None, matrices: Matrices, total: np.ndarray
+) -> np.ndarray:
+    piece = _piece(matrices, bounds, device)
+    values, variance = piece.values, piece.variance
+    law = Integral(weights=piece.weights, total=total[:, 0], ndim=1)
+    missing = values.isnan() if values.sum().isnan() else None
+    if missing is not None:
+        law = law.without(missing)
+        variance = None if variance is None else variance.where(~missing, 0.0)
+    laws = [law] if bounds is None else [law, bounds]
+    result = conserve(values, *laws) if variance is None else conserve(Gaussian(values, variance), *laws).mean
+    return result.numpy(force=True)
+
+
+def _on_piece(
+    function: Callable[..., Any], bounds: Bounds | None, device: str | None, matrices: Matrices, step: Any
+) -> np.ndarray:
+    return torch.as_tensor(function(_piece(matrices, bounds, device), step)).numpy(force=True)
+
+
+def _piece(matrices: Matrices, bounds: Bounds | None, device: str | None) -> pieces.Piece:
+    place = choose_device(device)
+    values, weights, variance = matrices
+    spread = None if variance is None else as_real(variance, "variance").to(place)
+    return pieces.Piece(
+        as_real(values, "field").to(place), as_real(weights, "weights").to(place), spread, bounds
+    )
+
+
+def _extent(index: Index) -> tuple[int, ...]:
+    return tuple(cut.stop - cut.start for cut in index)

@@ -7,14 +7,28 @@ from collections.abc import Collection, Iterator
 from pdeguard.io.gridded.variable import Index
 
 BLOCK_VALUES = 2**22
+MOST_HELD = 2**25  # values, beyond which whole slices are not gathered into one block
 
 
-def blocks(shape: tuple[int, ...], whole: Collection[int] = ()) -> Iterator[Index]:
-    """Slices that cover `shape` once, in storage order, and never cut the axes `whole`."""
-    room = BLOCK_VALUES // max(math.prod(shape[axis] for axis in whole), 1)
+def blocks(
+    shape: tuple[int, ...], whole: Collection[int] = (), grain: tuple[int, ...] | None = None
+) -> Iterator[Index]:
+    """Slices that cover `shape` once, in storage order. They cut neither the axes `whole` nor a `grain`."""
+    least = _least(shape, whole, grain)
+    room = BLOCK_VALUES // math.prod(least)
     cuts = []
-    for axis, size in reversed(list(enumerate(shape))):
-        step = max(size if axis in whole else min(size, room), 1)
-        room //= 1 if axis in whole else step
+    for size, unit in zip(reversed(shape), reversed(least), strict=True):
+        units = max(min(math.ceil(size / unit), room), 1)
+        room, step = room // units, units * unit
         cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
     return itertools.product(*reversed(cuts))
+
+
+def can_hold(shape: tuple[int, ...], whole: Collection[int], grain: tuple[int, ...] | None) -> bool:
+    """Whether such blocks are small enough, or no larger than they would be if any axis could be cut."""
+    return math.prod(_least(shape, whole, grain)) <= max(MOST_HELD, math.prod(_least(shape, (), grain)))
+
+
+def _least(shape: tuple[int, ...], whole: Collection[int], grain: tuple[int, ...] | None) -> list[int]:
+    units = zip(shape, grain or (1,) * len(shape), strict=True)
+    return [max(size if axis in whole else min(size, unit), 1) for axis, (size, unit) in enumerate(units)]

@@ -79,9 +79,12 @@ def find_domain(
         )
     _check_count(field, math.prod(field.shape), MOST_VALUES, "values")
     _check_count(field, max(field.shape), MOST_CELLS, "points along an axis")
+    _check_count(field, math.prod(field.chunks or ()), MOST_CELLS, "values in a chunk")
     if hints.points not in (None, "nodes", "cells"):
         raise InputError(f"--points is 'nodes' or 'cells', and not {hints.points!r}.")
     variables = {name: other for name, other in variables.items() if other is not total}
+    if field.dims is None:
+        variables = unnamed.with_flat_coordinates(variables, field)
     measure = hints.weights or stated_measure(variables, field)
     if hints.dims or not unnamed.is_unnamed(field) or (field.dims and hints.over):
         field = unnamed.with_dims(field, hints.dims or field.axes)

@@ -1,5 +1,6 @@
 """Names for the axes of a bare array, from the lengths of the arrays stored beside it."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from pdeguard.io.gridded.variable import Variable, Variables, lookup
 
 _MOST_CHANNELS = 4
 _MOST_AXES = 8
+_MOST_READ = 10**8  # values of a stored grid
 _SPACE = (*HORIZONTAL, "vertical")
 
 
@@ -29,6 +31,26 @@ def with_dims(field: Variable, dims: Sequence[str]) -> Variable:
 def is_unnamed(field: Variable) -> bool:
     """Whether the axes have no names, or only ones that a library made up, such as `dim_0`."""
     return all(re.fullmatch(r".*_\d+", dim) and not role_of_name(dim) for dim in field.axes)
+
+
+def with_flat_coordinates(variables: Variables, field: Variable) -> dict[str, Variable]:
+    """Coordinates that were saved as a column, or from `meshgrid`, reduced to the axis they vary along."""
+    flat = dict(variables)
+    for name, other in variables.items():
+        grid = len(other.shape) > 1 and set(other.shape) <= {1, *field.shape} and other.dims is None
+        if (
+            grid
+            and name != field.name
+            and other.numeric
+            and role_of(other)
+            and math.prod(other.shape) <= _MOST_READ
+        ):
+            values = other.read()
+            varying = [axis for axis in range(values.ndim) if np.ptp(values, axis).any()]
+            if len(varying) == 1:
+                line = values[tuple(slice(None) if axis in varying else 0 for axis in range(values.ndim))]
+                flat[name] = Variable(name, line, attrs=other.attrs)
+    return flat
 
 
 def guess_dims(

@@ -51,6 +51,15 @@ class Variable:
         return dict(zip(self.axes, self.shape, strict=False))
 
     @property
+    def chunks(self) -> tuple[int, ...] | None:
+        """The shape of the pieces in which the file packs the values, if it does."""
+        stated = (
+            self.data.chunking() if hasattr(self.data, "chunking") else getattr(self.data, "chunks", None)
+        )
+        stated = getattr(self.data, "shards", None) or stated
+        return tuple(stated) if isinstance(stated, list | tuple) else None
+
+    @property
     def short_name(self) -> str:
         return self.name.rpartition("/")[2]
 
@@ -95,7 +104,8 @@ class Variable:
             with np.errstate(over="ignore"):  # a marker is often stored in another precision
                 markers = list(np.array([*markers, _UNWRITTEN]).astype(stored.dtype))
         for marker in markers:
-            values[stored == marker] = np.nan
+            if marker == marker and (marked := stored == marker).any():
+                values[marked] = np.nan
         lower, upper = self.valid_range
         if lower is not None:
             values[values < lower] = np.nan
@@ -151,7 +161,7 @@ class Variable:
         return float(scale[0]) if scale.size else 1.0, float(offset[0]) if offset.size else 0.0
 
     def _unpack(self, stored: np.ndarray) -> np.ndarray:
-        values = stored.astype(self.float_dtype)
+        values = np.array(stored, self.float_dtype)
         if self.text("_Unsigned").lower() == "true" and self.data.dtype.kind == "i":
             values %= 256**self.data.dtype.itemsize
         if self.packed:

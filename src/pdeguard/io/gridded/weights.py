@@ -93,7 +93,11 @@ def find_weights(
         areas = _mesh_areas(variables, *pair) if {*pair[0].axes} & {*space} <= {*left} else None
         factors += [areas] if areas and {*areas.sizes.axes} & {*left} else []
     covered = {dim for factor in factors for dim in factor.sizes.axes}
-    factors += [_along(variables, field, dim, spacing.get(dim)) for dim in left if dim not in covered]
+    factors += [
+        _along(variables, field, dim, spacing.get(dim), _step(variables, field, dim, space))
+        for dim in left
+        if dim not in covered
+    ]
     source = "; ".join(factor.source for factor in factors)
     if measure is None and (absent := measure_names(field)):
         source += f" (cell_measures names `{absent[0]}`, which is not here)"
@@ -139,7 +143,18 @@ def _mesh_areas(variables: Variables, first: Variable, second: Variable) -> Weig
     return Weights(Variable("area", scale * areas, first.dims), source)
 
 
-def _along(variables: Variables, field: Variable, dim: str, spacing: str | None) -> Weights:
+def _step(variables: Variables, field: Variable, dim: str, space: Sequence[str]) -> Variable | None:
+    """A single number, such as `dx`, that gives the spacing along an axis. A lone `dx` serves every axis."""
+    for name in (f"d{dim}", *(f"d{letter}" for letter in "xyz"[space.index(dim) :: -1])):
+        found = lookup(variables, name, field)
+        if found and found.numeric and math.prod(found.shape) == 1 and 0 < found.read().item() < math.inf:
+            return found
+    return None
+
+
+def _along(
+    variables: Variables, field: Variable, dim: str, spacing: str | None, step: Variable | None
+) -> Weights:
     """The extent of each cell along one axis."""
     size, positions = field.sizes[dim], coordinate(variables, field, dim)
     bounds = _bounds(variables, positions) if positions else None
@@ -147,7 +162,9 @@ def _along(variables: Variables, field: Variable, dim: str, spacing: str | None)
         widths = np.ones(size)
         if spacing == "nodes" or (spacing == "periodic" and _ends_agree(field, dim)):
             widths[[0, -1]] = 0.5
-        rule = "1 for each point" + (", and ½ at the ends" if widths[0] < 1 else ", having no coordinates")
+        each, half = (f"`{step.name}`", "half") if step else ("1", "½")
+        ends = f", and {half} at the ends" if widths[0] < 1 else ", having no coordinates"
+        rule, widths = f"{each} for each point{ends}", widths * (step.read().item() if step else 1)
         return Weights(Variable(dim, widths, (dim,)), f"{dim}: {rule}")
     points, role, degrees = positions.read(), role_of(positions), _to_degrees(positions)
     if len(points) > size:

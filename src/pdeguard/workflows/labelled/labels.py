@@ -1,15 +1,18 @@
 """Dimension names and coordinates, and how a tensor is brought from one set of them to another."""
 
-from collections.abc import Hashable, Iterable, Mapping
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from pdeguard.conservation import Integral, Law
 from pdeguard.conservation.arrays import Array, as_real
 from pdeguard.errors import InputError
+
+from .deferred import is_deferred
 
 Dims = tuple[Hashable, ...]
 
@@ -45,14 +48,31 @@ def union(arrays: Iterable[Array], last: Dims = ()) -> Labels:
     )
 
 
-def arranged(array: Array, target: Labels, name: str) -> Array:
-    """A DataArray as a tensor that broadcasts along `target`. Any other array is left as it is."""
-    labels = labels_of(array)
-    return array if labels is None else place(as_real(array, name), labels, target, name)
+def arranged(array: Array, target: Labels, name: str, *, lazily: bool = False) -> Array:
+    """A DataArray as a tensor that broadcasts along `target`. Any other array is left as it is.
+
+    With `lazily`, one that is backed by Dask gives a Dask array.
+    """
+    if (labels := labels_of(array)) is None:
+        return array
+    return place(array.data if lazily and is_deferred(array) else as_real(array, name), labels, target, name)
 
 
-def place(tensor: Tensor, labels: Labels, target: Labels, name: str, order: Dims | None = None) -> Tensor:
-    """`tensor` with one axis for each dimension of `target`, and its values at the coordinates there.
+def on_present_values(laws: Sequence[Law], field: Tensor) -> Sequence[Law]:
+    """The laws with no weight on the NaN of a labelled field."""
+    if not field.sum().isnan():
+        return laws
+    missing = field.isnan()
+    return [law.without(missing) if isinstance(law, Integral) else law for law in laws]
+
+
+def permuted(array: Array, axes: Sequence[int]) -> Array:
+    """A tensor or a Dask array with its axes in another order."""
+    return array.permute(axes) if isinstance(array, Tensor) else array.transpose(axes)
+
+
+def place(tensor: Array, labels: Labels, target: Labels, name: str, order: Dims | None = None) -> Array:
+    """A tensor or Dask array with an axis for each dimension of `target`, and at the coordinates there.
 
     Axes in front of those that `labels` names are taken as the last of the other dimensions, in `order`.
     """
@@ -60,13 +80,13 @@ def place(tensor: Tensor, labels: Labels, target: Labels, name: str, order: Dims
         raise InputError(f"`{name}` has the dimension {stray[0]!r}, and may have only {list(target.dims)}.")
     others = [dim for dim in order or target.dims if dim in target.dims and dim not in labels.dims]
     dims = [*others, *labels.dims]
-    if tensor.shape[: max(tensor.ndim - len(dims), 0)].numel() != 1:
+    if math.prod(tensor.shape[: max(tensor.ndim - len(dims), 0)]) != 1:
         raise InputError(f"`{name}` has shape {tuple(tensor.shape)}, which is more axes than {dims}.")
     tensor = tensor.reshape(((1,) * len(dims) + tensor.shape)[tensor.ndim :])
     for axis, dim in enumerate(dims):
         if tensor.shape[axis] > 1 and dim in labels.dims and dim in labels.indexes and dim in target.indexes:
             tensor = _select(tensor, axis, labels.indexes[dim], target.indexes[dim], name)
-    return tensor.permute([dims.index(dim) for dim in target.dims])
+    return permuted(tensor, [dims.index(dim) for dim in target.dims])
 
 
 def relabelled(values: np.ndarray, dims: Dims, like: Any, leading: Dims = ()) -> Any:
@@ -92,7 +112,7 @@ def as_field(values: np.ndarray, dims: Dims, like: Any, leading: Dims = ()) -> A
     return array
 
 
-def _select(tensor: Tensor, axis: int, own: Any, wanted: Any, name: str) -> Tensor:
+def _select(tensor: Array, axis: int, own: Any, wanted: Any, name: str) -> Array:
     """The entries of `tensor` at the coordinates `wanted`, which may be rounded, reordered or fewer."""
     if own.equals(wanted):
         return tensor
@@ -104,4 +124,4 @@ def _select(tensor: Tensor, axis: int, own: Any, wanted: Any, name: str) -> Tens
             f"`{name}` has no single value at {wanted.name} = {wanted[positions.argmin()]}. "
             "Put it on the coordinates of the field."
         )
-    return tensor.index_select(axis, torch.from_numpy(positions))
+    return tensor[(slice(None),) * axis + (positions,)]

@@ -3,15 +3,19 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from pdeguard import conservation
 from pdeguard.conservation import grids
 from pdeguard.conservation.arrays import Array
 from pdeguard.errors import InputError
 
+from .deferred import Deferring, is_deferred, is_lazy
 from .labels import Dims, Labels, arranged, labels_of, union
+from .update import integrate_labelled
 
 
-class Integral(conservation.Integral):
+class Integral(Deferring, conservation.Integral):
     __doc__ = f"""{(conservation.Integral.__doc__ or "").rstrip()}
         over: For labelled arrays, the dimensions that are integrated. By default those of the coordinates,
             or else those of `weights` and the field's horizontal ones, less those of `total`.
@@ -33,7 +37,7 @@ class Integral(conservation.Integral):
         self.labels = {"total": labels_of(total), "noise_std": labels_of(noise_std), "weights": None}
         if over:
             self.over = tuple(over) if isinstance(over, list | tuple) else (over,)
-        grid = (*coordinates, weights, mask)
+        grid, factors = (*coordinates, weights, mask), []
         if any(labels_of(array) is not None for array in grid):
             axes = _axes_of(coordinates)
             self.labels["weights"] = labels = union(grid, axes)
@@ -45,10 +49,17 @@ class Integral(conservation.Integral):
                 x if x.ndim == 1 else arranged(x, labels.along((*batch, x.dims[-1])), "coordinates")
                 for x in coordinates
             )
-            weights, mask = arranged(weights, labels, "weights"), arranged(mask, labels, "mask")
-        super().__init__(
-            *coordinates, total=total, weights=weights, noise_std=noise_std, mask=mask, **options
-        )
+            weights = arranged(weights, labels, "weights", lazily=True)
+            mask = arranged(mask, labels, "mask", lazily=True)
+            if is_lazy(weights) or is_lazy(mask):
+                factors, weights, mask = [weights, mask], 1.0, None
+        now = 0.0 if is_deferred(total) else total
+        super().__init__(*coordinates, total=now, weights=weights, noise_std=noise_std, mask=mask, **options)
+        if is_deferred(total):
+            self.defer("total", total.data)
+        if factors:
+            self.defer("weights", product := _lazy_product(self.weights, *factors))
+            self._axes = product.ndim
 
     @classmethod
     def on_sphere(
@@ -62,16 +73,26 @@ class Integral(conservation.Integral):
         return cls(weights=area * options.pop("weights", 1.0), total=total, **{"over": area.dims, **options})
 
     def with_total(self, total: Array) -> Self:
-        law = super().with_total(total)
+        law = super().with_total(0.0 if is_deferred(total) else total)
         law.labels = {**self.labels, "total": labels_of(total)}
+        if is_deferred(total):
+            law.defer("total", total.data)
         return law
 
+    def integrate(self, field: Array) -> Array:
+        """Σ wᵢ uᵢ of `field`, in float64. A DataArray is met by name, and its NaN are left out."""
+        return super().integrate(field) if labels_of(field) is None else integrate_labelled(self, field)
 
-class Bounds(conservation.Bounds):
+
+class Bounds(Deferring, conservation.Bounds):
     __doc__ = conservation.Bounds.__doc__
 
     def __init__(self, lower: Array = None, upper: Array = None) -> None:
-        super().__init__(lower, upper)
+        sides = {"lower": lower, "upper": upper}
+        later = {name: side.data for name, side in sides.items() if is_deferred(side)}
+        super().__init__(**sides | dict.fromkeys(later, np.zeros(())))
+        for name, side in later.items():
+            self.defer(name, side)
         self.labels = {"lower": labels_of(lower), "upper": labels_of(upper)}
 
 
@@ -95,6 +116,12 @@ def budget(
 
 
 budget.__doc__ = conservation.budget.__doc__
+
+
+def _lazy_product(sizes: Array, weights: Array, mask: Array) -> Array:
+    """The weights of `conservation.Integral`, where `weights` or `mask` is a Dask array."""
+    weights, mask = (x if is_lazy(x) else np.asarray(1.0 if x is None else x) for x in (weights, mask))
+    return np.where((mask != 0) & (mask == mask), weights * sizes.numpy(force=True), 0.0)
 
 
 def _axes_of(coordinates: Sequence[Array]) -> Dims:

@@ -1,16 +1,20 @@
 """The public Gaussian, which remembers the DataArray that its mean came from, and its posterior."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from pdeguard import conservation
 from pdeguard.conservation.arrays import Array, Kind
 from pdeguard.errors import InputError
 
+from .deferred import Deferring, is_deferred, is_lazy
 from .labels import Dims, Labels, arranged, as_field, labels_of, relabelled
 
 
-class Gaussian(conservation.Gaussian):
+class Gaussian(Deferring, conservation.Gaussian):
     __doc__ = conservation.Gaussian.__doc__
 
     like: Any = None
@@ -19,6 +23,17 @@ class Gaussian(conservation.Gaussian):
         labels = labels_of(mean)
         if labels is None:
             super().__init__(mean, variance, factor=factor, **options)
+            return
+        if is_deferred(mean) and variance is not None and factor is None and not options:
+            spread = arranged(variance, labels, "variance", lazily=True)
+            stand_in = np.broadcast_to(
+                np.zeros((), mean.dtype if mean.dtype.kind == "f" else float), mean.shape
+            )
+            super().__init__(stand_in, 0.0 if is_lazy(spread) else spread)
+            self.like, self.kind = mean, Kind(tensor=False)
+            self.defer("field", mean.data)
+            if is_lazy(spread):
+                self.defer("own", spread)
             return
         rank = tuple(dim for dim in (labels_of(factor) or Labels()).dims if dim not in labels.dims)
         if labels_of(factor) and len(rank) != 1:
@@ -48,6 +63,8 @@ class Gaussian(conservation.Gaussian):
 
     @property
     def mean(self) -> Array:
+        if self.deferred and self.is_diagonal:
+            return self.like
         return super().mean if self.like is None else as_field(super().mean, self.like.dims, self.like)
 
     @property
@@ -122,3 +139,35 @@ class LabelledPosterior(conservation.Posterior):
         """Values for each problem, and perhaps for each of its equations."""
         batch = self.dims[:-span]
         return relabelled(values, batch + ("equation",) * (values.ndim - len(batch)), self.like)
+
+
+class LazyPosterior(LabelledPosterior):
+    """Its moments and residuals are backed by Dask. All else is computed in memory, when it is asked for."""
+
+    def __init__(self, lazy: Any, update: Callable[[], Any], like: Any, dims: Dims) -> None:
+        self.update, self.like, self.dims = update, like, dims
+        self.lazy, self.lazy_mean = lazy, lazy.mean()
+
+    @cached_property
+    def plain(self) -> Any:  # type: ignore[override]
+        return self.update()
+
+    @cached_property
+    def mean(self) -> Array:
+        return as_field(self.lazy_mean, self.dims, self.like)
+
+    @cached_property
+    def variance(self) -> Array:
+        return relabelled(self.lazy.gathered("variance"), self.dims, self.like)
+
+    @cached_property
+    def std(self) -> Array:
+        return self.variance**0.5
+
+    @cached_property
+    def residuals(self) -> tuple[Array, ...]:
+        return tuple(
+            self._summary(self.lazy.residual(number, self.lazy_mean), law.ndim or 1)
+            for number, law in enumerate(self.lazy.laws)
+            if isinstance(law, conservation.Integral)
+        )

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from pdeguard import conservation
@@ -14,15 +14,58 @@ from pdeguard.conservation.layout import align
 from pdeguard.errors import InputError
 from pdeguard.io.gridded.roles import HORIZONTAL, role_of_name
 
-from .labels import Dims, Labels, as_field, labels_of, place
-from .priors import LabelledPosterior
+from .deferred import held, is_lazy
+from .labels import Dims, Labels, as_field, labels_of, on_present_values, place, relabelled
+from .priors import LabelledPosterior, LazyPosterior
 
 
 def conserve_labelled(prior: Array, like: Any, laws: Sequence[Law]) -> Array:
     """`conserve` for the DataArray `like`, or for a prior that was built on it."""
-    labels, field = labels_of(like), as_tensor(like, "prediction")
+    target, axes, placed = _lay_out(prior, like, laws)
+
+    def update() -> Array:
+        moved = as_tensor(like, "prediction").permute(axes) if prior is like else _permuted(prior, axes)
+        first = moved.components[0] if isinstance(moved, Mixture) else moved
+        return conservation.conserve(moved, *on_present_values(placed, getattr(first, "field", first)))
+
+    if _stays_lazy(prior, like, placed):
+        from .lazy import LazyUpdate
+
+        span = max(law.span(like) for law in placed)
+        variance = (
+            None if prior is like else place(held(prior, "own"), Labels(), target, "variance", like.dims)
+        )
+        lazy = LazyUpdate(like.data.transpose(axes), variance, placed, span)
+        if prior is like:
+            return as_field(lazy.mean(), target.dims, like)
+        return LazyPosterior(lazy, update, like, target.dims)
+    if prior is like:
+        return as_field(update().numpy(force=True), target.dims, like)
+    return LabelledPosterior(update(), like, target.dims)
+
+
+def integrate_labelled(law: Integral, field: Any) -> Any:
+    """The totals of a DataArray, on its other dimensions."""
+    unaimed: Any = copy.copy(law)
+    unaimed.over = _integrated(law, Labels(field.dims), field)
+    target, axes, (placed,) = _lay_out(field, field, [unaimed.with_total(0.0)])
+    weights, span = held(placed, "weights"), len(unaimed.over)
+    weights = weights.numpy(force=True) if isinstance(weights, Tensor) else weights
+    terms = field.data.transpose(axes) * weights.astype(np.float64)
+    return relabelled(np.nansum(terms, tuple(range(-span, 0))), target.dims[:-span], field)
+
+
+def _stays_lazy(prior: Array, like: Any, laws: Sequence[Law]) -> bool:
+    simple = prior is like or (isinstance(prior, Gaussian) and prior.is_diagonal and prior.ndim == 1)
+    by_name = bool(laws) and all(isinstance(law, Integral | Bounds | Monotone) for law in laws)
+    return is_lazy(like) and simple and by_name
+
+
+def _lay_out(prior: Array, like: Any, laws: Sequence[Law]) -> tuple[Labels, list[int], list[Law]]:
+    """The dimensions with the integrated ones last, where each of them is now, and the laws along them."""
+    labels = labels_of(like)
     assert labels is not None
-    spans = {id(law): _integrated(law, labels, field) for law in laws if isinstance(law, Integral)}
+    spans = {id(law): _integrated(law, labels, like) for law in laws if isinstance(law, Integral)}
     tied = [
         *spans.values(),
         *([labels.dims[-prior.ndim :]] if isinstance(prior, Gaussian) and prior.ndim > 1 else []),
@@ -33,15 +76,11 @@ def conserve_labelled(prior: Array, like: Any, laws: Sequence[Law]) -> Array:
             f"Of any two integrals, one must cover the other's dimensions, but these cover {tied}."
         )
 
-    axes = [labels.dims.index(dim) for dim in target.dims]
-    field = field.permute(axes)
-    placed = [_placed(law, spans.get(id(law), ()), labels, target, field) for law in laws]
-    if prior is like:
-        return as_field(conservation.conserve(field, *placed).numpy(force=True), target.dims, like)
-    return LabelledPosterior(conservation.conserve(_permuted(prior, axes), *placed), like, target.dims)
+    placed = [_placed(law, spans.get(id(law), ()), labels, target, like) for law in laws]
+    return target, [labels.dims.index(dim) for dim in target.dims], placed
 
 
-def _integrated(law: Integral, field: Labels, values: Tensor) -> Dims:
+def _integrated(law: Integral, field: Labels, values: Any) -> Dims:
     """The dimensions that an integral runs over."""
     own = getattr(law, "labels", {})
     weights, total = own.get("weights"), own.get("total")
@@ -57,22 +96,27 @@ def _integrated(law: Integral, field: Labels, values: Tensor) -> Dims:
     return dims
 
 
-def _placed(law: Law, over: Dims, given: Labels, target: Labels, field: Tensor) -> Law:
+def _placed(law: Law, over: Dims, given: Labels, target: Labels, field: Any) -> Law:
     """The same law, for the field with its axes in the order of `target`."""
     placed: Any = copy.copy(law)
 
-    def move(name: str, to: Labels, order: Sequence[Hashable]) -> Tensor:
+    def move(name: str, to: Labels, order: Sequence[Hashable]) -> None:
         labels = getattr(law, "labels", {}).get(name) or Labels()
-        return place(getattr(law, name), labels, to, name, tuple(order))
+        array = place(held(law, name), labels, to, name, tuple(order))
+        if isinstance(array, Tensor):
+            setattr(placed, name, array)
+        else:
+            placed.defer(name, array)
 
     if isinstance(law, Integral):
-        batch = target.along(target.dims[: -len(over)])
         others = [dim for dim in given.dims if dim not in over]
-        placed.ndim, placed.weights = len(over), move("weights", target, [*others, *over])
-        placed.total, placed.noise_std = move("total", batch, others), move("noise_std", batch, others)
-        _leave_out_missing(placed, field.isnan())
+        placed.ndim = len(over)
+        move("weights", target, [*others, *over])
+        for name in ("total", "noise_std"):
+            move(name, target.along(target.dims[: -len(over)]), others)
     elif isinstance(law, Bounds):
-        placed.lower, placed.upper = move("lower", target, given.dims), move("upper", target, given.dims)
+        for name in ("lower", "upper"):
+            move(name, target, given.dims)
     elif isinstance(law, Monotone):
         law.span(field)  # which refuses an axis that is not there
         placed.axis = target.dims.index(given.dims[law.axis])
@@ -81,16 +125,6 @@ def _placed(law: Law, over: Dims, given: Labels, target: Labels, field: Tensor) 
             f"{type(law).__name__} reads axes by position. Transpose the field to {target.dims}."
         )
     return placed
-
-
-def _leave_out_missing(law: Integral, missing: Tensor) -> None:
-    """A cell with no value gets no weight, and a slice with none has nothing to conserve."""
-    if missing.any():
-        assert law.ndim is not None
-        weights = align(law.weights, missing.shape, "weights")
-        total = align(law.total, missing.shape[: -law.ndim], "total", "the shape of the other dimensions,")
-        law.weights = torch.where(missing, 0.0, weights)
-        law.total = torch.where(missing.flatten(-law.ndim).all(-1), 0.0, total)
 
 
 def _permuted(prior: Any, axes: list[int]) -> Any:

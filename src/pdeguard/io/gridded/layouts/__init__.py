@@ -16,7 +16,7 @@ from pdeguard.io.arrays import reading
 from pdeguard.io.atomic import PathLike
 from pdeguard.io.gridded.variable import Variable, Variables
 
-__all__ = ["is_zarr", "layout_of", "open_variables", "rewriting"]
+__all__ = ["is_shared", "is_zarr", "layout_of", "open_variables", "require_shared", "rewriting"]
 
 _LAYOUTS = {
     ".nc": "netcdf",
@@ -36,6 +36,17 @@ _LAYOUTS = {
 def is_zarr(path: PathLike) -> bool:
     """Whether a path is the folder of a Zarr store."""
     return _zarr_metadata(path) is not None
+
+
+def is_shared(array: Any) -> bool:
+    """Whether other processes can read a stored array, and write its chunks, side by side."""
+    return hasattr(array, "store_path")
+
+
+def require_shared(array: Any) -> None:
+    """Refuse an array whose store this machine does not see, since every chunk would read as missing."""
+    if not is_zarr(folder := Path(array.store.root, array.path)):
+        raise InputError(f"A worker cannot see {folder}. Keep the input and output on a shared file system.")
 
 
 def layout_of(path: PathLike) -> str | None:

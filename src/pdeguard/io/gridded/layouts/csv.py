@@ -11,12 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 
 from pdeguard.io import spelling
 from pdeguard.io.columns import key as plain
-from pdeguard.io.delimited import ENCODINGS, Table, read_table
+from pdeguard.io.delimited import Table, decode, read_table
 from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, role_of_name
 from pdeguard.io.gridded.variable import Variable, Variables
 from pdeguard.io.gridded.weights import MEASURE_NAMES
@@ -53,7 +52,7 @@ class _Cells:
 
 @contextmanager
 def read(path: Path) -> Iterator[Variables]:
-    stored = with_header(read_table(path))
+    stored = with_header(replace(read_table(path), has_settings=False))
     series, table = find_series(stored), _with_distinct_names(stored)
     spread = {column for field in series for column in field.columns}
     single = {name: column for column, name in enumerate(table.names) if column not in spread}
@@ -93,10 +92,8 @@ def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[lis
         ):
             text = repr(value).replace(".", marks[column])
             edits.setdefault(line, {})[column] = f'"{text}"' if table.separator in text else text
-    decodings = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=np.inf)
-    source = min(decodings, key=lambda decoding: ENCODINGS.index(decoding.encoding))
-    encoding = "utf_8_sig" if source.bom and source.encoding == "utf_8" else source.encoding
-    draft.write_bytes("".join(_edited(str(source), table.separator, edits)).encode(encoding))
+    source, encoding = decode(path)
+    draft.write_bytes("".join(_edited(source, table.separator, edits)).encode(encoding))
 
 
 def _with_distinct_names(table: Table) -> Table:

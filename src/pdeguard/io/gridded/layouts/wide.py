@@ -43,7 +43,27 @@ def find_series(table: Table) -> list[Series]:
             axis = "cell"
         name = prefix if prefix and not role_of_name(prefix) else UNNAMED
         series.append(Series(name, [*numbers], Variable(axis, points, (axis,))))
+    for one in series:
+        _refuse_strays(table, one, {column for other in series for column in other.columns})
     return series
+
+
+def _refuse_strays(table: Table, series: Series, taken: set[int]) -> None:
+    """A column whose heading is garbled would be left out of the total."""
+    first, last = series.columns[0], series.columns[-1]
+    for position in range(max(first - 1, 0), min(last + 2, len(table.names))):
+        name = table.names[position]
+        if position in taken or role_of_name(name) or (position == 0 and not name):
+            continue
+        rest = name.lower().removeprefix(series.name)
+        alike = not name or (re.search(r"\d", rest) and not re.search(r"[^\W\d_]{2}", rest))
+        among = first < position < last and len(series.columns) > (last - first) / 2
+        if among or alike or name.startswith("#"):
+            raise InputError(
+                f"Column {position + 1} of {table.path}, {name!r}, stands with those from "
+                f"{table.names[first]!r} to {table.names[last]!r}, but is not named like them. "
+                "Correct its heading, or give it a plain name and put it first or last."
+            )
 
 
 def with_header(table: Table) -> Table:

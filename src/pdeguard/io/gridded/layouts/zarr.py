@@ -19,7 +19,7 @@ from pdeguard.io.gridded.variable import UNNAMED, Variable, Variables
 
 @contextmanager
 def read(path: Path) -> Iterator[Variables]:
-    root = zarr.open(path, mode="r")
+    root = zarr.open(path.resolve(), mode="r")
     members = [(UNNAMED, root)] if isinstance(root, zarr.Array) else root.members(max_depth=None)
     arrays = {name: item for name, item in members if isinstance(item, zarr.Array)}
     yield {name: _variable(name, arrays[name]) for name in sorted(arrays)}
@@ -39,9 +39,11 @@ def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[lis
         if _is_consolidated(folder):
             consolidated.append(folder)
     yield [_create(draft, field) for field in fields]
-    with warnings.catch_warnings(
-        action="ignore", category=UserWarning
-    ):  # that version 3 has no such standard
+    for field in fields:
+        for unfinished in (draft / field.data.path).rglob("*.partial"):  # left by a worker that died
+            unfinished.unlink()
+    # The warning is that version 3 has no standard for this.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         for folder in reversed(consolidated):
             zarr.consolidate_metadata(folder)
 
