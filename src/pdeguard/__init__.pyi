@@ -9,6 +9,7 @@ from .conservation import Posterior as Posterior
 from .conservation import smooth as smooth
 from .conservation.error_model import ErrorModel as ErrorModel
 from .conservation.layer import Conserving as Conserving
+from .conservation.total import Total as Total
 from .control.audit import choose_margin as choose_margin
 from .control.certificate import Certificate as Certificate
 from .control.closed_loop import Controller as Controller

@@ -3,21 +3,23 @@
 import torch
 from torch import Tensor
 
+from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row, Table
 from pdeguard.conformal.bands import Band
 from pdeguard.conservation import Bounds, Integral, conserve
 from pdeguard.conservation.error_model import ErrorModel
 
-__all__ = ["bands"]
+__all__ = ["bench_bands"]
 
 COVERAGE, SLACK = 0.9, 0.02
 CELLS, TRAINING, VALIDATION = 64, 1000, 500
 
 
-def bands(*, seed: int = 0, calibration: int = 4000, cases: int = 8000) -> Table:
-    """Coverage on fresh `cases`, with separate sets for the model, its error model and the bands."""
+def bench_bands(options: Options) -> Table:
+    """Coverage on fresh cases, with separate sets for the model, its error model and the bands."""
+    calibration, cases = (1000, 1000) if options.quick else (4000, 8000)
     sizes = [TRAINING, VALIDATION, calibration, cases]
-    start, end = _burgers(sum(sizes), torch.Generator().manual_seed(seed))
+    start, end = _burgers(sum(sizes), torch.Generator().manual_seed(options.seed))
     starts, truths = start.split(sizes), end.split(sizes)
     matrix = torch.linalg.lstsq(_features(starts[0]), truths[0], driver="gelsd").solution
     predictions = [_features(u) @ matrix for u in starts]

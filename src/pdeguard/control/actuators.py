@@ -83,4 +83,4 @@ class Actuators(Fitted):
         if in_force is not None:
             moves = steps.diff(dim=1, prepend=self._watched.pick(in_force[:, None]).to(steps))
             excess = excess + (moves.abs() - self.rate[index].to(steps)).relu().square()
-        return excess.sum(1) @ (size**-2 / len(size))
+        return (excess.sum(1) / size.square()).mean(1)

@@ -154,6 +154,15 @@ def tensor(arrays: Mapping[str, Any], name: str, source: str, *, allow_nan: bool
     return torch.from_numpy(np.require(numeric(value, name, allow_nan=allow_nan), requirements="CW"))
 
 
+def padded(rows: Tensor) -> Tensor:
+    """Row numbers, with the last repeated up to a multiple of eight.
+
+    Descent magnifies rounding. Matrix libraries round such blocks of rows alike whatever the batch, so a
+    padded case gets the same plan alone as among others.
+    """
+    return torch.cat([rows, rows[-1:].expand(-len(rows) % 8)])
+
+
 def flat(value: Tensor) -> Tensor:
     """(batch, steps, ...) as (batch, steps, values)."""
     return value.reshape(*value.shape[:2], math.prod(value.shape[2:]))

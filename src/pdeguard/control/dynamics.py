@@ -32,7 +32,7 @@ class Dynamics(Fitted):
     whiten: Tensor  # (features + 1, whitened)
     scale: Tensor  # (r,), the size of what the network has to predict
     opening: Tensor  # (r + 1, p − 1, r + m): the steps before a run's first, as a map of its first state
-    exit: Tensor  # (members, width, r), the last layer
+    exit: Tensor  # (members, ·, r), the last layer
 
     @staticmethod
     def shared(runs: Coded, features: Tensor, lags: int) -> dict[str, Tensor]:

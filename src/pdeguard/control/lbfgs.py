@@ -23,18 +23,17 @@ def minimise(cost: Callable[[Tensor], Tensor], x: Tensor, iterations: int, longe
     Each iteration costs one gradient. A step that does not help is not taken, but still teaches curvature.
     """
     value, gradient = value_and_gradient(cost, x)
-    moves = changes = x.new_zeros(len(x), 0, x.shape[1])
+    memory = _Memory(x)
     scale = 0.1 * longest / gradient.norm(dim=1, keepdim=True).clamp_min(1e-12)
     stride = torch.ones_like(scale)
     for _ in range(iterations):
-        move = -_newton_step(gradient, moves, changes, scale)
+        move = -memory.newton_step(gradient, scale)
         move = move * (stride * (longest / move.norm(dim=1, keepdim=True)).clamp_max(1))
         new_value, new_gradient = value_and_gradient(cost, x + move)
         change = new_gradient - gradient
         curvature, size = (move * change).sum(1, keepdim=True), change.square().sum(1, keepdim=True)
         convex = curvature > 1e-4 * move.norm(dim=1, keepdim=True) * size.sqrt() + 1e-20
-        moves = torch.cat([moves[:, 1 - MEMORY :], move.where(convex, 0)[:, None]], 1)
-        changes = torch.cat([changes[:, 1 - MEMORY :], change.where(convex, 0)[:, None]], 1)
+        memory.add(move.where(convex, 0), change.where(convex, 0))
         better = (new_value < value)[:, None]
         scale = (curvature / size).where(convex, scale * (0.5 + 1.5 * better))
         stride = (2 * stride).clamp_max(1).where(better, (0.4 * stride).clamp_min(1e-3))
@@ -43,12 +42,33 @@ def minimise(cost: Callable[[Tensor], Tensor], x: Tensor, iterations: int, longe
     return x
 
 
-def _newton_step(gradient: Tensor, moves: Tensor, changes: Tensor, scale: Tensor) -> Tensor:
-    """H g, with the two-loop recursion written as two triangular solves. Rows of zeros are skipped."""
-    products = moves @ changes.mT
-    diagonal = products.diagonal(dim1=1, dim2=2)
-    diagonal.masked_fill_(diagonal == 0, 1)
-    a = torch.linalg.solve_triangular(products, moves @ gradient[..., None], upper=True)
-    q = scale[..., None] * (gradient[..., None] - changes.mT @ a)
-    b = torch.linalg.solve_triangular(products.mT, diagonal[..., None] * a - changes @ q, upper=False)
-    return (q + moves.mT @ b)[..., 0].nan_to_num(0.0, 0.0, 0.0)
+class _Memory:
+    """The latest moves S and changes of gradient Y, in a ring. A pair of zeros counts as no pair.
+
+    All is in float64, so that the rounding of these products, which varies with the batch, is lost in float32.
+    """
+
+    def __init__(self, x: Tensor) -> None:
+        self.moves, self.changes = x.new_zeros(2, len(x), MEMORY, x.shape[1], dtype=torch.float64)
+        self.inverse = self.moves.new_zeros(
+            len(x), MEMORY, MEMORY
+        )  # of R, the upper triangle of S Yᵀ in time order
+        self.diagonal, self.count = self.moves.new_zeros(len(x), 1, MEMORY), 0
+
+    def add(self, move: Tensor, change: Tensor) -> None:
+        slot, self.count = self.count % MEMORY, self.count + 1
+        self.moves[:, slot], self.changes[:, slot] = move, change
+        products = self.changes[:, slot, None] @ self.moves.mT
+        self.diagonal[..., slot] = curvature = products[..., slot]
+        pivot = (1 / curvature).where(curvature > 0, 0)
+        self.inverse[:, slot] = self.inverse[..., slot] = 0  # the oldest pair goes, and a last column comes
+        self.inverse[..., slot] = -pivot * (self.inverse * products).sum(-1)
+        self.inverse[:, slot, slot] = pivot[:, 0]
+
+    def newton_step(self, gradient: Tensor, scale: Tensor) -> Tensor:
+        """H g, by the two-loop recursion written with R⁻¹. Vectors are rows."""
+        g = gradient[:, None].double()
+        a = g @ self.moves.mT @ self.inverse.mT
+        q = scale[..., None] * (g - a @ self.changes)
+        b = (self.diagonal * a - q @ self.changes.mT) @ self.inverse
+        return (q + b @ self.moves)[:, 0].to(gradient.dtype).nan_to_num(0.0, 0.0, 0.0)

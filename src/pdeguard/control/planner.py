@@ -11,6 +11,7 @@ import torch
 import pdeguard
 from pdeguard.control import tickets
 from pdeguard.control.account import Account
+from pdeguard.control.batches import padded
 from pdeguard.control.cases import Cases
 from pdeguard.control.certificate import Certificate, Ledger
 from pdeguard.control.judge import Judge
@@ -105,12 +106,13 @@ class Planner:
     @torch.no_grad()
     def _plan(self, cases: Cases, seed: int) -> Arrays:
         model, settings = self.model, self.settings
+        count, cases = len(cases), cases[padded(torch.arange(len(cases)))]
         situation = model.surrogate.situate(cases)
         randoms = [np.random.default_rng([int(digest, 16), seed]) for digest in cases.digests(model.criteria)]
         code = propose(self.judge, situation, randoms, settings)
         if settings.refinement:
             code = refine(self.judge, situation, code, settings.refinement)
-        return verdict(self.judge, cases, situation, code)
+        return {name: array[:count] for name, array in verdict(self.judge, cases, situation, code).items()}
 
     def save(self, folder: PathLike) -> None:
         config, tensors = self.model.parts()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pdeguard.control.batches import padded
 from pdeguard.control.forecast import Forecast
 from pdeguard.control.judge import Judge
 from pdeguard.control.lbfgs import minimise
@@ -22,11 +23,11 @@ def refine(judge: Judge, situation: Situation, code: Tensor, iterations: int) ->
     surrogate = judge.model.surrogate
     code, pending = code.clone(), torch.arange(len(code), device=code.device)
     for attempt in range(ROUNDS):
-        part = situation[pending]
-        code[pending] = descend(
-            judge, part, code[pending], iterations, HARDENING**attempt, surrogate.predict_code
-        )
-        pending = pending[~judge.accepts(judge.realise(part, code[pending]))]
+        rows, count = padded(pending), len(pending)
+        part = situation[rows]
+        better = descend(judge, part, code[rows], iterations, HARDENING**attempt, surrogate.predict_code)
+        code[pending] = better[:count]
+        pending = pending[~judge.accepts(judge.realise(part, better))[:count]]
         if not len(pending):
             break
     return code
@@ -37,11 +38,14 @@ def descend(
 ) -> Tensor:
     """Minimise J with penalties, in coordinates where the logged controls vary about equally."""
     model = judge.model
-    in_time, spread = model.habits.in_time[-start.shape[1] :], model.surrogate.coding.control.spread
+    in_time, spread = (
+        model.habits.in_time[:, -start.shape[1] :].double(),
+        model.surrogate.coding.control.spread,
+    )
     spread = (spread * spread.max()).sqrt()
 
     def code(x: Tensor) -> Tensor:
-        return start + in_time @ x.view(len(x), in_time.shape[1], -1) * spread
+        return start + (x.view(len(x), len(spread), -1).double() @ in_time).float().mT * spread
 
     def shortfall(forecast: Forecast) -> Tensor:
         return model.margin.shortfall(model.criteria.cost(forecast))
@@ -56,5 +60,5 @@ def descend(
         caution = DOUBT * forecast.doubt.square() + leash * model.habits.distance(moved - start)
         return urge * shortfall(forecast) + stiffness * judge.strain(situation, forecast) + caution
 
-    size = in_time.shape[1] * len(spread)
+    size = len(in_time) * len(spread)
     return code(minimise(cost, start.new_zeros(len(start), size), iterations, longest=0.3 * size**0.5))

@@ -13,7 +13,7 @@ class Settings:
     guidance: float = 0.1  # the size of a guidance step, beside the spread of the logged runs
     tuning: int = 0  # rounds of inference-time fine-tuning
     joins: int = 600  # of logged controls, tried where the objective has no target
-    refinement: int = 60  # iterations of descent through the dynamics
+    refinement: int = 50  # iterations of descent through the dynamics
     margin_scale: float = 1.0  # multiplies the calibrated margin
 
 

@@ -18,6 +18,9 @@ def splice(judge: Judge, situation: Situation, draws: Tensor) -> Tensor:
     endings = library[merit.topk(max(1, int(GOOD * len(merit)))).indices]
     best = []
     for case, numbers in enumerate(draws):
+        if case and torch.equal(numbers, draws[case - 1]):  # the same case again, as padding is
+            best.append(best[-1])
+            continue
         elite, scores = library[:0], merit[:0]
         for round_ in numbers.tensor_split(ROUNDS):
             head, tail = _pick(library, round_[:, 0]), _pick(endings, round_[:, 1])

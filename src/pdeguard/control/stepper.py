@@ -21,7 +21,6 @@ class Stepper(Dynamics):
     inner: Tensor
     inner_bias: Tensor
     exit_bias: Tensor
-    bypass: Tensor
 
     @classmethod
     def start(cls, runs: Coded, lags: int) -> "Stepper":
@@ -40,9 +39,8 @@ class Stepper(Dynamics):
             entry_bias=layer(MEMBERS, 1, 2 * width, gain=0.5),
             inner=layer(MEMBERS, width, 2 * width, gain=0.5),
             inner_bias=layer(MEMBERS, 1, 2 * width, gain=0.5),
-            exit=layer(MEMBERS, width, r, gain=0.0),
+            exit=layer(MEMBERS, width + seen, r, gain=0.0),
             exit_bias=layer(MEMBERS, 1, r, gain=0.0),
-            bypass=layer(MEMBERS, seen, r, gain=0.0),
         ).to(runs.z.device)
 
     def forward(self, past: Coded, v: Tensor, drift: Tensor | None = None) -> Tensor:
@@ -67,4 +65,4 @@ class Stepper(Dynamics):
     def _layers(self, x: Tensor) -> Tensor:
         hidden = gate(torch.baddbmm(self.entry_bias, x, self.entry))
         hidden = hidden + gate(torch.baddbmm(self.inner_bias, hidden, self.inner))
-        return torch.baddbmm(torch.baddbmm(self.exit_bias, x, self.bypass), hidden, self.exit)
+        return torch.baddbmm(self.exit_bias, torch.cat([hidden, x.to(hidden.dtype)], -1), self.exit)

@@ -18,6 +18,13 @@ Numbers = float | list[float]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _not_a_switch(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("give a number or a name")
+        return value
+
 
 class Function(Section):
     """A Python objective or score. A model stores its `name` and `version`, and never its code."""

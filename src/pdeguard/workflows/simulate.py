@@ -10,7 +10,7 @@ from pdeguard.io.arrays import Arrays, check_destination, check_size
 from pdeguard.io.atomic import PathLike, check_output
 from pdeguard.io.pieces import write_pieces
 from pdeguard.io.plans import read_plans, write_plans
-from pdeguard.io.run_layout import SUFFIXES, is_table
+from pdeguard.io.run_layout import SUFFIXES
 from pdeguard.problems.catalogue import plant_named
 from pdeguard.problems.families import FAMILIES
 from pdeguard.problems.plant import joined
@@ -30,8 +30,9 @@ def simulate(problem: str, count: int, *, seed: int = 0, cases: bool = False) ->
         family = FAMILIES[problem]
         return family.contexts(np.random.default_rng(seed).uniform(*family.parameters, count), seed=seed)
     plant = plant_named(problem)
-    frames = 2 if cases else plant.steps + 1
-    check_size(f"{count:,} runs", 4 * count * frames * int(np.prod(plant.state_shape)))
+    state, control = int(np.prod(plant.state_shape)), int(np.prod(plant.control_shape))
+    values = 2 * state if cases else state + plant.steps * (state + control)
+    check_size(f"{count:,} runs, unless they are logs written to an .h5 file,", 4 * count * values)
     return plant.cases(count, seed) if cases else joined(plant.logs(count, seed))
 
 
@@ -39,9 +40,9 @@ def write_simulated(
     problem: str, count: int, output: PathLike, *, seed: int = 0, cases: bool = False
 ) -> None:
     """Write what `simulate` returns. Logs go to an `.h5` file piece by piece, so they need not fit in memory."""
-    check_destination(check_output(output), SUFFIXES)
+    streams = check_destination(output, SUFFIXES) in (".h5", ".hdf5")
     _check_count(count)
-    if cases or problem in FAMILIES or is_table(output):
+    if cases or problem in FAMILIES or not streams:
         write_plans(output, simulate(problem, count, seed=seed, cases=cases))
     else:
         write_pieces(output, plant_named(problem).logs(count, seed))

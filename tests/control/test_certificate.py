@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+from scipy.stats import beta
+from toy_plants import LIMIT, TASK, furnace, furnace_cases, furnace_planner, replayed
+
+import pdeguard as pg
+from pdeguard.control.certificate import Ledger, Outcomes
+
+COUNT = 40
+
+
+@pytest.fixture
+def folder(tmp_path):
+    furnace_planner().save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.fixture(scope="module")
+def honest():
+    cases = furnace_cases(COUNT + 1)
+    cases["initial"][-1, 0] = LIMIT + 1
+    replay = replayed(furnace_planner().plan(cases))
+    assert replay["accepted"].sum() == COUNT
+    return replay
+
+
+@pytest.fixture
+def replay(honest):
+    return {name: array.copy() for name, array in honest.items()}
+
+
+def rows(replay, index):
+    return {name: array[index] for name, array in replay.items()}
+
+
+def test_a_clean_audit_is_stored_and_repeating_it_changes_nothing(folder, replay):
+    assert "estimate" in pg.load_planner(folder).assurance()
+    certificate = pg.certify(folder, replay)
+    assert (certificate.runs, certificate.unsafe, certificate.confidence) == (COUNT, 0, 0.95)
+    assert certificate.failure_bound == pytest.approx(1 - 0.025 ** (1 / COUNT))
+    assert certificate.refused_share == pytest.approx(1 / (COUNT + 1))
+    assert pg.certify(folder, rows(replay, slice(None, None, -1))) == certificate
+    assert pg.load_planner(folder).assurance().startswith("Certified")
+
+
+def test_any_change_to_the_planner_voids_its_certificate(folder, replay):
+    pg.certify(folder, replay)
+    planner = pg.load_planner(folder)
+    assert (
+        planner.certificate()
+        and not planner.certificate(seed=1)
+        and not planner.using(refinement=5).certificate()
+    )
+    assert not pg.calibrate(folder, TASK | {"safety": {"max": 639}}).certificate()
+    with pytest.raises(pg.InputError, match="not planned by this model"):
+        pg.certify(folder, replay)
+
+
+def test_failures_nans_and_dropped_rows_all_count(folder, replay):
+    replay["state"][0, 3, 1] = LIMIT + 1e-6
+    replay["state"][1, 2:] = np.nan
+    certificate = pg.certify(folder, rows(replay, np.r_[:5, 8 : COUNT + 1]))
+    assert (certificate.runs, certificate.unsafe, certificate.missing) == (COUNT, 5, 4)
+    assert certificate.failure_bound == pytest.approx(beta.ppf(0.975, 6, COUNT - 5))
+
+
+def test_a_failure_cannot_be_edited_or_planned_away(folder, replay, honest):
+    replay["state"][0, 3, 1] = LIMIT + 1
+    first = pg.certify(folder, replay)
+    second = pg.certify(folder, honest)
+    assert second.unsafe == 1 and second.failure_bound > first.failure_bound
+    successes = {name: honest[name][1:COUNT] for name in ("initial", "target")}
+    with pytest.raises(pg.InputError, match="fresh cases"):
+        pg.certify(folder, replayed(pg.plan(folder, successes)))
+
+
+def test_one_case_planned_many_times_counts_once(folder):
+    assert pg.certify(folder, replayed(pg.plan(folder, rows(furnace_cases(1), [0] * 20)))).runs == 1
+
+
+@pytest.mark.parametrize(
+    ("tamper", "message"),
+    [
+        (lambda r: r["control"].__setitem__((2, 1, 0), r["control"][2, 1, 0] + 0.5), "not the planned one"),
+        (lambda r: r.update(control=0.5 * r["control"], best_effort=0.5 * r["best_effort"]), "edited"),
+        (lambda r: r["accepted"].__setitem__(0, False), "edited"),
+        (lambda r: r["target"].__setitem__(0, 600), "edited"),
+        (lambda r: r["plan_id"].__setitem__(0, "run 1"), "not planned"),
+        (lambda r: r.update(rows(r, [0, 1, 1])), "repeated"),
+        (lambda r: r.update(state=np.roll(r["state"], 1, 0)), "initial state"),
+        (lambda r: r.update(state=r["predicted_state"]), "copy of"),
+        (lambda r: r.update(state=r["state"][:, :-1]), "has shape"),
+        (lambda r: r.pop("state"), "no array 'state'"),
+    ],
+)
+def test_a_replay_that_is_not_of_these_plans_is_an_error(folder, replay, tamper, message):
+    tamper(replay)
+    with pytest.raises(pg.InputError, match=message):
+        pg.certify(folder, replay)
+    assert not pg.load_planner(folder).ledger.audits
+
+
+def test_two_batches_cannot_be_pooled(folder, replay):
+    other = replayed(pg.plan(folder, furnace_cases(2, seed=7)))
+    with pytest.raises(pg.InputError, match="mixes 2"):
+        pg.certify(folder, {name: np.concatenate([replay[name], other[name]]) for name in replay})
+
+
+def test_rounded_set_points_are_allowed(folder, replay):
+    replay["control"] = np.stack([replay["control"][..., 0].round(), replay["control"][..., 1].round(5)], -1)
+    assert pg.certify(folder, replay).runs == COUNT
+
+
+def test_bounds_hold_at_their_rate_however_often_one_looks():
+    random, rate, understated = np.random.default_rng(0), 0.05, 0
+    for _ in range(400):
+        ledger, bounds = Ledger(), []
+        for look in range(6):
+            failed = random.random(150) < rate
+            safe, unsafe = ([f"{look}.{i}" for i in np.flatnonzero(kind)] for kind in (~failed, failed))
+            bounds.append(
+                ledger.enter(Outcomes("p", str(look), 150, 150, safe, unsafe), 0.8, "").failure_bound
+            )
+        understated += min(bounds) < rate
+    assert 0.04 < understated / 400 <= 0.2
+
+
+def test_the_smallest_margin_that_certifies_is_chosen(folder):
+    planner = pg.load_planner(folder)
+    cases = furnace_cases(60) | {"target": np.full((60, 3), LIMIT + 10)}
+    margin = float(np.median(planner.plan(cases)["margin"]))
+
+    def hotter(plans):  # a plant that has drifted by some margins since the logs
+        state = furnace(plans["initial"], plans["control"])
+        state[:, 1:] += 8 * margin
+        return state
+
+    chosen = pg.choose_margin(planner, cases, hotter, 0.1, scales=(25, 15, 1, 12))
+    assert chosen.settings.margin_scale == 15 and chosen.certificate().failure_bound == 0.1
+    with pytest.raises(pg.InputError, match="does not certify"):
+        pg.choose_margin(planner, furnace_cases(5, seed=3), hotter, 0.1)

@@ -1,0 +1,169 @@
+"""Kinds of plant and task, each trained briefly and judged by replay."""
+
+import h5py
+import numpy as np
+import pytest
+from toy_plants import AMBIENT, LIMIT, STEPS, TASK, furnace, furnace_cases, furnace_logs, spring
+
+import pdeguard as pg
+from pdeguard.control.recurrent import Recurrent
+from pdeguard.io import pieces
+
+
+def train(runs, task, steps=300, **options):
+    return pg.train_planner(runs, task, steps=steps, device="cpu", **options)
+
+
+def test_steps_make_training_reproducible_and_large_files_are_read_in_pieces(tmp_path, monkeypatch):
+    logs = furnace_logs(200)
+    with h5py.File(tmp_path / "runs.h5", "w") as file:
+        file.update(logs)
+    monkeypatch.setattr(pieces, "LARGE", 0)
+    monkeypatch.setattr("pdeguard.workflows.control.read_runs", None)
+    planners = [
+        train(runs, TASK, 20, seed=seed) for runs, seed in ((logs, 0), (tmp_path / "runs.h5", 0), (logs, 1))
+    ]
+    assert planners[0].fingerprint == planners[1].fingerprint != planners[2].fingerprint
+
+
+def test_a_plant_with_memory_plans_from_its_history():
+    random = np.random.default_rng(0)
+
+    def draw(count):
+        start, force = random.normal(size=(2, count, 1)), random.uniform(-1, 1, (count, 10, 1))
+        return start, force, spring(*start, force)
+
+    _, force, state = draw(600)
+    task = {"objective": {"kind": "final"}, "safety": {"min": -4, "max": 4}, "plant": {"history": 2}}
+    planner = train({"state": state, "control": force}, task)
+    assert planner.account.memory >= 1 and planner.account.relative_error < 1e-3
+
+    start, force, state = draw(20)
+    cases = {"initial": state[:, 2], "target": np.full((20, 1), 0.5)}
+    with pytest.raises(pg.InputError, match="history_state"):
+        planner.plan(cases)
+    plans = planner.plan(cases | {"history_state": state[:, :2], "history_control": force[:, :2]})
+    true = spring(*start, np.concatenate([force[:, :2], plans["best_effort"]], 1))[plans["accepted"], 2:]
+    assert len(true) >= 14 and np.abs(true).max() <= 4 and np.abs(true[:, -1] - 0.5).max() < 0.02
+
+
+def test_a_forecast_disturbance_and_a_clock_are_planned_around():
+    random, daily = np.random.default_rng(0), 6 * np.sin(np.arange(STEPS))[:, None] ** 3
+    logs, feed = furnace_logs(600), random.uniform(-8, 8, (600, STEPS, 1))
+    state = furnace(logs["state"][:, 0], logs["control"], feed + daily)
+    planner = train({"state": state, "control": logs["control"], "disturbance": feed}, TASK)
+    cases = furnace_cases(12) | {"disturbance": random.uniform(-6, 6, (12, STEPS, 1))}
+    plans = planner.plan(cases)
+    true = furnace(cases["initial"], plans["control"], cases["disturbance"] + daily)
+    np.testing.assert_allclose(true, plans["predicted_state"], atol=1.5)
+    assert true.max() <= LIMIT
+    assert "disturbance" in planner.plan(cases | {"disturbance": cases["disturbance"] + 100})["reason"][0]
+
+
+def test_an_output_is_raised_up_to_a_limit_on_another():
+    def outputs(state):
+        return np.stack([(state[..., 2] - AMBIENT).cumsum(1), state[..., :2].mean(-1)], -1)
+
+    logs = furnace_logs(600)
+    task = TASK | {
+        "objective": {"kind": "raise", "of": "output", "channels": [0]},
+        "safety": {"of": "output", "channels": [1], "max": 620},
+    }
+    planner = train(logs | {"output": outputs(logs["state"])}, task)
+    plans = planner.plan({"initial": AMBIENT + np.linspace(-10, 10, 12).reshape(4, 3)})
+    true = outputs(furnace(plans["initial"], plans["control"]))
+    assert true[..., 1].max() <= 620
+    assert true[:, -1, 0].min() > np.quantile(outputs(logs["state"])[:, -1, 0], 0.95)
+
+
+def test_a_long_run_is_tracked_on_some_channels(tmp_path):
+    random = np.random.default_rng(0)
+    control = random.uniform(-1, 1, (400, 24, 2)) * TASK["control"]["max"]
+    logs = {"state": furnace(AMBIENT + random.uniform(-20, 20, (400, 3)), control), "control": control}
+    planner = train(logs, TASK | {"objective": {"kind": "track", "channels": [0]}}, 200)
+    target = np.full((2, 25, 3), np.nan)
+    target[:, 1:, 0] = AMBIENT + 15 * np.sin(np.arange(24) / 3)
+    plans = planner.plan({"initial": np.full((2, 3), AMBIENT), "target": target})
+    assert np.nanmax(np.abs(furnace(plans["initial"], plans["control"]) - target)) < 1.5
+
+
+def test_a_hidden_state_gets_a_recurrent_model_that_survives_saving(tmp_path):
+    control = np.random.default_rng(0).normal(0, 0.6, (500, 12, 1))
+    state = np.concatenate([0 * control[:, :1], control], 1)
+    state[:, 9:] += control[:, :1]  # the first control comes back, later than any window reaches
+    task = {"objective": {"kind": "raise"}, "safety": {"max": 1.5}, "margin": {"coverage": 0.9}}
+    planner = train({"state": state, "control": control}, task, 1000, output=tmp_path / "model")
+    assert isinstance(planner.model.surrogate.dynamics, Recurrent)
+    loaded, case = pg.load_planner(tmp_path / "model", device="cpu"), {"initial": np.zeros((1, 1))}
+    np.testing.assert_allclose(loaded.plan(case)["best_effort"], planner.plan(case)["best_effort"], atol=1e-3)
+
+
+def test_python_functions_are_stored_by_name_and_supplied_again(tmp_path):
+    @pg.named("evenness", version=2)
+    def evenness(runs):
+        return runs.state[:, -1].var(-1) + (runs.state[:, -1].mean(-1) - 620) ** 2
+
+    @pg.named("gap")
+    def gap(runs):
+        return (runs.state[:, 1:, 0] - runs.state[:, 1:, 2]).abs()
+
+    task = {"objective": {"kind": "custom", "function": evenness}, "safety": {"score": gap, "max": 10}}
+    train(furnace_logs(600), task, output=tmp_path / "model")
+    with pytest.raises(pg.InputError, match="'evenness', version 2"):
+        pg.load_planner(tmp_path / "model", functions=[gap, pg.named("evenness")(evenness.call)])
+    plans = pg.load_planner(tmp_path / "model", functions=[evenness, gap]).plan(
+        {"initial": np.full((1, 3), AMBIENT)}
+    )
+    true = furnace(plans["initial"], plans["control"])[0]
+    assert np.abs(true[:, 0] - true[:, 2]).max() <= 10 and np.abs(true[-1] - 620).max() < 2
+
+
+def test_a_declared_budget_is_conserved_and_a_wrong_one_refused():
+    from pdeguard.problems.aquifer import Aquifer
+
+    logs, task = pg.simulate("aquifer", 170), Aquifer().task()
+    plans, budget = train(logs, task, 30).plan(pg.simulate("aquifer", 2, cases=True)), task["budget"]
+    gained = np.diff(budget["weights"] * plans["predicted_state"].astype(float).sum((2, 3)), axis=1)
+    np.testing.assert_allclose(
+        gained, plans["best_effort"] @ budget["control"] + budget["constant"], atol=1.0
+    )
+    with pytest.raises(pg.InputError, match="do not obey"):
+        train(logs, task | {"budget": budget | {"control": 10.0}})
+
+
+def test_the_account_names_locked_actuators_and_hopeless_logs():
+    logs = furnace_logs(300)
+    first = logs["control"][..., :1]
+    control = np.concatenate([logs["control"], 2 * first + 1, np.ones_like(first)], -1)
+    account = train(
+        logs | {"control": control}, {"objective": {"kind": "final"}, "safety": {"max": LIMIT}}, 40
+    ).account
+    assert [note.split()[1] for note in account.notes if "never moved" in note] == ["0", "2", "3"]
+    assert not account.obstacles and str(account).endswith("The logs support this task.")
+    noise = {"state": np.random.default_rng(0).normal(size=logs["state"].shape), "control": logs["control"]}
+    assert "may not support" in str(train(noise, TASK, 40).account)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda logs: {name: array[:30] for name, array in logs.items()},
+            "at least 99 calibration runs.*are 30",
+        ),
+        (lambda logs: logs | {"control": logs["control"][:, 1:]}, r"\(200, 7, 3\).*\(200, 5, 2\)"),
+        (lambda logs: {"state": logs["state"]}, "no array 'control'"),
+        (
+            lambda logs: (
+                logs | {"state": np.where(np.arange(200)[:, None, None] == 17, np.nan, 1) * logs["state"]}
+            ),
+            "run 17",
+        ),
+        (lambda logs: logs | {"control": 0 * logs["control"]}, "never changes"),
+        (lambda logs: logs | {"control": logs["control"] + 100}, "overlaps"),
+    ],
+)
+def test_bad_logs_are_named_and_leave_nothing(tmp_path, change, message):
+    with pytest.raises(pg.InputError, match=message):
+        train(change(furnace_logs(200)), TASK, output=tmp_path / "model")
+    assert not list(tmp_path.iterdir())
