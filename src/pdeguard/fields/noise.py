@@ -36,6 +36,7 @@ def cautious_belief(model: FieldModel, context: Tensor, points: Tensor) -> Belie
 
     noise, noisy = noise.to(model.device), noisy.to(model.device)
     logits = torch.stack([repeat.logit for repeat in repeats])
+    logits = torch.cat([logits, 2 * belief.logit[noisy] - logits])  # the truth may lie the other way
     lower, upper = functional.logsigmoid(torch.stack([-logits, logits])).logsumexp(1)
     moves = belief.mean.new_zeros(*belief.mean.shape, REPEATS)
     moves[:, noisy] = torch.stack([repeat.mean - belief.mean[:, noisy] for repeat in repeats], -1)
