@@ -121,7 +121,7 @@ def stefan_section(model: FieldModel, *, seed: int = 0) -> Section:
         "front. The network sees 10 sensors read 10 times. Of 50 random placings of the sensors, this one "
         "leaves it least sure where the front is. The known total then settles the matter."
     )
-    section = field_section(
+    return field_section(
         "A Stefan problem that conserves",
         contexts["query_x"],
         predict_field(model, chosen, shock_draws=2000, seed=seed),
@@ -129,10 +129,8 @@ def stefan_section(model: FieldModel, *, seed: int = 0) -> Section:
         truth=contexts["truth"][case],
         true_shock=float(stefan_front(threshold, contexts["query_t"])),
         paragraphs=(story,),
+        shown=(0, 0.5),  # the rest is still cold
     )
-    for panel in section.figures[0][0].axes[:2]:
-        panel.set_xlim(0, 0.5)  # the rest is still cold
-    return section
 
 
 def _stefan_rows(

@@ -22,10 +22,11 @@ def field_section(
     truth: np.ndarray | None = None,
     true_shock: float | None = None,
     paragraphs: tuple[str, ...] = (),
+    shown: tuple[float, float] | None = None,
 ) -> Section:
     """Show one case of what `predict_field` gave for a single time, with `shock_draws`.
 
-    `total`, `truth` and `true_shock` belong to that case.
+    `total`, `truth` and `true_shock` belong to that case. `shown` limits the profiles to a range of x.
     """
     order = np.argsort(x)
     x, truth = x[order], None if truth is None else truth[order]
@@ -45,6 +46,8 @@ def field_section(
         if truth is not None:
             panel.plot(x, truth, color=TRUTH, lw=1, ls="--", label="truth")
         panel.set(title=label, xlabel="x", ylabel="u")
+        if shown is not None:
+            panel.set_xlim(shown)
         panel.legend(frameon=False)
         histogram.hist(draws, bins, color=colour, alpha=0.7, label=label.split()[0].lower())
         integral = np.diff(x) @ (mean[1:] + mean[:-1]).astype(float) / 2
