@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from pdeguard.control.batches import Batch, Runs, flat
+from pdeguard.control.batches import Batch, Runs
 from pdeguard.control.cases import Cases
 from pdeguard.control.diffusion import target_of
 from pdeguard.control.logs import Logs
@@ -26,9 +27,8 @@ AHEAD = 4  # the frames of a tracked target that a step is shown
 class Demonstrations(Batch):
     """The logged runs, compressed by the default planner's codecs."""
 
-    z: Tensor  # (runs, steps + 1, r)
+    features: Tensor  # (runs, steps, ·), from `features`
     control: Tensor  # (runs, steps, m)
-    goal: Tensor  # (runs, steps, g), from `goals`
     excess: Tensor  # (runs, steps): the worst s − s₀ still to come, beside the spread of the watched values
     shortfall: Tensor  # J, on a scale where the best runs have about 0 and a typical one 1
     safe: Tensor
@@ -53,10 +53,10 @@ class Lessons:
         coded = model.surrogate.coding.encode(runs, history=0)
         sides = [side.excess(runs).amax(2).expand(coded.v.shape[:2]) for side in criteria.sides]
         excess = (torch.stack(sides, -1) / model.margin.size).amax(-1)
+        before = pad(coded.v[:, :-1], (0, 0, 1, 0))
         return Demonstrations(
-            z=coded.z,
+            features=features(model, coded.z[:, :-1], before, goals(model, runs.target, coded.z)),
             control=coded.v,
-            goal=goals(model, runs.target, coded.z),
             excess=excess.flip(1).cummax(1).values.flip(1).float(),
             shortfall=model.margin.shortfall(criteria.cost(runs)).float(),
             safe=criteria.safe(runs),
@@ -72,6 +72,14 @@ def goals(model: Model, target: Tensor | None, batch: Tensor) -> Tensor:
     return code[:, (torch.arange(steps)[:, None] + torch.arange(AHEAD)).clamp_max(steps - 1)].flatten(2)
 
 
+def features(model: Model, z: Tensor, before: Tensor, goal: Tensor) -> Tensor:
+    """What a policy network sees at each step.
+
+    It is shown the control `before` only where the plant has memory, since it is quick to copy that instead.
+    """
+    return torch.cat([z, before, goal] if model.surrogate.dynamics.lags > 1 else [z, goal], -1)
+
+
 class Course:
     """A batch of runs under way. Its lists grow by one at each step, the latest last."""
 
@@ -80,15 +88,24 @@ class Course:
         self.digests = cases.digests(model.criteria)  # to draw each case's own noise from
         self.states = [self.cases.state[:, -1]]
         self.controls: list[Tensor] = []  # as they were applied
-        self.z = [model.surrogate.coding.encode(self.cases.past, history=0).z[:, -1]]
-        self.goal = goals(model, self.cases.target, self.z[0])
+        z = model.surrogate.coding.encode(self.cases.past, history=0).z
+        self._goal = goals(model, self.cases.target, z)
+        before = z.new_zeros(len(z), 1, model.surrogate.coding.control.rank)
+        self.features = [features(model, z, before, self._goal[:, :1])[:, 0]]
 
-    def observe(self, seen: Arrays) -> None:
-        coding, like = self.model.surrogate.coding, self.states[0]
-        frames = {name: torch.tensor(array).to(like) for name, array in seen.items()}
-        codes = [getattr(coding, name).encode(frames[name].flatten(1)) for name in frames]
+    def observe(self, control: np.ndarray, seen: Arrays) -> None:
+        """Move on a step: this control led to that `state` and any `output`."""
+        coding, step = self.model.surrogate.coding, len(self.states)
+        frames = {
+            name: torch.tensor(a).to(self.states[0]) for name, a in (seen | {"control": control}).items()
+        }
+        codes = {
+            name: getattr(coding, name).encode(frame.flatten(1))[:, None] for name, frame in frames.items()
+        }
+        z = torch.cat([codes[name] for name in ("state", "output") if name in codes], -1)
         self.states.append(frames["state"])
-        self.z.append(torch.cat(codes, -1))
+        self.controls.append(frames["control"])
+        self.features.append(features(self.model, z, codes["control"], self._goal[:, step, None])[:, 0])
 
 
 class Baseline(nn.Module, ABC):
@@ -119,10 +136,6 @@ class Baseline(nn.Module, ABC):
         """The control of one step, from its code (cases, m)."""
         return self.model.surrogate.decoder.whole("control", code[:, None])[:, 0]
 
-    def encode(self, controls: list[Tensor]) -> Tensor:
-        """The code (cases, steps, m) of some steps' controls."""
-        return self.model.surrogate.coding.control.encode(flat(torch.stack(controls, 1)))
-
 
 class Driver:
     """A baseline as a policy for `Plant.steer`. It holds the controls to the range that our planner has."""
@@ -135,7 +148,7 @@ class Driver:
     @torch.no_grad()
     def __call__(self, step: int, seen: Arrays) -> np.ndarray:
         if step and self.baseline.feedback:
-            self.course.observe(seen)
+            self.course.observe(self.applied, seen)
         control = self.baseline.model.actuators.project(next(self.controls).nan_to_num()[:, None], None)[:, 0]
-        self.course.controls.append(control.float())
-        return control.float().cpu().numpy()
+        self.applied: np.ndarray = control.float().cpu().numpy()
+        return self.applied

@@ -7,43 +7,56 @@ from torch import Tensor, nn
 
 from pdeguard.baselines.baseline import Baseline, Course, Lessons
 from pdeguard.control.codec import Fitted, affine, layer, regress, whitening
+from pdeguard.control.criteria import Criteria
 from pdeguard.control.dynamics import SAMPLE_ROWS, gate
 from pdeguard.training.budget import Budget
 from pdeguard.training.device import low_precision
 from pdeguard.training.loop import fit
 
 WIDTH, BLOCKS, BATCH, WAVES = 128, 3, 512, 10
-MOST_EPOCHS = 40  # further passes only learn the logs by heart
+FLOOR, RIDGE, DECAY = 0.1, 1e-6, 0.3
+MOST_EPOCHS = 100  # further passes only learn the logs by heart
 
 
 class Reading(Fitted):
-    """What a network reads of each step's features, and a least-squares control for it to correct."""
+    """What a network reads of each step's features, and a least-squares control for it to correct.
+
+    On the way to a final target the right gain depends on the time left, so each step is a phase with a fit
+    of its own. Otherwise there is one phase.
+    """
 
     whiten: Tensor
-    trend: Tensor
     waves: Tensor  # (steps, WAVES), which tell the time
-    scale: Tensor  # the size of what the trend misses
+    trend: Tensor  # (inputs + 1, phases, m)
+    scale: Tensor  # (phases, m), the size of what the trend misses
 
     @classmethod
-    def fit(cls, features: Tensor, control: Tensor) -> "Reading":
+    def fit(cls, features: Tensor, control: Tensor, criteria: Criteria) -> "Reading":
         """From a sample of runs: (runs, steps, ·) each."""
-        steps, rows, wanted = control.shape[1], features.flatten(0, 1), control.flatten(0, 1)
-        whiten = whitening(rows, 160)
-        trend = regress(affine(rows, whiten), wanted, ridge=1e-5)
-        missed = (wanted - affine(affine(rows, whiten), trend)).square().mean(0)
+        steps, whiten = control.shape[1], whitening(features.flatten(0, 1), 160, FLOOR)
+        phases, trends, scales = steps if criteria.objective.follows == "final" else 1, [], []
+        for x, wanted in zip(
+            affine(features, whiten).chunk(phases, 1), control.chunk(phases, 1), strict=True
+        ):
+            trends.append(regress(x.flatten(0, 1), wanted.flatten(0, 1), ridge=RIDGE))
+            missed = (wanted - affine(x, trends[-1])).square().mean((0, 1))
+            scales.append((missed + 0.1 * missed.mean() + 1e-16).sqrt())
         waves = torch.cos(torch.pi * torch.arange(WAVES) * (torch.arange(steps)[:, None] + 0.5) / steps)
         return cls(
-            whiten=whiten, trend=trend, waves=waves.to(rows), scale=(missed + 0.1 * missed.mean()).sqrt()
+            whiten=whiten, waves=waves.to(whiten), trend=torch.stack(trends, 1), scale=torch.stack(scales)
         )
 
     @property
     def size(self) -> int:
         return self.whiten.shape[1] + WAVES
 
-    def forward(self, features: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
-        """The network's input, and the control's code by least squares."""
-        x = affine(features, self.whiten).clamp(-12, 12)
-        return torch.cat([x, self.waves[step].expand(*x.shape[:-1], -1)], -1), affine(x, self.trend)
+    def forward(self, features: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The network's input, the control's code by least squares, and the scale of a correction."""
+        x, step = affine(features, self.whiten), step.expand(features.shape[:-1])
+        phase = step.clamp_max(len(self.scale) - 1)
+        trends = affine(x, self.trend.flatten(1)).unflatten(-1, self.scale.shape)
+        trend = trends.take_along_dim(phase[..., None, None], -2)[..., 0, :]
+        return torch.cat([x.clamp(-6, 6), self.waves[step]], -1), trend, self.scale[phase]
 
 
 class Cloning(Baseline):
@@ -52,7 +65,7 @@ class Cloning(Baseline):
     def __init__(self, lessons: Lessons) -> None:
         super().__init__(lessons)
         runs = lessons.runs[self.teachers()[: SAMPLE_ROWS // lessons.runs.control.shape[1]]]
-        self.reading = Reading.fit(torch.cat([runs.z[:, :-1], runs.goal], -1), runs.control)
+        self.reading = Reading.fit(runs.features, runs.control, self.model.criteria)
         self.entry = layer(self.reading.size, WIDTH, gain=1.0)
         self.widen = nn.ParameterList(
             layer(WIDTH + self.reading.size, 2 * WIDTH, gain=0.7) for _ in range(BLOCKS)
@@ -63,12 +76,12 @@ class Cloning(Baseline):
         """The runs to imitate."""
         return torch.ones_like(self.lessons.runs.safe).nonzero()[:, 0]
 
-    def forward(self, z: Tensor, goal: Tensor, step: Tensor) -> Tensor:
-        x, trend = self.reading(torch.cat([z, goal], -1), step)
+    def forward(self, features: Tensor, step: Tensor) -> Tensor:
+        x, trend, scale = self.reading(features, step)
         hidden = x @ self.entry
         for widen in self.widen:
             hidden = hidden + self._block(torch.cat([hidden, x], -1), widen)
-        return trend + self.reading.scale * (hidden @ self.exit)
+        return trend + scale * (hidden @ self.exit)
 
     def _block(self, x: Tensor, widen: Tensor) -> Tensor:
         with low_precision(x.device):
@@ -81,17 +94,15 @@ class Cloning(Baseline):
         def loss(_: float) -> Tensor:
             which = teachers[torch.randint(len(teachers), (BATCH,), device=device)]
             step = torch.randint(steps, (BATCH,), device=device)
-            code = self(runs.z[which, step], runs.goal[which, step], step)
-            return (
-                (code - runs.control[which, step]).norm(dim=1).mean()
-            )  # unsquared, so that sure steps count
+            error = self(runs.features[which, step], step) - runs.control[which, step]
+            return error.norm(dim=1).mean()  # unsquared, so that the steps that can be foreseen count
 
         budget = budget.at_most(MOST_EPOCHS * len(teachers) * steps // BATCH + 1)
-        fit(self, loss, budget, job="Cloning the logged behaviour", rate=5e-3)
+        fit(self, loss, budget, job="Cloning the logged behaviour", rate=5e-3, weight_decay=DECAY)
 
     def steer(self, course: Course) -> Iterator[Tensor]:
-        for step in torch.arange(course.goal.shape[1], device=course.goal.device):
-            yield self.decode(self(course.z[-1], course.goal[:, step], step))
+        for step in torch.arange(len(self.reading.waves), device=self.exit.device):
+            yield self.decode(self(course.features[-1], step))
 
 
 class SafeCloning(Cloning):

@@ -60,7 +60,10 @@ class SupervisedLagrangian(Baseline):
     """SL-Lag: the whole control at once, from the mean logged control."""
 
     feedback = False
-    search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (0.1, 0.3), "effort": (0, 1e-4, 1e-2)}
+    search: ClassVar[Mapping[str, Sequence[float]]] = {
+        "cushion": (0.03, 0.1, 0.3, 0.6),
+        "effort": (1e-5, 1e-2),
+    }
 
     def steer(self, course: Course, cushion: float, effort: float) -> Iterator[Tensor]:
         surrogate, problem = self.model.surrogate, Lagrangian(self.model, cushion, effort)
@@ -75,13 +78,13 @@ class SupervisedLagrangian(Baseline):
 class PredictiveLagrangian(Baseline):
     """MPC-Lag: one round from each observed state, which starts from the last control and multipliers."""
 
-    search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (0.1, 0.3), "effort": (1e-5, 3e-3)}
+    search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (0.03, 0.3, 0.8), "effort": (1e-5, 0.3)}
 
     def steer(self, course: Course, cushion: float, effort: float) -> Iterator[Tensor]:
         surrogate, problem = self.model.surrogate, Lagrangian(self.model, cushion, effort)
         steps, tracks = surrogate.layout.steps, self.model.criteria.objective.follows == "track"
         horizon = min(HORIZON, steps) if tracks else steps
-        code = course.z[0].new_zeros(len(course.cases), horizon, surrogate.coding.control.rank)
+        code = course.features[0].new_zeros(len(course.cases), horizon, surrogate.coding.control.rank)
         prices = code.new_zeros(len(code), horizon, 1)
         for step in range(steps):
             ahead = min(horizon, steps - step)

@@ -32,7 +32,7 @@ class Budgeted(Judge):
 
 class Trebi(Baseline):
     feedback = False
-    search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (0.1, 0.3), "guidance": (0.03, 0.1, 0.3)}
+    search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (0.03, 0.1, 0.3), "guidance": (0.03, 0.1)}
 
     def steer(self, course: Course, cushion: float, guidance: float) -> Iterator[Tensor]:
         model, steps = self.model, self.at_most(DENOISING)
