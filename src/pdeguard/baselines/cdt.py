@@ -23,7 +23,7 @@ NEAR_BEST = 0.1  # of a typical run's shortfall
 
 
 class DecisionTransformer(Baseline):
-    search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (-1, -0.4, 0, 0.3, 0.6)}
+    search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (0, 0.1, 0.2, 0.3, 0.6)}
 
     def __init__(self, lessons: Lessons) -> None:
         super().__init__(lessons)

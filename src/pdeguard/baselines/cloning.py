@@ -15,7 +15,7 @@ from pdeguard.training.loop import fit
 
 WIDTH, BLOCKS, BATCH, WAVES = 128, 3, 512, 10
 FLOOR, RIDGE, DECAY = 0.1, 1e-6, 0.3
-MOST_EPOCHS = 100  # further passes only learn the logs by heart
+MOST_EPOCHS = 40  # further passes only learn the logs by heart
 
 
 class Reading(Fitted):

@@ -1,0 +1,139 @@
+import base64
+import io
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pdeguard.bench import rivals, workshop
+from pdeguard.bench.burgers import BurgersStudy
+from pdeguard.bench.catalogue import run_benchmark
+from pdeguard.bench.control import ABLATIONS
+from pdeguard.bench.replays import Trial
+from pdeguard.control.batches import Layout
+from pdeguard.control.criteria import Criteria
+from pdeguard.control.task import Task
+
+SHARED = ["BC", "BC-Safe", "CDT", "TREBI", "SafeDiffCon", "default"]
+TABLES = {
+    "burgers": ([*SHARED, "PID", "SL-Lag", "MPC-Lag"], "default_unsafe_between_frames", "png"),
+    "tokamak": ([*SHARED, "SL-Lag", "MPC-Lag"], "default_paper_J", "png"),
+    "smoke": (SHARED, "simulator_seconds", "gif"),
+}
+BURGERS = Criteria(Task.of(BurgersStudy.plant.task()), Layout((128,), (128,), (0,), (0,), steps=10))
+
+
+@pytest.fixture
+def kstar(monkeypatch):
+    weights = Path(__file__).parents[3] / "shared" / "kstar"
+    if not weights.is_dir():
+        pytest.skip("the KSTAR weights are not beside this checkout")
+    monkeypatch.setenv("PDEGUARD_KSTAR", str(weights))
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_quick_table_tries_every_method(name, cli, tmp_path, request):
+    if name == "tokamak":
+        request.getfixturevalue("kstar")
+    methods, row, picture = TABLES[name]
+    done = cli("bench", name, "--quick", "--json", "--cache", tmp_path, "--report", tmp_path / "page.html")
+    assert done.status == 0, done.err
+    table = json.loads(done.out)
+    compared, *_, ablated = table["comparisons"].values()
+    assert sorted(compared) == sorted(methods)
+    assert list(ablated) == ["default", *ABLATIONS]
+    for figures in (*compared.values(), *ablated.values()):
+        assert np.isfinite(figures["J"]) and figures["R_sample"] <= figures["95% bound"]
+    assert (compared["BC"]["feedback"], compared["TREBI"]["feedback"]) == ("yes", "no")
+    assert len({figures["J"] for figures in ablated.values()}) > 2
+    assert {row, "default_J", "safediffcon_J", "default_training_minutes"} <= table["rows"].keys()
+    embedded = re.search(f'image/{picture};base64,([^"]+)', (tmp_path / "page.html").read_text())
+    assert (Image.open(io.BytesIO(base64.b64decode(embedded[1]))).n_frames > 1) == (picture == "gif")
+
+
+def test_a_later_run_reuses_the_finished_work(tmp_path, monkeypatch):
+    def run(*methods):
+        table = run_benchmark("burgers", quick=True, cache=tmp_path, methods=methods, device="cpu")
+        return table.comparisons[0].methods
+
+    first = run("default", "bc")
+    for costly in ("train_planner", "write_pieces"):
+        monkeypatch.setattr(workshop, costly, None)
+    more = run("default", "bc", "pid")
+    assert list(more) == ["BC", "PID", "default"]
+    assert {name: more[name] for name in first} == first  # even the timings
+
+
+def test_a_method_of_another_table_is_refused_before_any_work(cli, tmp_path):
+    done = cli("bench", "smoke", "--methods", "pid", "--cache", tmp_path / "cache")
+    assert done.status == 2 and "'pid'" in done.err
+    assert not (tmp_path / "cache").exists()
+
+
+def test_shared_work_is_done_once_and_failed_work_leaves_nothing(tmp_path):
+    path, made, begun = tmp_path / "work", [], Event()
+
+    def fail(draft):
+        draft.write_text("half")
+        raise KeyboardInterrupt
+
+    def make(draft):
+        made.append(draft)
+        begun.wait()
+        draft.write_text("whole")
+
+    with pytest.raises(KeyboardInterrupt):
+        workshop.kept(path, fail)
+    assert not path.exists()
+    with ThreadPoolExecutor(3) as pool:
+        results = [pool.submit(workshop.kept, path, make) for _ in range(3)]
+        begun.set()
+    assert [result.result().read_text() for result in results] == ["whole"] * 3
+    assert len(made) == 1
+
+
+def test_the_columns_follow_the_papers_definitions():
+    study = BurgersStudy()
+    runs = study.plant.record(30, np.random.default_rng(0))
+    figures = study.measure(runs | {"best_effort": runs["control"], "accepted": np.ones(30, bool)}, BURGERS)
+    score = runs["state"].astype(float) ** 2
+    np.testing.assert_allclose(figures["frames"], (score > 0.64).any(2).mean(1))
+    np.testing.assert_allclose(figures["points"], (score > 0.64).mean((1, 2)))
+    np.testing.assert_allclose(figures["violation"], (score.max((1, 2)) - 0.64).clip(0), atol=1e-5)
+
+
+def test_cases_that_recur_are_tried_once_and_keep_their_places():
+    study, order, tried = BurgersStudy(), [2, 0, 2, 1, 0, 3, 4], []
+    study.batch = 2
+    cases = {name: array[order] for name, array in study.plant.cases(5, seed=0).items()}
+
+    def attempt(part):
+        tried.append(count := len(part["initial"]))
+        idle = np.zeros((count, 10, 128), np.float32)
+        replay = part | study.plant.respond(part | {"control": idle})
+        replay |= {"best_effort": idle, "accepted": np.ones(count, bool)}
+        return Trial(replay, part["target"].sum(1), np.ones(count, bool), seconds=count)
+
+    trial = study.trial(cases, BURGERS, attempt)
+    assert tried == [2, 2, 1]
+    np.testing.assert_array_equal(trial.cost, cases["target"].sum(1))
+    assert trial.seconds == len(order)
+
+
+@pytest.mark.parametrize(("name", "chosen"), [("BC", 0), ("CDT", 1), ("PID", 2), ("another", 2)])
+def test_settings_are_chosen_at_the_papers_unsafe_share(monkeypatch, name, chosen):
+    outcomes = [(1.0, 30), (2.0, 10), (3.0, 1), (4.0, 1), (np.nan, 1)]  # J, and unsafe cases of 100
+
+    def steered(baseline, settings, study, cases):
+        cost, unsafe = outcomes[settings["k"]]
+        return Trial({}, np.full(100, cost), np.arange(100) >= unsafe, 0.0)
+
+    monkeypatch.setattr(rivals, "steered", steered)
+    baseline = SimpleNamespace(candidates=lambda: [{"k": k} for k in (4, 3, 2, 1, 0)])
+    assert rivals.tuned(name, baseline, BurgersStudy(), {}) == {"k": chosen}
