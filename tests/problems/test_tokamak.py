@@ -101,33 +101,32 @@ def test_paper_cases_hide_q95(plant, golden):
     close(cases["target"][:2, :, ::2], golden("tokamak")["policy_outputs"][1:, :, [1, 6]], 0.1)
 
 
-def test_logs_replay_to_their_states_whatever_the_count_and_threads(plant, monkeypatch):
+def test_logs_replay_to_their_states_whatever_the_count_and_threads(plant, request):
     logs = joined(plant.logs(70, seed=0))
     close(
         plant.replay({"initial": logs["state"][:5, 0], "control": logs["control"][:5]})["state"],
         logs["state"][:5],
         2e-4,
     )
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
     np.testing.assert_array_equal(joined(plant.logs(66, seed=0))["state"], logs["state"][:66])
+    assert torch.get_num_threads() == 2
 
 
 @settings(max_examples=5)
 @given(st.integers(0, 2**32 - 1), st.integers(1, 23))
-def test_sliding_windows_agree_with_torch_on_each_window(weights, seed, steps):
+def test_sliding_windows_agree_with_a_plain_lstm_on_each_window(weights, seed, steps):
     layers = kstar_networks.read_layers(weights / kstar_weights.DYNAMICS)
     norm = layers["batch_normalization"]
-    noise = np.random.default_rng(seed).normal(size=(steps + 1, 2, 18))
-    rows = norm["moving_mean"] + np.sqrt(norm["moving_variance"]) * noise
+    noise = torch.from_numpy(np.random.default_rng(seed).normal(size=(steps + 1, 2, 18)))
+    rows = norm["moving_mean"] + norm["moving_variance"].sqrt() * noise
     sliding = kstar_networks.SlidingLSTM(layers, rows[0])
     outputs = [sliding.push(row) for row in rows[1:]]
 
-    x = torch.tensor(rows[np.arange(steps - 9, steps + 1).clip(0)])
+    x = rows[np.arange(steps - 9, steps + 1).clip(0)]
     for end in ("", "_1"):
-        n, w = (
-            {k: torch.tensor(v) for k, v in layers[name + end].items()}
-            for name in ("batch_normalization", "lstm")
-        )
+        n, w = layers[f"batch_normalization{end}"], layers[f"lstm{end}"]
         lstm = torch.nn.LSTM(x.shape[-1], 100).double()
         stored = w["kernel"].T, w["recurrent_kernel"].T, w["bias"], 0 * w["bias"]
         lstm.load_state_dict(dict(zip(lstm.state_dict(), stored, strict=True)))

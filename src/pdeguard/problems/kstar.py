@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from pdeguard.problems import kstar_weights
 from pdeguard.problems.kstar_networks import Perceptron, SlidingLSTM, read_layers
@@ -31,14 +33,15 @@ def applied(action: np.ndarray) -> np.ndarray:
     return truncated(np.clip(action.astype(np.float64), LOW, HIGH))
 
 
-def _inputs(action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _inputs(action: np.ndarray) -> list[Tensor]:
     """What the steady, dynamics and βp networks read of the actions (runs, 9)."""
     ip, pa, pb, pc, kappa, upper, lower, inner, outer = applied(action).T
     major, minor, diverted = (inner + outer) / 2, (outer - inner) / 2, inner > 1.2651
     bt, fg, year, off = np.outer([FIELD, GREENWALD, YEAR, 0], np.ones(len(action)))
     steady = [ip, bt, pa, pb, pc, off, off, off, off, major, minor, kappa, upper, lower, diverted, fg, year]
     dynamics = [ip, bt, fg, kappa, upper, lower, inner, outer, pa, pb, pc, off, diverted, year]
-    return np.array(steady).T, np.array(dynamics).T, np.array([ip, bt, major, minor, kappa, upper, lower]).T
+    shape = [ip, bt, major, minor, kappa, upper, lower]
+    return [torch.from_numpy(np.array(columns)).T for columns in (steady, dynamics, shape)]
 
 
 class Kstar:
@@ -72,16 +75,16 @@ class Kstar:
         """The states (runs, steps + 1, 3) from the fixed start, under the actions `act(step, state)`."""
         steady, row, shape = _inputs(np.tile(FIRST_ACTION, (runs, 1)))
         y = self.steady(steady)
-        window = SlidingLSTM(self.layers, np.hstack([y, row]))
+        window = SlidingLSTM(self.layers, torch.hstack([y, row]))
         states = [self._state(y, shape)]
         for step in range(steps):
             _, row, shape = _inputs(act(step, states[-1]))
-            y = self.head(window.push(np.hstack([y, row])))
+            y = self.head(window.push(torch.hstack([y, row])))
             states.append(self._state(y, shape))
         return np.stack(states, axis=1).astype(np.float32)
 
-    def _state(self, y: np.ndarray, shape: np.ndarray) -> np.ndarray:
-        return np.hstack([self.beta(np.hstack([y[:, :1], shape]))[:, :1], y[:, 1::2]])
+    def _state(self, y: Tensor, shape: Tensor) -> np.ndarray:
+        return torch.hstack([self.beta(torch.hstack([y[:, :1], shape]))[:, :1], y[:, 1::2]]).numpy()
 
 
 def read_actor(folder: Path) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -84,7 +84,7 @@ class Plant(ABC):
     def replay(self, plans: Mapping[str, np.ndarray]) -> Arrays:
         """PLANS with the true response added. It is NaN for a refused case, whose control is NaN."""
         inputs = self._checked(plans)
-        applied = np.isfinite(inputs["control"]).reshape(len(inputs["control"]), -1).all(1)
+        applied = np.asarray(np.isfinite(inputs["control"]).reshape(len(inputs["control"]), -1).all(1))
         rows = applied if applied.any() else np.arange(len(applied)) == 0  # one run still gives the shapes
         response = self.respond({name: np.nan_to_num(array[rows]) for name, array in inputs.items()})
         replay = dict(plans)

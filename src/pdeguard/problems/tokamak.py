@@ -1,11 +1,12 @@
 """The tokamak task: follow a logged run's βp and li while q95 stays at or above 4.98."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays
@@ -47,7 +48,7 @@ class Tokamak(Plant):
             return {"state": kstar.run(len(control), control.shape[1], lambda step, _: control[:, step])}
 
         self._check_start(inputs["initial"])
-        return in_blocks(replay, BLOCK, inputs["control"])
+        return _in_blocks(replay, inputs["control"])
 
     def _check_start(self, initial: np.ndarray) -> None:
         start = self._kstar.start
@@ -101,7 +102,7 @@ class Tokamak(Plant):
 
             return {"initial": initial} | self.steer(initial, policy)
 
-        return in_blocks(follow, BLOCK, truncated(setpoints))
+        return _in_blocks(follow, truncated(setpoints))
 
     @cached_property
     def _weights(self) -> Path:
@@ -110,3 +111,17 @@ class Tokamak(Plant):
     @cached_property
     def _kstar(self) -> Kstar:
         return Kstar(self._weights)
+
+
+def _in_blocks(work: Callable[[np.ndarray], Arrays], array: np.ndarray) -> Arrays:
+    """Each block keeps torch to its own thread, so that the number of threads changes no rounding."""
+
+    def alone(block: np.ndarray) -> Arrays:
+        torch.set_num_threads(1)
+        return work(block)
+
+    threads = torch.get_num_threads()
+    try:
+        return in_blocks(alone, BLOCK, array)
+    finally:
+        torch.set_num_threads(threads)
