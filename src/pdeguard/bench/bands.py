@@ -49,7 +49,7 @@ def bench_bands(options: Options) -> Table:
     notes = [
         f"A quadratic regression predicts Burgers' equation on {CELLS} cells, through the forming of shocks. "
         "Its predictions are conserved under an error model, with a lower bound of 0.",
-        f"Bands from {calibration:,} cases, checked on {cases:,} fresh ones. Seed {seed}.",
+        f"Bands from {calibration:,} cases, checked on {cases:,} fresh ones. Seed {options.seed}.",
     ]
     return Table("Coverage of 90% bands", rows, notes)
 

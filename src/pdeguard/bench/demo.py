@@ -28,7 +28,7 @@ def demo(
     seed: int = 0,
     device: str | None = None,
 ) -> list[Table]:
-    """Write `report.html` and the two models to `folder`. The models share `minutes`, or each take `steps`."""
+    """Write `report.html` and two models to `folder`. They share `minutes`, or each take `steps`."""
     folder, plant = Path(folder), Burgers()
     seconds = Budget.of(minutes, steps, default_minutes=MINUTES).seconds
     each = None if seconds is None else seconds / 120

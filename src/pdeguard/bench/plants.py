@@ -38,11 +38,15 @@ def bench_plant(name: str, options: Options) -> Table:
     rows = [
         *trial.rows("default", name, unsafe=trial.accepted // 100, refused=cases // 20),
         Row("relative_J", "J ÷ J of doing nothing", trial.cost.mean() / idle, target=("≤", 0.005)),
-        Row("oracle_ratio", f"J ÷ J through the true simulator, {len(few.cost)} cases", few.cost.mean() / _oracle(planner, plant, few)),
+        Row(
+            "oracle_ratio",
+            f"J ÷ J through the true simulator, {len(few.cost)} cases",
+            few.cost.mean() / _oracle(planner, plant, few),
+        ),
         Row("rollout_error", "rollout error on held-out runs", planner.account.error),
         Row("margin", "median margin", float(np.median(trial.replay["margin"]))),
         Row("training_minutes", "training, minutes", minutes, target=("≤", 4)),
-    ]  # fmt: skip
+    ]
     if planner.task.budget:
         rows += _without_budget(planner, plant, tests, trial)
     if "leak" in plant.optional:
@@ -151,5 +155,10 @@ def _closed_loop(planner: Planner, plant: DifferentiablePlant, trial: Trial, see
         Row("closed_loop_J", "with the same leaks, closed loop: J", cost.mean()),
         Row("closed_loop_unsafe", "  unsafe", int((~safe).sum()), target=("≤", unsafe - 1)),
         Row("closed_loop_alarms", "  share of steps that found no safe plan", alarms / len(seconds)),
-        Row("closed_loop_ms", "  one step, ms (95th percentile)", 1e3 * np.quantile(seconds, 0.95), target=("≤", 50)),
-    ]  # fmt: skip
+        Row(
+            "closed_loop_ms",
+            "  one step, ms (95th percentile)",
+            1e3 * np.quantile(seconds, 0.95),
+            target=("≤", 50),
+        ),
+    ]

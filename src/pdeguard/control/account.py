@@ -70,7 +70,7 @@ class Account:
             obstacles.append(f"no held-out run is inside the margin; {cause}.")
         if (memory := surrogate.dynamics.lags - 1) > surrogate.history:
             notes.append(
-                f"The plant has memory: the model reads {memory} earlier steps. A case that brings no history is "
+                f"The plant has memory: the model reads {memory} earlier steps. A case with no history is "
                 "taken to start as the logged runs did; if they start in motion, set [plant] history."
             )
         widths = margin.width(margin.doubt[None])[0].tolist()
@@ -90,7 +90,7 @@ class Account:
 
 
 def _errors(model: Model, runs: Runs) -> Tensor:
-    """For each run: the squared error, the same standardised, and the standardised effect of another control."""
+    """For each run: the squared error, the same standardised, and the effect of another control."""
     surrogate = model.surrogate
     situation = surrogate.situate(Cases.from_logs(runs, model.criteria))
     true = runs.between(surrogate.history).to(surrogate.device)

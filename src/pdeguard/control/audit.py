@@ -61,7 +61,7 @@ def choose_margin(
             break
         passed = candidate, seen
     if passed is None:
-        planner.ledger.audits.append({"certificate": {"planner": None}})  # a failed look is still a look
+        planner.ledger.failed_looks += 1
         raise InputError(
             f"Even {scale:g} times the margin does not certify {100 * failure_rate:g}%: {failures} unsafe in "
             f"{runs} accepted plans bound the rate by {100 * bound:.3g}%. Give more cases, or ask for less."
@@ -72,7 +72,7 @@ def choose_margin(
 
 @torch.no_grad()
 def outcomes(planner: Planner, replay: Mapping[str, Any]) -> Outcomes:
-    """Which accepted plans were safe and which were not. One with a NaN outcome is neither, and so missing."""
+    """Which accepted plans were safe, and which not. One with a NaN outcome is neither, and so missing."""
     criteria, layout = planner.model.criteria, planner.model.surrogate.layout
     require(replay, ["state", "plan_id", "accepted", "control", "best_effort"], "REPLAY")
     cases = Cases.of(replay, criteria)
@@ -135,8 +135,8 @@ def _check_tickets(
         )
     tickets = [Ticket.read(text) for text in ids]
     foreign = [
-        ticket is None or ticket.sealed(planner.fingerprint, *row) != text
-        for ticket, text, *row in zip(tickets, ids, digests, planned, accepted, strict=True)
+        ticket is None or ticket.sealed(planner.fingerprint, digests[i], planned[i], accepted[i]) != ids[i]
+        for i, ticket in enumerate(tickets)
     ]
     _refuse(
         torch.tensor(foreign),

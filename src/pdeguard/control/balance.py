@@ -42,10 +42,8 @@ class Balance(Fitted):
         logged = flat(runs.state).double() @ self.weights
         stated = self.totals(runs.state[:, :1], runs.control, runs.disturbance)
         miss, change = ((logged[:, 1:] - other).square().mean().sqrt() for other in (stated, logged[:, :1]))
-        if (
-            not self.weights.any()
-            or miss > 0.2 * change + 1e-6 * logged.abs().mean()
-            and miss > 0.02 * logged.std()
+        if not self.weights.any() or (
+            miss > 0.2 * change + 1e-6 * logged.abs().mean() and miss > 0.02 * logged.std()
         ):
             raise InputError(
                 f"The logs do not obey [budget]: their total changes by {change:.3g} (root mean square), and "

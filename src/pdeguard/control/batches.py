@@ -134,10 +134,7 @@ class Layout:
             raise InputError(
                 f"A history of {history} steps leaves none of the runs' {logged} to plan. Lower it."
             )
-        shapes = (
-            tuple(value.shape[2:]) for value in (runs.state, runs.control, runs.output, runs.disturbance)
-        )
-        return cls(*shapes, steps=logged - history)  # type: ignore[misc, arg-type]
+        return cls(**{name: tuple(getattr(runs, name).shape[2:]) for name in ROLES}, steps=logged - history)
 
     def size(self, name: str) -> int:
         return math.prod(getattr(self, name))
@@ -151,7 +148,7 @@ def tensor(arrays: Mapping[str, Any], name: str, source: str, *, allow_nan: bool
         value = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
     except ValueError:
         raise InputError(f"`{name}` is ragged. Give all its rows the same shape.") from None
-    return torch.from_numpy(np.require(numeric(value, name, allow_nan=allow_nan), requirements="CW"))
+    return torch.from_numpy(np.require(numeric(value, name, allow_nan=allow_nan), requirements=["C", "W"]))
 
 
 def padded(rows: Tensor) -> Tensor:

@@ -26,11 +26,11 @@ class Certificate:
     def __str__(self) -> str:
         missing = f", counting {self.missing} with no outcome" if self.missing else ""
         return (
-            f"Certified: with {100 * self.confidence:g}% confidence, an accepted plan is unsafe with probability "
-            f"at most {100 * self.failure_bound:.3g}% ({self.unsafe} unsafe in {self.runs} runs{missing}; audit "
-            f"{self.audit}). This covers open-loop plans for cases like those of {self.source}, of which "
-            f"{100 * self.refused_share:.3g}% were refused, on the plant or simulator that replayed them, "
-            "at the logged instants only."
+            f"Certified: with {100 * self.confidence:g}% confidence, an accepted plan is unsafe with "
+            f"probability at most {100 * self.failure_bound:.3g}% ({self.unsafe} unsafe in {self.runs} runs"
+            f"{missing}; audit {self.audit}). This covers open-loop plans for cases like those of "
+            f"{self.source}, of which {100 * self.refused_share:.3g}% were refused, on the plant or "
+            "simulator that replayed them, at the logged instants only."
         )
 
 
@@ -50,7 +50,7 @@ class Outcomes:
         return self.accepted - len(self.safe) - len(self.unsafe)
 
     def tally(self, failed_before: set[str]) -> tuple[int, int]:
-        """Failures and runs. A repeated case is no new evidence of safety, and a failure is never forgotten."""
+        """Failures and runs. A repeated case is no new evidence of safety, and no failure is forgotten."""
         failed = failed_before | set(self.unsafe)
         safe = Counter(self.safe)
         failures = len(self.unsafe) + self.missing + sum(n for case, n in safe.items() if case in failed)
@@ -62,18 +62,23 @@ class Ledger:
     """Every audit of one model. The j-th spends 1 / (j (j + 1)) of the chance of being wrong."""
 
     audits: list[dict[str, Any]] = field(default_factory=list)
+    failed_looks: int = 0  # searches for a margin that certified nothing
+
+    @property
+    def looks(self) -> int:
+        return len(self.audits) + self.failed_looks
 
     def latest(self, planner: str) -> Certificate | None:
         own = [audit for audit in self.audits if audit["certificate"]["planner"] == planner]
         return Certificate(**own[-1]["certificate"]) if own else None
 
     def next_confidence(self, confidence: float) -> float:
-        return confidence_of_look(len(self.audits) + 1, confidence)
+        return confidence_of_look(self.looks + 1, confidence)
 
     def enter(
         self, outcomes: Outcomes, confidence: float, source: str, bound: float | None = None
     ) -> Certificate:
-        """Certify from `outcomes`, and record it. `bound` replaces their own limit where it was tested for."""
+        """Certify from `outcomes`, and record it. A `bound` that was tested for replaces their own."""
         key = digest([asdict(outcomes), confidence, bound])
         own = [audit for audit in self.audits if audit["certificate"]["planner"] == outcomes.planner]
         cases = {*outcomes.safe, *outcomes.unsafe}
@@ -82,8 +87,8 @@ class Ledger:
                 return Certificate(**audit["certificate"])
             if audit["batch"] != outcomes.batch and (used := cases.intersection(audit["cases"])):
                 raise InputError(
-                    f"{len(used)} of these cases were in audit {audit['certificate']['audit']}, whose outcome "
-                    "is known. Plan and replay fresh cases."
+                    f"{len(used)} of these cases were in audit {audit['certificate']['audit']}, "
+                    "whose outcome is known. Plan and replay fresh cases."
                 )
         failures, runs = outcomes.tally({case for audit in own for case in audit["unsafe"]})
         certificate = Certificate(
@@ -93,7 +98,7 @@ class Ledger:
             confidence=confidence,
             failure_bound=bound or failure_bound(failures, runs, self.next_confidence(confidence)),
             refused_share=1 - outcomes.accepted / outcomes.cases,
-            audit=len(self.audits) + 1,
+            audit=self.looks + 1,
             planner=outcomes.planner,
             source=source,
         )

@@ -139,7 +139,7 @@ def components(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
 
 
 def whitening(rows: Tensor, most: int, floor: float = 1e-4) -> Tensor:
-    """An affine map to unit variance. Directions with under `floor` of the most variance are scaled as if they had it."""
+    """An affine map to unit variance, with each direction taken to have at least `floor` of the most."""
     centre = rows.mean(0)
     variance, basis = components((rows - centre).double(), most)
     matrix = (basis / (variance + floor * variance[0] + 1e-20).sqrt())[:, :most].float()

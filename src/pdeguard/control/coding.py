@@ -46,8 +46,9 @@ class Coding:
                 f"The {what} never changes in these runs, so they teach nothing. Log some moves."
             )
         first = runs[:5000].between(0, history)
-        codes = (c.encode(flat(x)).flatten(0, 1) for c, x in ((state, first.state), (output, first.output)))
-        return cls(state, output, control, disturbance, Readout(coefficients=regress(*codes, ridge=1e-6)))
+        seen = state.encode(flat(first.state)).flatten(0, 1)
+        readout = regress(seen, output.encode(flat(first.output)).flatten(0, 1), ridge=1e-6)
+        return cls(state, output, control, disturbance, Readout(coefficients=readout))
 
     def to(self, device: torch.device) -> "Coding":
         return Coding(**{name: part.to(device) for name, part in vars(self).items()})
@@ -72,7 +73,7 @@ class Coding:
 
 
 def _moments(shape: tuple[int, ...]) -> Tensor | None:
-    """(values, k): the polynomials up to degree 2 over a field's long axes, for each channel on its short ones.
+    """(values, k): polynomials up to degree 2 over a field's long axes, for each channel on its others.
 
     They measure its total, its centre and its spread.
     """

@@ -103,7 +103,7 @@ class Criteria:
         return replace(runs, target=frames[:, -1] if self.objective.follows == "final" else frames)
 
     def _sides(self, limit: Limit, section: str) -> list[Side]:
-        """One side for each bound, and for each channel where they are named, since their units may differ."""
+        """One side for each bound, and for each named channel, since their units may differ."""
         index, channels = self._locate(limit, section)
         name = limit.name or (limit.score.name if limit.score else limit.of)
         if limit.reduce and not limit.name:

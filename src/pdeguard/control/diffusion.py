@@ -49,7 +49,7 @@ class Denoiser(Fitted):
     exit: Tensor
 
     def forward(self, noisy: Tensor, t: Tensor, context: Tensor, adapter: Tensor | None = None) -> Tensor:
-        """E[x | x_t] for x_t (batch, tokens, n). The network only corrects what that would be for a Gaussian x.
+        """E[x | x_t] for x_t (batch, tokens, n). The network corrects its value for a Gaussian x.
 
         `adapter` (batch, blocks, tokens, width) holds extra hidden biases for each sample.
         """

@@ -67,7 +67,7 @@ class Dynamics(Fitted):
         return Coded(torch.cat([z[:, :-1] + unlogged * earlier[..., :r], z[:, -1:]], 1), v)
 
     def novelty(self, past: Coded, v: Tensor, z: Tensor) -> Tensor:
-        """The mean square of a run's whitened features, which is large where the logs hold nothing like it."""
+        """The mean square of a run's whitened features: large where the logs hold nothing like it."""
         run = torch.cat([past.z, z[:, :-1]], 1), torch.cat([past.v, v], 1)
         features = torch.cat([windows(part, self.lags) for part in run], -1)
         return affine(features, self.whiten).square().mean((1, 2))

@@ -1,4 +1,4 @@
-"""How the logged controls move: the directions that refinement tries first, and what it pays for the others."""
+"""How the logged controls move: the directions that refinement tries first, and the price of others."""
 
 import torch
 from torch import Tensor

@@ -1,7 +1,7 @@
 """Fit the dynamics to logs: find how much memory the plant has, then train for as long as it helps."""
 
 import copy
-import itertools
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ ROWS = 768  # logged steps in each member's batch
 LONGEST_ROLLOUT = 32
 RATE = 1e-2
 RACE_SHARES = 0.04, 0.1  # of the budget, for each model in the first two stages
-LEAD = 0.75  # memory must bring the error down to this share
 POOR = 0.03  # an error, beside a typical state's 1, at which a hidden state is worth a try
 
 
@@ -40,43 +39,64 @@ def with_clock(runs: Coded, times: Tensor) -> Coded:
 def identify(runs: Coded, held_out: Coded, history: int, budget: Budget) -> Dynamics:
     """Train in stages of growing length, and keep the last that lowered the error on held-out runs.
 
-    Noisy logs thus stop before they are learned by heart. In the first two stages models with memory race
-    one without, and win only by a clear lead: memory also flatters a model that is merely half trained.
+    Noisy logs thus stop before they are learned by heart. In the first two stages the kinds of model race.
     """
-    lags = _lags(runs, held_out)
-    models: list[Dynamics] = [Stepper.start(runs, p) for p in sorted({1, lags})]
-    errors = [rollout_error(model, held_out, history) for model in models]
-    steps, pace = max(200, 4 * runs.v[..., 0].numel() // ROWS), 0.0
-    for stage in itertools.count(1):
-        last = len(models) == 1 and stage > 1 and _left(budget, pace) < 3 * steps
-        before, racing = errors[0], len(models) > 1
-        share = RACE_SHARES[stage - 1] if racing or stage == 1 else 1.0
-        for i, model in enumerate(models):  # a recurrent model may join the list on the way
-            part = budget if last else budget.share(share).at_most(steps)
-            trained, start = copy.deepcopy(model), now()
-            taken = _train(trained, runs, history, part, stage)
-            budget, pace = budget.less(steps=taken), max(now() - start, 1e-6) / taken
-            if (error := rollout_error(trained, held_out, history)) < errors[i]:
-                models[i], errors[i] = trained, error
-            if stage == 1 and i == int(lags > 1) and min(errors) > POOR:
-                models.append(Recurrent.start(runs, lags))
-                errors.append(torch.inf)
-        handicapped = [error if i else LEAD * error for i, error in enumerate(errors)]
-        leading = [
-            i for i, error in enumerate(handicapped) if error <= min(handicapped) * (1.5 if stage == 1 else 1)
-        ]
-        leading = leading if stage == 1 else leading[:1]
-        models, errors, steps = [models[i] for i in leading], [errors[i] for i in leading], 4 * steps
-        if last or _left(budget, pace) < 1 or (stage > 1 and not racing and errors[0] > 0.98 * before):
+    lags, steps = _lags(runs, held_out), max(200, 4 * runs.v[..., 0].numel() // ROWS)
+    school = _School(runs, held_out, history, budget)
+    field = [school.entrant(Stepper.start(runs, p)) for p in sorted({1, lags})]
+    field = [school.train(entrant, 1, steps, RACE_SHARES[0]) for entrant in field]
+    if min(entrant.error for entrant in field) > POOR:
+        field.append(school.train(school.entrant(Recurrent.start(runs, lags)), 1, steps, RACE_SHARES[0]))
+    best, stage = min(field, key=_Entrant.standing), 2
+    if len(field := [entrant for entrant in field if entrant.standing() <= 1.7 * best.standing()]) > 1:
+        field = [school.train(entrant, 2, 4 * steps, RACE_SHARES[1]) for entrant in field]
+        best, stage = min(field, key=_Entrant.standing), 3
+    while (left := school.steps_left(best)) >= 1:
+        length = steps * 4 ** (stage - 1)
+        last = left < 3 * length
+        before, best = best, school.train(best, stage, None if last else length)
+        if last or best.error > 0.98 * before.error:
             break
-    if not min(errors) < torch.inf:
+        stage += 1
+    if not best.error < torch.inf:
         raise TrainingError(f"{JOB} diverged: its held-out error is not finite. Look for extreme values.")
-    return models[errors.index(min(errors))].eval().requires_grad_(False)
+    return best.model.eval().requires_grad_(False)
 
 
-def _left(budget: Budget, pace: float) -> float:
-    """The steps that the budget still holds, at `pace` seconds each."""
-    return budget.steps if budget.steps is not None else (budget.seconds or 0.0) / pace
+@dataclass(frozen=True)
+class _Entrant:
+    model: Dynamics
+    error: float
+    pace: float = 1.0  # seconds a step
+
+    def standing(self) -> float:
+        """Its error with a handicap. Lags flatter a half-trained model, and a recurrent one starts slowly."""
+        return self.error * (
+            0.8 if isinstance(self.model, Recurrent) else 0.75 if self.model.lags == 1 else 1
+        )
+
+
+@dataclass
+class _School:
+    """Trains entrants out of one budget."""
+
+    runs: Coded
+    held_out: Coded
+    history: int
+    budget: Budget
+
+    def entrant(self, model: Dynamics) -> _Entrant:
+        return _Entrant(model, rollout_error(model, self.held_out, self.history))
+
+    def train(self, entrant: _Entrant, stage: int, steps: int | None, share: float = 1.0) -> _Entrant:
+        """The entrant after one more stage, or as it was if that did not help."""
+        model, start, part = copy.deepcopy(entrant.model), now(), self.budget.share(share)
+        taken = _train(model, self.runs, self.history, part.at_most(steps) if steps else part, stage)
+        self.budget, pace = self.budget.less(steps=taken), max(now() - start, 1e-6) / taken
+        return replace(min(entrant, self.entrant(model), key=lambda one: one.error), pace=pace)
+
+    def steps_left(self, entrant: _Entrant) -> float:
+        return (self.budget.seconds or 0.0) / entrant.pace if self.budget.steps is None else self.budget.steps
 
 
 @torch.no_grad()

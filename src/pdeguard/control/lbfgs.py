@@ -45,7 +45,7 @@ def minimise(cost: Callable[[Tensor], Tensor], x: Tensor, iterations: int, longe
 class _Memory:
     """The latest moves S and changes of gradient Y, in a ring. A pair of zeros counts as no pair.
 
-    All is in float64, so that the rounding of these products, which varies with the batch, is lost in float32.
+    These products round differently with the batch. In float64, that never reaches the float32 result.
     """
 
     def __init__(self, x: Tensor) -> None:

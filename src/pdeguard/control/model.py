@@ -25,6 +25,7 @@ from pdeguard.control.surrogate import Clock, Situation, Surrogate
 from pdeguard.control.task import Function, Task
 from pdeguard.errors import InputError
 from pdeguard.io import store
+from pdeguard.io.columns import ROLES
 
 KINDS: dict[str, type[Dynamics]] = {"stepper": Stepper, "recurrent": Recurrent}
 
@@ -69,16 +70,15 @@ class Model:
             if Layout.of(more, task.plant.history) != self.surrogate.layout:
                 raise InputError(
                     f"The new runs have states {tuple(more.state.shape[1:])} and the model's have "
-                    f"{tuple(second.state.shape[1:])}; all their arrays must match. Use runs of the same plant."
+                    f"{tuple(second.state.shape[1:])}; all arrays must match. Use the same plant's."
                 )
             second = Runs.join([second, more])
         criteria = Criteria(task, self.surrogate.layout)
         surrogate = self.surrogate.with_budget(task.budget)
         if surrogate.balance:
             surrogate.balance.check(first.to(surrogate.device))
-        margin = Margin.calibrate(
-            *(Hindcast.of(runs.chunks(), surrogate, criteria) for runs in (first, second)), criteria
-        )
+        steering, final = (Hindcast.of(runs.chunks(), surrogate, criteria) for runs in (first, second))
+        margin = Margin.calibrate(steering, final, criteria)
         return Model(criteria, surrogate, self.diffusion, self.habits, self.support, margin, (first, second))
 
     def parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -119,9 +119,8 @@ class Model:
             return {name: Codec(**group(f"{owner}.{name}")) for name in names}
 
         task = Task.of(config["task"]).with_functions(functions)
-        layout = Layout(
-            **{key: tuple(n) if isinstance(n, list) else n for key, n in config["layout"].items()}
-        )  # type: ignore[arg-type]
+        shapes = (tuple(config["layout"][name]) for name in ROLES)
+        layout = Layout(**dict(zip(ROLES, shapes, strict=True)), steps=config["layout"]["steps"])
         coding = Coding(
             **codecs("coding", "state", "output", "control", "disturbance"),
             readout=Readout(**group("coding.readout")),

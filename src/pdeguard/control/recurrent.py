@@ -52,7 +52,7 @@ class Recurrent(Dynamics):
             exit=layer(MEMBERS, WIDTH, r, gain=0.1),
         )
         for cell in model.cells:  # forget gates that start open, each for a time of its own
-            cell.bias_hh_l0.data[WIDTH : 2 * WIDTH] = torch.linspace(0, 3, WIDTH)
+            cell.get_parameter("bias_hh_l0").data[WIDTH : 2 * WIDTH] = torch.linspace(0, 3, WIDTH)
         return model.to(runs.z.device)
 
     def train(self, mode: bool = True) -> "Recurrent":

@@ -91,7 +91,7 @@ class _Sampler:
         return x
 
     def fine_tune(self, sample: Tensor, adapter: Tensor | None) -> Tensor:
-        """Train each case's own hidden biases to denoise its sample into a better one. The model is not changed."""
+        """Train each case's own hidden biases to denoise its sample into a better one."""
         blocks, width, _ = self.judge.model.diffusion.denoiser.narrow.shape
         adapter = (
             sample.new_zeros(len(sample), blocks, sample.shape[1], width) if adapter is None else adapter

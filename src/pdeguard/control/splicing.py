@@ -16,7 +16,7 @@ def splice(judge: Judge, situation: Situation, draws: Tensor) -> Tensor:
     """The best join for each case, by W. `draws` is (cases, joins, DRAWS), uniform in [0, 1)."""
     library, merit = judge.model.habits.library, judge.model.habits.merit
     endings = library[merit.topk(max(1, int(GOOD * len(merit)))).indices]
-    best = []
+    best: list[Tensor] = []
     for case, numbers in enumerate(draws):
         if case and torch.equal(numbers, draws[case - 1]):  # the same case again, as padding is
             best.append(best[-1])
@@ -42,7 +42,7 @@ def _pick(controls: Tensor, draws: Tensor) -> Tensor:
 
 
 def _join(head: Tensor, tail: Tensor, leave: Tensor, enter: Tensor) -> Tensor:
-    """`head` up to one step of its first half, then `tail` from another; its last control is held if need be."""
+    """`head` up to a step of its first half, then `tail` from another, holding its last control."""
     steps = torch.arange(head.shape[1], device=head.device)
     leave, enter = ((draws[:, None] * (len(steps) // 2 + 1)).long() for draws in (leave, enter))
     shifted = tail.take_along_dim((steps - leave + enter).clamp(0, len(steps) - 1)[..., None], 1)

@@ -40,4 +40,4 @@ def issue(fingerprint: str, planner: str, cases: list[str], plans: Mapping[str, 
     batch, accepted = digest([planner, cases])[:12], plans["accepted"]
     tickets = (Ticket(planner, batch, row, len(cases), int(accepted.sum())) for row in range(len(cases)))
     rows = zip(tickets, cases, plans["best_effort"], accepted, strict=True)
-    return np.array([ticket.sealed(fingerprint, *row) for ticket, *row in rows])
+    return np.array([ticket.sealed(fingerprint, case, control, kept) for ticket, case, control, kept in rows])

@@ -1,4 +1,4 @@
-"""The last word on a control: it is brought within the actuators' limits, predicted again, and accepted or refused."""
+"""The last word on a control: brought within its limits, predicted again, and accepted or refused."""
 
 import numpy as np
 import torch

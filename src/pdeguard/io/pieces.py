@@ -64,7 +64,7 @@ def _gathered(path: PathLike, pieces: Iterable[Arrays]) -> Arrays:
 
 @contextmanager
 def opened(path: PathLike) -> Iterator[dict[str, Any] | None]:
-    """The arrays of a large HDF5 file of runs, left on disk to be read in pieces. For any other file, None."""
+    """The arrays of a large HDF5 file of runs, left on disk to be read in pieces; else None."""
     if (
         Path(path).suffix.lower() not in (".h5", ".hdf5")
         or not Path(path).is_file()

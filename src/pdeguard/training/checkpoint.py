@@ -1,7 +1,7 @@
 """Checkpoints, from which training that was killed goes on.
 
-Training is a series of `fit` calls with seeded work between them. A second attempt does that work again, takes
-each finished fit from the journal, and resumes the unfinished one. Its clock skips the time that they took.
+Training is a series of `fit` calls with seeded work between them. A second attempt does that work again,
+takes each finished fit from the journal, and resumes the unfinished one. Its clock skips their time.
 """
 
 import math
@@ -101,7 +101,7 @@ def journal() -> Journal:
 def training_run(output: PathLike | None, settings: Any) -> Iterator[None]:
     """Train in this block: with any other processes of `torchrun`, and with checkpoints beside `output`.
 
-    A checkpoint serves only the same `settings`, a JSON value. It is removed unless the block was interrupted.
+    A checkpoint serves only the same `settings`, a JSON value. It stays only after an interruption.
     """
     folder = None
     if output is not None:

@@ -17,9 +17,10 @@ from pdeguard.io.arrays import check_destination, check_size, write_arrays
 from pdeguard.io.atomic import PathLike, check_output, check_page
 from pdeguard.io.contexts import Contexts, read_contexts
 from pdeguard.io.solutions import read_solutions
-from pdeguard.io.store import check_folder
 from pdeguard.problems.families import FAMILIES, family
+from pdeguard.training import team
 from pdeguard.training.budget import Budget
+from pdeguard.training.checkpoint import stamp, training_run
 from pdeguard.training.device import choose_device
 from pdeguard.training.loop import seeded
 
@@ -51,12 +52,13 @@ def train_field(
         minutes: The wall-clock budget; 2 unless this or `steps` is given.
         steps: A number of steps instead, which makes training reproducible.
     """
-    budget = Budget.of(minutes, steps, default_minutes=DEFAULT_MINUTES).less(WRAP_UP)
-    if output is not None:
-        check_folder(output)
-    trained = train(_solutions(source), model, budget, seed=seed, device=choose_device(device))
-    if output is not None:
-        trained.save(output)
+    where = choose_device(device)
+    data = None if isinstance(source, Mapping) else [str(source), stamp(source)]
+    with training_run(output, [data, model, minutes, steps, seed]):
+        budget = Budget.of(minutes, steps, default_minutes=DEFAULT_MINUTES).less(WRAP_UP)
+        trained = train(_solutions(source), model, budget, seed=seed, device=where)
+        if output is not None and not team.rank():
+            trained.save(output)
     return trained
 
 

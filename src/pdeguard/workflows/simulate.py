@@ -39,7 +39,7 @@ def simulate(problem: str, count: int, *, seed: int = 0, cases: bool = False) ->
 def write_simulated(
     problem: str, count: int, output: PathLike, *, seed: int = 0, cases: bool = False
 ) -> None:
-    """Write what `simulate` returns. Logs go to an `.h5` file piece by piece, so they need not fit in memory."""
+    """Write what `simulate` returns. Logs go to an `.h5` file in pieces, and need not fit in memory."""
     streams = check_destination(output, SUFFIXES) in (".h5", ".hdf5")
     _check_count(count)
     if cases or problem in FAMILIES or not streams:
