@@ -1,7 +1,9 @@
 import numpy as np
+from cluster import cluster  # noqa: F401
 
 import pdeguard as pg
 from pdeguard.problems.burgers import VISCOSITY, Burgers, X
+from pdeguard.progress import listening
 
 
 def test_the_simulator_matches_the_reference(golden):
@@ -31,3 +33,12 @@ def test_a_refused_case_replays_as_nan():
     control[0] = np.nan
     state = pg.replay("burgers", {"initial": np.zeros((2, 128)), "control": control})["state"]
     assert np.isnan(state[0]).all() and (state[1] == 0).all()
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_same_runs(cluster):  # noqa: F811
+    killed = []
+    with listening(lambda *_: killed.append(killed or cluster.kill_a_worker())):
+        shared = pg.simulate("burgers", 8000, scheduler=cluster.address)
+    assert killed and np.array_equal(shared["state"], pg.simulate("burgers", 8000)["state"])
+    plans = {"initial": shared["state"][:, 0], "control": shared["control"]}
+    assert np.array_equal(pg.replay("burgers", plans, scheduler=cluster.address)["state"], shared["state"])

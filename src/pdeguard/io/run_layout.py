@@ -80,7 +80,10 @@ def read_block(table: Table, columns: Columns, role: str, prefix: str = "") -> n
     if names := columns.names(role):
         if not any(prefix + name in table for name in names):
             return None
-        values = np.stack([table.numbers(prefix + name) for name in names], -1)
+        optional = prefix in ("target_", "track_")  # an objective need not read every column
+        absent = np.full(len(table), np.nan)
+        read = (absent if optional and prefix + n not in table else table.numbers(prefix + n) for n in names)
+        values = np.stack(list(read), -1)
         for name, column in zip(names, values.T, strict=True):
             if not prefix:
                 table.refuse(is_bad(column, name, columns), name, "is `bad`, or outside its `valid` range")

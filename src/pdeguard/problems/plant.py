@@ -1,7 +1,9 @@
 """What every built-in control problem provides."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ OUTCOMES = ("state", "control", "output")
 
 # From a step's number, and the `state` and any `output` of each run at its start, to its controls.
 Policy = Callable[[int, Arrays], np.ndarray]
+Mapper = Callable[..., Iterator[Arrays]]  # as `map`, but perhaps on other machines
 
 
 class Plant(ABC):
@@ -72,40 +75,44 @@ class Plant(ABC):
         cases = {name: array[keep] for name, array in runs.items() if name not in OUTCOMES}
         return cases | {"target": runs["state"][keep, -1]}
 
-    def logs(self, count: int, seed: int) -> Iterator[Arrays]:
+    def logs(self, count: int, seed: int, run: Mapper = map) -> Iterator[Arrays]:
         """RUNS, in pieces."""
-        for runs in self._pieces(count, seed, LOGS):
+        for runs in self._pieces(count, seed, LOGS, run):
             yield {name: runs[name] for name in ("state", "control", "output", "disturbance") if name in runs}
 
-    def cases(self, count: int, seed: int) -> Arrays:
+    def cases(self, count: int, seed: int, run: Mapper = map) -> Arrays:
         """CASES."""
-        return joined(self._pieces(count, seed, CASES))
+        return joined(self._pieces(count, seed, CASES, run))
 
-    def replay(self, plans: Mapping[str, np.ndarray]) -> Arrays:
+    def replay(self, plans: Mapping[str, np.ndarray], run: Mapper = map) -> Arrays:
         """PLANS with the true response added. It is NaN for a refused case, whose control is NaN."""
         inputs = self._checked(plans)
         applied = np.asarray(np.isfinite(inputs["control"]).reshape(len(inputs["control"]), -1).all(1))
         rows = applied if applied.any() else np.arange(len(applied)) == 0  # one run still gives the shapes
-        response = self.respond({name: np.nan_to_num(array[rows]) for name, array in inputs.items()})
+        blocks = np.array_split(np.flatnonzero(rows), -(-rows.sum() // self.piece))
+        pieces = ({name: np.nan_to_num(array[block]) for name, array in inputs.items()} for block in blocks)
+        response = joined(run(self.respond, pieces))
         replay = dict(plans)
         for name, array in response.items():
             replay[name] = np.full((len(applied), *array.shape[1:]), np.nan, array.dtype)
             replay[name][applied] = array[: applied.sum()]
         return replay
 
-    def _pieces(self, count: int, seed: int, stream: int) -> Iterator[Arrays]:
+    def _pieces(self, count: int, seed: int, stream: int, run: Mapper) -> Iterator[Arrays]:
         """Each piece has its own generator, so the first runs are the same however many are asked for."""
         if count < 1:
             raise InputError(f"The number of runs must be at least 1, not {count}.")
-        done, index = 0, 0
-        while done < count:
-            runs = self.record(self.piece, np.random.default_rng([seed, stream, index]))
-            runs = self.pose(runs) if stream == CASES else runs
+        done, job = 0, "Drawing test cases" if stream == CASES else "Simulating logged runs"
+        for runs in run(partial(self._piece, seed, stream), itertools.count()):
             yield {name: array[: count - done] for name, array in runs.items()}
-            done, index = done + len(runs["initial"]), index + 1
-            announce(
-                "Drawing test cases" if stream == CASES else "Simulating logged runs", min(done / count, 1)
-            )
+            done += len(runs["initial"])
+            announce(job, min(done / count, 1))
+            if done >= count:
+                break
+
+    def _piece(self, seed: int, stream: int, index: int) -> Arrays:
+        runs = self.record(self.piece, np.random.default_rng([seed, stream, index]))
+        return self.pose(runs) if stream == CASES else runs
 
     def _checked(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         require(inputs, ["initial", "control", *self.needed], "The input")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pdeguard.io.arrays import Arrays
-from pdeguard.problems.plant import Plant, Policy, joined
+from pdeguard.problems.plant import Mapper, Plant, Policy, joined
 from pdeguard.problems.smoke_policy import FRAMES, kept_episodes
 from pdeguard.problems.smoke_room import RING, RING_AXIS, RING_X, RING_Y, SIDE, TARGET
 from pdeguard.problems.smoke_solver import HOLD, LANES, RHO, Flow, aligned
@@ -72,11 +72,11 @@ class Smoke(Plant):
         """
         return self.replay(plans)["mass"]
 
-    def _pieces(self, count: int, seed: int, stream: int) -> Iterator[Arrays]:
+    def _pieces(self, count: int, seed: int, stream: int, run: Mapper) -> Iterator[Arrays]:
         """A small piece is the start of a large one, so a few runs need not pay for a whole piece."""
         plant = copy.copy(self)
         plant.piece = min(count, self.piece)
-        return Plant._pieces(plant, count, seed, stream)
+        return Plant._pieces(plant, count, seed, stream, run)
 
 
 def on_the_left(initial: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Run a built-in problem's true simulator."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,20 @@ from pdeguard.io.run_layout import SUFFIXES
 from pdeguard.problems.catalogue import plant_named
 from pdeguard.problems.families import FAMILIES
 from pdeguard.problems.plant import joined
+from pdeguard.workflows.cluster import fan_out
 
 __all__ = ["replay", "simulate", "write_simulated"]
 
 MOST_RUNS = 10_000_000
 
 
-def simulate(problem: str, count: int, *, seed: int = 0, cases: bool = False) -> Arrays:
+def simulate(
+    problem: str, count: int, *, seed: int = 0, cases: bool = False, scheduler: str | None = None
+) -> Arrays:
     """Logged RUNS of a control problem, or with `cases` its test CASES. A field problem gives CONTEXTS.
 
-    Logs and cases come from separate random streams, so one seed may serve for both.
+    Logs and cases come from separate random streams, so one seed may serve for both. With the address of a
+    Dask `scheduler`, its workers share the runs, and the result is the same.
     """
     _check_count(count)
     if problem in FAMILIES:
@@ -33,27 +38,41 @@ def simulate(problem: str, count: int, *, seed: int = 0, cases: bool = False) ->
     state, control = int(np.prod(plant.state_shape)), int(np.prod(plant.control_shape))
     values = 2 * state if cases else state + plant.steps * (state + control)
     check_size(f"{count:,} runs, unless they are logs written to an .h5 file,", 4 * count * values)
-    return plant.cases(count, seed) if cases else joined(plant.logs(count, seed))
+    run = partial(fan_out, scheduler=scheduler)
+    return plant.cases(count, seed, run) if cases else joined(plant.logs(count, seed, run))
 
 
 def write_simulated(
-    problem: str, count: int, output: PathLike, *, seed: int = 0, cases: bool = False
+    problem: str,
+    count: int,
+    output: PathLike,
+    *,
+    seed: int = 0,
+    cases: bool = False,
+    scheduler: str | None = None,
 ) -> None:
     """Write what `simulate` returns. Logs go to an `.h5` file in pieces, and need not fit in memory."""
     streams = check_destination(output, SUFFIXES) in (".h5", ".hdf5")
     _check_count(count)
     if cases or problem in FAMILIES or not streams:
-        write_plans(output, simulate(problem, count, seed=seed, cases=cases))
+        write_plans(output, simulate(problem, count, seed=seed, cases=cases, scheduler=scheduler))
     else:
-        write_pieces(output, plant_named(problem).logs(count, seed))
+        write_pieces(output, plant_named(problem).logs(count, seed, partial(fan_out, scheduler=scheduler)))
 
 
-def replay(problem: str, plans: PathLike | Mapping[str, Any], output: PathLike | None = None) -> Arrays:
+def replay(
+    problem: str,
+    plans: PathLike | Mapping[str, Any],
+    output: PathLike | None = None,
+    *,
+    scheduler: str | None = None,
+) -> Arrays:
     """PLANS with the true `state` added, which is NaN for a refused case."""
     plant = plant_named(problem)
     if output is not None:
         check_destination(check_output(output, *([] if isinstance(plans, Mapping) else [plans])), SUFFIXES)
-    replayed = plant.replay(plans if isinstance(plans, Mapping) else read_plans(plans))
+    arrays = plans if isinstance(plans, Mapping) else read_plans(plans)
+    replayed = plant.replay(arrays, partial(fan_out, scheduler=scheduler))
     if output is not None:
         write_plans(output, replayed)
     return replayed
