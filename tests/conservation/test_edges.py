@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from torch.autograd import forward_ad
 
 import pdeguard as pg
-from pdeguard.conservation import grids, update
+from pdeguard.conservation import bounded, grids, update
 
 X = np.linspace(0, 1, 12)
 W = grids.trapezoid(X)
@@ -45,6 +45,7 @@ def test_the_loop_has_the_gradients_of_the_general_path(monkeypatch, count, plai
 
     found = results()
     monkeypatch.setattr(update, "fused_mean", lambda *_: None)
+    monkeypatch.setattr(bounded, "solved", lambda *_: None)
     torch.testing.assert_close(found, results(), rtol=1e-8, atol=1e-9)
 
 

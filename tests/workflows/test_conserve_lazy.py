@@ -1,4 +1,4 @@
-"""Fields backed by Dask give what the same fields give in memory, and are not computed before they must be."""
+"""Fields backed by Dask give what the same fields give in memory, and are computed only when asked."""
 
 import tracemalloc
 

@@ -10,7 +10,7 @@ import torch
 import xarray
 
 import pdeguard as pg
-from pdeguard.bench import speed_peers
+from pdeguard.bench import planning_speed, speed_peers
 from pdeguard.bench.options import Options
 from pdeguard.bench.speed_clock import Work, cost, fastest
 from pdeguard.bench.speed_files import file_timings
@@ -30,6 +30,7 @@ def bench_speed(options: Options) -> Table:
         "peers": lambda o: ([], speed_peers.dense_rows(o) + speed_peers.solver_rows(o)),
         "layer": lambda o: ([], speed_peers.layer_rows(o)),
         "files": file_timings,
+        "planning": lambda o: ([], planning_speed.rows(o)),
     }
     found = [parts[name](options) for name in options.chosen(parts)]
     notes = [
@@ -61,7 +62,8 @@ class _Case:
 
 def _arrays(options: Options) -> Part:
     """The posterior mean under a diagonal prior."""
-    figures, rows = {}, []
+    figures: dict[str, dict] = {}
+    rows = []
     for shape in [SMALL, (20_000,), (100, 201)] if options.quick else [SMALL, LONG, MANY, TENFOLD]:
         case = _Case(shape, options)
         found = {what: case.figures(work) for what, work in _interfaces(case).items()}
@@ -103,7 +105,7 @@ def _interfaces(case: _Case) -> dict[str, Work]:
 
 def _features(options: Options) -> Part:
     """The other priors and laws, at a usual size and at ten times that."""
-    figures = {}
+    figures: dict[str, dict] = {}
     for shape in [(4, 201)] if options.quick else [(100, 201), (1000, 201)]:
         case = _Case(shape, options)
         figures |= {f"{case.name}: {what}": case.figures(work) for what, work in _other_uses(case).items()}

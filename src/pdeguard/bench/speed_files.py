@@ -5,8 +5,11 @@ import os
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import xarray
+import zarr
 
 import pdeguard as pg
 from pdeguard.bench.options import Options
@@ -20,29 +23,18 @@ _GLOBE = (721, 1440)  # a quarter of a degree
 
 def file_timings(options: Options) -> tuple[list[Comparison], list[Row]]:
     """Each format through `conserve_file` and the command line, beside xarray or NumPy copying the file."""
-    import xarray
-
     figures: dict[str, dict[str, float | str]] = {}
     sizes = [(4, 19, 36)] if options.quick else [(10, 91, 180), (10, *_GLOBE), (100, *_GLOBE)]
     with tempfile.TemporaryDirectory() as scratch:
         for shape in sizes:
             grid = _coordinates(shape)
             data = xarray.Dataset({"u": (tuple(grid), _drifting(shape, slice(0, shape[0])))}, grid)
-            savers = {
-                ".nc": lambda data, path: data.to_netcdf(path),
-                ".zarr": lambda data, path: data.to_zarr(path, mode="w", consolidated=False),
-                ".npz": lambda data, path: np.savez(path, **data),
-            }
-            for suffix, save in savers.items():
+            for suffix in (".nc", ".zarr", ".npz"):
                 source, output = (Path(scratch, name + suffix) for name in ("in", "out"))
-                save(data.variables if suffix == ".npz" else data, source)
-                load = partial(xarray.load_dataset, **({"consolidated": False} if suffix == ".zarr" else {}))
-                read = partial(np.load if suffix == ".npz" else load, source)
-                copy = fastest(lambda save=save, read=read, to=output: save(read(), to), options)  # type: ignore[misc]
-                ours = cost(
-                    partial(pg.conserve_file, source, output, lower=0, device=options.device), options
-                )
-                figures[f"{suffix}, {math.prod(shape):,} values"] = _beside(ours, copy)
+                _save(data, source)
+                copy = fastest(partial(_copy, source, output), options)
+                ours = partial(pg.conserve_file, source, output, lower=0, device=options.device)
+                figures[f"{suffix}, {math.prod(shape):,} values"] = _beside(cost(ours, options), copy)
             line = ("conserve", source, "--lower", 0, "-o", output)
             figures[f"command line, {suffix}, {math.prod(shape):,} values"] = _beside(command(*line), copy)
             if shape == sizes[0] and not options.quick:
@@ -75,6 +67,24 @@ def bench_large(options: Options, gigabytes: float = LARGE_GB) -> Table:
     return Table("A store larger than memory", rows, notes)
 
 
+def _save(data: Any, path: Path) -> None:
+    if path.suffix == ".npz":
+        np.savez(path, **data.variables)
+    elif path.suffix == ".zarr":
+        data.to_zarr(path, mode="w", consolidated=False)
+    else:
+        data.to_netcdf(path)
+
+
+def _copy(source: Path, output: Path) -> None:
+    if source.suffix == ".npz":
+        np.savez(output, **np.load(source))
+    elif source.suffix == ".zarr":
+        _save(xarray.open_zarr(source, consolidated=False, chunks=None), output)
+    else:
+        _save(xarray.load_dataset(source), output)
+
+
 def _beside(ours: Cost, copy: float) -> dict[str, float | str]:
     return {"ms": 1e3 * ours.seconds, "× a copy": ours.seconds / copy, "peak MB": round(ours.megabytes)}
 
@@ -95,8 +105,6 @@ def _drifting(shape: tuple[int, ...], times: slice, rows: slice = slice(None)) -
 
 
 def _write_store(path: Path, shape: tuple[int, ...], chunks: tuple[int, ...]) -> None:
-    import zarr
-
     root, grid = zarr.open_group(path, mode="w"), _coordinates(shape)
     for name, points in grid.items():
         root.create_array(name, data=points, dimension_names=[name])
@@ -110,8 +118,6 @@ def _write_store(path: Path, shape: tuple[int, ...], chunks: tuple[int, ...]) ->
 
 def _drift(path: Path) -> float:
     """Between the first and the last map, worked out without the package."""
-    import zarr
-
     field = zarr.open_array(path / "u", mode="r")
     centres = np.linspace(-90, 90, field.shape[1])
     bands = np.diff(np.sin(np.deg2rad(np.r_[-90, (centres[1:] + centres[:-1]) / 2, 90])))

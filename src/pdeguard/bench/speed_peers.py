@@ -59,7 +59,7 @@ def solver_rows(options: Options) -> list[Row]:
             ratio = fastest(theirs, options) / fastest(own, options)
             label = f"{what}, {n:,} points, {m} total{'s' * (m > 1)}: times faster than {name}"
             rows.append(Row(f"{name}_{n}_{m}", label, ratio, target=("≥", 20)))
-            gaps.append(np.linalg.norm(theirs() - own()) / np.linalg.norm(own()))
+            gaps.append(float(np.linalg.norm(theirs() - own()) / np.linalg.norm(own())))
         rows.append(Row(f"{name}_gap", "their largest relative difference", max(gaps), target=("≤", 1e-3)))
     return rows
 

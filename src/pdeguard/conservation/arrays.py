@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 from pdeguard.errors import InputError
 
@@ -74,10 +74,9 @@ def needs_gradient(*tensors: Tensor) -> bool:
 
 def loopable(*tensors: Tensor) -> bool:
     """Whether a compiled loop can read these. It would drop the tangents of forward differentiation."""
-    return not torch.compiler.is_compiling() and all(
-        x.is_cpu and x.dtype in (torch.float32, torch.float64) and unpack_dual(x).tangent is None
-        for x in tensors
-    )
+    if torch.compiler.is_compiling() or getattr(forward_ad, "_current_level", -1) >= 0:
+        return False
+    return all(x.is_cpu and x.dtype in (torch.float32, torch.float64) for x in tensors)
 
 
 def carry_gradient(value: Tensor, like: Tensor) -> Tensor:

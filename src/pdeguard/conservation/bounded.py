@@ -14,10 +14,11 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .arrays import carry_gradient, needs_gradient
+from .arrays import carry_gradient, loopable, needs_gradient
 from .covariance import Diagonal, columns, identity, product
-from .equations import Equations
+from .equations import Equations, Sums
 from .linear import AIM, Gauge, Metric, Solver, condition
+from .loops import MOST_INTEGRALS, solved
 from .region import Face, Region
 from .smoothing import Smoothed
 
@@ -92,7 +93,7 @@ class Projection:
 
             return _line_search(trial, (step * dual.left).sum(-1))
 
-        start = torch.zeros_like(equations.total) if start is None else start
+        start = self._from_loop(centre, torch.zeros_like(equations.total) if start is None else start)
         dual = at(centre - v * equations.adjoint(start), start)
         stalls = torch.zeros_like(dual.error)
         for _ in range(_NEWTON_STEPS):
@@ -113,6 +114,18 @@ class Projection:
         step = Solver(self.curvature(dual.face))(dual.left) * rough[..., None]
         last = at(dual.face.point - dual.face.tangent(v * equations.adjoint(step)), dual.multiplier + step)
         return last._replace(y=dual.y, face=Face(last.face.point, dual.face.free, dual.face.pools))
+
+    def _from_loop(self, centre: Tensor, otherwise: Tensor) -> Tensor:
+        """λ from the compiled loop, where that applies. The search then has only to check it."""
+        equations, box = self.equations, self.region.box
+        sums = [part for part in equations.parts if isinstance(part, Sums) and part.m == 1]
+        if box is None or not len(sums) == equations.m <= MOST_INTEGRALS or not loopable(centre):
+            return otherwise
+        inputs = [centre, self.variance]
+        for j, part in enumerate(sums):
+            inputs += part.weights, equations.total[..., j], equations.noise[..., j].sqrt()
+        loop = solved(inputs, False, [box], 1)
+        return otherwise if loop is None else torch.from_numpy(loop.multipliers).reshape(*loop.batch, -1)
 
     def differentiable(self, centre: Tensor, dual: Dual) -> Tensor:
         """The field of `dual`, with its dependence on the centre, the variance and the laws."""

@@ -145,7 +145,7 @@ class Dense(Covariance):
 
 def product(matrix: Tensor, x: Tensor) -> Tensor:
     """matrix @ x for a stack of vectors, without a copy of the matrix for each."""
-    return torch.einsum("...ij,...j->...i", matrix, x)
+    return torch.einsum("...j,...ij->...i", x, matrix)  # with x first, a batch is several times faster
 
 
 def columns(factor: Tensor, ndim: int) -> Tensor:

@@ -8,10 +8,10 @@ from numba import njit
 
 # Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "nsz"}}
-_BLOCK = 4096  # cells summed at a time, which keeps the rounding of a long sum small
+BLOCK = 4096  # cells summed at a time, which keeps the rounding of a long sum small
 
 
-def _compiled(loop: Callable, options: dict[str, Any] = _OPTIONS) -> Callable:
+def compiled(loop: Callable, options: dict[str, Any] = _OPTIONS) -> Callable:
     try:
         return njit(cache=True, **options)(loop)
     except RuntimeError:  # neither the package nor the home folder can be written to
@@ -19,7 +19,7 @@ def _compiled(loop: Callable, options: dict[str, Any] = _OPTIONS) -> Callable:
 
 
 def _compiled_exactly(loop: Callable) -> Callable:
-    return _compiled(loop, {"nogil": True})
+    return compiled(loop, {"nogil": True})
 
 
 @njit(inline="always", **_OPTIONS)
@@ -30,19 +30,19 @@ def _gain(mu: float, v: float, w: float, lower: float, plain: bool) -> float:
 
 
 @njit(inline="always", **_OPTIONS)
-def _clip(y: float, lower: float, upper: float) -> float:
+def clip(y: float, lower: float, upper: float) -> float:
     return lower if y < lower else upper if y > upper else y
 
 
 @njit(**_OPTIONS)
-def _limits(bounds: np.ndarray | None, row: int) -> tuple[float, float]:
+def limits(bounds: np.ndarray | None, row: int) -> tuple[float, float]:
     if bounds is None:
         return -np.inf, np.inf
     row = min(row, len(bounds) - 1)
     return bounds[row, 0], bounds[row, 1]
 
 
-@_compiled
+@compiled
 def correct_rows(
     mean: np.ndarray,
     v: np.ndarray,
@@ -66,17 +66,17 @@ def correct_rows(
     for row in range(len(mean)):
         v_row, w_row = min(row, len(v) - 1), min(row, len(weights) - 1)
         b, std = total[min(row, len(total) - 1)], noise_std[min(row, len(noise_std) - 1)]
-        lower, upper = _limits(bounds, row)
+        lower, upper = limits(bounds, row)
         multiplier, low, high = 0.0, -np.inf, np.inf
         for _ in range(40):
             value, size, slope, poison = 0.0, 0.0, std * std, 0.0
-            for start in range(0, n, _BLOCK):
+            for start in range(0, n, BLOCK):
                 part = 0.0
-                for i in range(np.uint64(start), np.uint64(min(start + _BLOCK, n))):
+                for i in range(np.uint64(start), np.uint64(min(start + BLOCK, n))):
                     mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
                     gain = _gain(mu, v[v_row, i], w, lower, plain)
                     y = mu - multiplier * gain
-                    u = _clip(y, lower, upper)
+                    u = clip(y, lower, upper)
                     term = w * u if w != 0 else 0.0  # a cell without weight may hold NaN
                     part += term
                     size += abs(term)
@@ -103,7 +103,7 @@ def correct_rows(
         for i in range(n):
             mu = np.float64(mean[row, i])
             gain = _gain(mu, v[v_row, i], np.float64(weights[w_row, i]), lower, plain)
-            out[row, i] = _clip(mu - multiplier * gain, lower, upper)
+            out[row, i] = clip(mu - multiplier * gain, lower, upper)
             overflow |= abs(out[row, i]) == np.inf
         if overflow:
             return False
@@ -111,7 +111,7 @@ def correct_rows(
     return True
 
 
-@_compiled
+@compiled
 def pull_back_rows(
     mean: np.ndarray,
     v: np.ndarray,
@@ -134,7 +134,7 @@ def pull_back_rows(
     plain = default is not None
     for row in range(len(mean)):
         v_row, w_row, multiplier = min(row, len(v) - 1), min(row, len(weights) - 1), multipliers[row]
-        lower, upper = _limits(bounds, row)
+        lower, upper = limits(bounds, row)
         seen, slope = 0.0, noise_std[min(row, len(noise_std) - 1)] ** 2
         for i in range(mean.shape[1]):
             mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
@@ -154,18 +154,18 @@ def pull_back_rows(
                 d_v[v_row, i] -= multiplier * w * r
             if d_weights is not None and y == y:
                 own = 0.0 if plain else multiplier * v[v_row, i] * r
-                d_weights[w_row, i] -= own + nu * _clip(y, lower, upper)
+                d_weights[w_row, i] -= own + nu * clip(y, lower, upper)
 
 
-@_compiled
+@compiled
 def tally_rows(values: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     """Adds Σ w u, Σ |w u| and the number of cells that are not NaN to each row of `out`."""
     n = values.shape[1]
     for row in range(len(values)):
         w_row = min(row, len(weights) - 1)
-        for start in range(0, n, _BLOCK):
+        for start in range(0, n, BLOCK):
             total, size, count = 0.0, 0.0, 0.0
-            for i in range(np.uint64(start), np.uint64(min(start + _BLOCK, n))):
+            for i in range(np.uint64(start), np.uint64(min(start + BLOCK, n))):
                 u = np.float64(values[row, i])
                 term = weights[w_row, i] * u
                 total += term if u == u else 0.0

@@ -1,9 +1,10 @@
 """What is believed about a field, given the laws. All but the mean is computed when first asked for."""
 
+import copy
 import math
+import numbers
 from collections.abc import Sequence
 from functools import cached_property
-from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -13,12 +14,14 @@ from pdeguard.errors import InputError
 from .arrays import Array, Kind, as_real
 from .covariance import Covariance, log_det, log_normal, restrict, root
 from .equations import Equations
-from .laws import Law, LinearLaw
+from .fused import fused_mean, fused_variance
+from .laws import Integral, Law, LinearLaw
 from .layout import align
 from .linear import Metric, Solver, choose_metric
 from .priors import Gaussian
 from .problem import Problem, Solution, tolerance
 from .refusal import require_met
+from .region import Bounds
 
 __all__ = ["Posterior"]
 
@@ -70,7 +73,7 @@ class Posterior:
 
     def sample(self, count: int, *, seed: int | None = None) -> Array:
         """`count` draws along a new first axis. Each is a draw of the prior, corrected to meet the laws."""
-        if not isinstance(count, Integral) or count < 1:
+        if not isinstance(count, numbers.Integral) or count < 1:
             raise InputError(f"The number of samples must be a whole number from 1 up, but is {count!r}.")
         generator = None if seed is None else torch.Generator(self.field.device).manual_seed(int(seed))
         return self.kind.restore(self.problem.restore(self.draw(int(count), generator)))
@@ -124,11 +127,18 @@ class Posterior:
 
 
 class GaussianPosterior(Posterior):
-    """`field` may be given where the mean is known already."""
+    """`field` is given where the compiled loop has found the mean."""
 
     def __init__(self, prior: Gaussian, laws: Sequence[Law], ndim: int, field: Tensor | None = None) -> None:
         self.prior, self.laws, self.ndim, self.kind = prior, laws, ndim, prior.kind
         self.field = self.problem.restore(self.solution.field) if field is None else field
+        self.fused = [] if field is None else [law for law in laws if isinstance(law, Integral)]
+
+    @cached_property
+    def variance(self) -> Array:
+        if len(self.fused) != 1:
+            return super().variance
+        return self.kind.restore(fused_variance(self.field, self.prior.own, *self.fused).to(self.field.dtype))
 
     @cached_property
     def problem(self) -> Problem:  # type: ignore[override]
@@ -236,9 +246,20 @@ class GaussianPosterior(Posterior):
 
     def _correct(self, fields: Tensor, totals: Tensor) -> Tensor:
         """Corrects a stack of fields in parts, since bounds take memory for each field and column of U."""
+        if self.fused and (found := self._correct_in_loop(fields, totals)) is not None:
+            return found
         problem, metric = self.problem, self.solution.metric
         step = max(1, _PART // (fields[0].numel() * (1 if problem.region is None else self.covariance.rank)))
         parts = zip(
             fields.split(step), totals.expand(len(fields), *totals.shape[1:]).split(step), strict=True
         )
         return torch.cat([require_met(problem, problem.solve(part, metric, total)) for part, total in parts])
+
+    def _correct_in_loop(self, fields: Tensor, totals: Tensor) -> Tensor | None:
+        layout, dtype = self.problem.layout, self.prior.dtype
+        laws: list[Law] = [Bounds(*law.representable(dtype)) for law in self.laws if isinstance(law, Bounds)]
+        for law, total in zip(self.fused, totals.unbind(-1), strict=True):
+            laws.append(aimed := copy.copy(law))
+            aimed.total, aimed.ndim = total, layout.ndim
+        found = fused_mean(layout.unflatten(fields), self.prior.own, laws)
+        return None if found is None else found.flatten(-layout.ndim)

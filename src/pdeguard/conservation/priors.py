@@ -45,7 +45,8 @@ class Gaussian:
         self.field = as_field(mean, "mean")
         self.dtype, self.ndim = self.field.dtype, ndim
         self.own = as_real(0.0 if variance is None else variance, "variance")
-        align(self.own, self.field.shape, "variance")
+        if self.own.shape != self.field.shape:
+            align(self.own, self.field.shape, "variance")
         if self.own.numel() and not self.own.amin().item() >= 0:
             require(~(self.own < 0), "variance", "negative")
         self.factor = None if factor is None else _as_factor(factor, self.field)
@@ -212,6 +213,6 @@ def _as_covariance(array: Array) -> Tensor:
     unit = values / scale[..., None] / scale[..., None, :]
     require((unit - unit.mT).abs() <= 100 * slack, "covariance", "asymmetric")
     if torch.linalg.cholesky_ex(unit + 100 * slack * identity(unit))[1].any():
-        smallest = torch.linalg.eigvalsh(values).min()
-        raise InputError(f"`covariance` must be positive semi-definite, but has the eigenvalue {smallest:g}.")
+        lowest = torch.linalg.eigvalsh(values).min()
+        raise InputError(f"`covariance` must be positive semi-definite, but has the eigenvalue {lowest:g}.")
     return (matrix + matrix.mT) / 2

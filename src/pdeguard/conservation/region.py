@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -106,6 +107,14 @@ class Region:
                 f"be at least {lower[~room][0]:g} and at most {upper[~room][0]:g}."
             )
         self.lower, self.upper = (layout.admit(side, room, "bounds", "crossed") for side in (lower, upper))
+
+    @cached_property
+    def box(self) -> Bounds | None:
+        """The region as bounds that are constant within each problem, if it is that."""
+        sides = [side.detach() for side in (self.lower, self.upper)]
+        if self.chains is not None or not all((side == side[..., :1]).all() for side in sides):
+            return None
+        return Bounds(*(side[..., :1] for side in sides))
 
     def rising(self, x: Tensor, *, backwards: bool = False) -> Tensor:
         """The running maximum of `x` along the chains."""

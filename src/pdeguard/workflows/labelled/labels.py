@@ -66,7 +66,7 @@ def on_present_values(laws: Sequence[Law], field: Tensor) -> Sequence[Law]:
     return [law.without(missing) if isinstance(law, Integral) else law for law in laws]
 
 
-def permuted(array: Array, axes: Sequence[int]) -> Array:
+def permuted(array: Array, axes: list[int]) -> Array:
     """A tensor or a Dask array with its axes in another order."""
     return array.permute(axes) if isinstance(array, Tensor) else array.transpose(axes)
 
@@ -89,7 +89,7 @@ def place(tensor: Array, labels: Labels, target: Labels, name: str, order: Dims 
     return permuted(tensor, [dims.index(dim) for dim in target.dims])
 
 
-def relabelled(values: np.ndarray, dims: Dims, like: Any, leading: Dims = ()) -> Any:
+def relabelled(values: Array, dims: Dims, like: Any, leading: Dims = ()) -> Any:
     """Values along `leading` and `dims`, as a DataArray in the order and with the coordinates of `like`."""
     import xarray
 
@@ -98,7 +98,7 @@ def relabelled(values: np.ndarray, dims: Dims, like: Any, leading: Dims = ()) ->
     return array.transpose(*leading, *(dim for dim in like.dims if dim in dims), ...)
 
 
-def as_field(values: np.ndarray, dims: Dims, like: Any, leading: Dims = ()) -> Any:
+def as_field(values: Array, dims: Dims, like: Any, leading: Dims = ()) -> Any:
     """As `relabelled`, with the attributes of `like` and such of its encoding as would not round them."""
     array = relabelled(values, dims, like, leading).assign_attrs(like.attrs)
     packed = np.dtype(like.encoding.get("dtype", float)).kind != "f"

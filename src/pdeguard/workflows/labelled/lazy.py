@@ -152,7 +152,7 @@ class _Reader:
 
 
 def _chunk(graph: dict, name: str, counts: tuple[int, ...], index: tuple[int, ...]) -> np.ndarray:
-    key = (name, *(min(k, count - 1) for k, count in zip(index, counts, strict=True)))
+    key: Any = (name, *(min(k, count - 1) for k, count in zip(index, counts, strict=True)))
     return dask.get(cull(graph, [key])[0], key, callbacks=[])
 
 
@@ -196,10 +196,10 @@ def _on_slices(
             law = laws[number]
             setattr(law, name, tensor.reshape(tensor.shape[: -law.ndim]) if name in _PER_SLICE else tensor)
     try:
-        laws = on_present_values(laws, field)
+        present = on_present_values(laws, field)
         if variance is None:
-            return conserve(field, *laws).numpy()
-        return getattr(conserve(Gaussian(field, variance), *laws), what).numpy()
+            return conserve(field, *present).numpy()
+        return getattr(conserve(Gaussian(field, variance), *present), what).numpy()
     except InputError as error:
         corner = tuple(sum(sizes[:k]) for sizes, k in zip(chunks, block_id, strict=True))
         raise InputError(f"In the chunk that starts at index {corner}: {error}") from None

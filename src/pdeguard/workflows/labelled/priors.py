@@ -149,7 +149,7 @@ class LazyPosterior(LabelledPosterior):
         self.lazy, self.lazy_mean = lazy, lazy.mean()
 
     @cached_property
-    def plain(self) -> Any:  # type: ignore[override]
+    def plain(self) -> Any:
         return self.update()
 
     @cached_property

@@ -25,7 +25,7 @@ def conserve_labelled(prior: Array, like: Any, laws: Sequence[Law]) -> Array:
 
     def update() -> Array:
         moved = as_tensor(like, "prediction").permute(axes) if prior is like else _permuted(prior, axes)
-        first = moved.components[0] if isinstance(moved, Mixture) else moved
+        first: Any = moved.components[0] if isinstance(moved, Mixture) else moved
         return conservation.conserve(moved, *on_present_values(placed, getattr(first, "field", first)))
 
     if _stays_lazy(prior, like, placed):

@@ -5,6 +5,7 @@ A layout has two context managers. `read(path)` gives the file's variables witho
 into which every corrected slice must be assigned.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -67,8 +68,13 @@ def open_variables(path: PathLike) -> Iterator[Variables]:
 @contextmanager
 def rewriting(path: PathLike, draft: Path, fields: Sequence[Variable]) -> Iterator[Sequence[Any]]:
     """Copy a file to `draft`, and give the arrays there that take the corrected `fields`."""
-    with _module(path).rewrite(Path(path), draft, fields) as arrays:
-        yield arrays
+    try:
+        with _module(path).rewrite(Path(path), draft, fields) as arrays:
+            yield arrays
+    except RuntimeError as error:  # which is how NetCDF and HDF5 report a failed write
+        if not re.search("NetCDF|errno|No space|too large", str(error)):
+            raise
+        raise OSError(f"Cannot write the output ({str(error)[:200]}). Is the disk full?") from None
 
 
 def _zarr_metadata(path: PathLike) -> Path | None:

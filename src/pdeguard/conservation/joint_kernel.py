@@ -1,0 +1,99 @@
+"""The compiled loop for several integrals at once. It is imported where it is first needed."""
+
+import numpy as np
+
+from .kernels import BLOCK, clip, compiled, limits
+
+
+@compiled
+def correct_rows_jointly(
+    mean: np.ndarray,
+    v: np.ndarray,
+    weights: np.ndarray,
+    total: np.ndarray,
+    noise_std: np.ndarray,
+    bounds: np.ndarray | None,
+    out: np.ndarray,
+    multipliers: np.ndarray,
+    curvatures: np.ndarray,
+) -> bool:
+    """Writes clip(μ - v Gᵀλ) for each row, with λ from damped Newton steps. False if any needs more care.
+
+    `weights` is G, of shape (rows or 1, m, n). `curvatures` gets G diag(v) Gᵀ + σ_G² over the free cells.
+    """
+    _, m, n = weights.shape
+    aim = 1e-13 if out.itemsize == 8 else 1e-8
+    u, free = np.empty(min(n, BLOCK)), np.empty(min(n, BLOCK))
+    left, size, step, scratch = np.empty(m), np.empty(m), np.empty(m), np.empty((m, m))
+    for row in range(len(mean)):
+        g, spread, h = weights[min(row, len(weights) - 1)], v[min(row, len(v) - 1)], curvatures[row]
+        b, std = total[min(row, len(total) - 1)], noise_std[min(row, len(noise_std) - 1)]
+        lower, upper = limits(bounds, row)
+        multiplier, promised, poison = multipliers[row], 0.0, 0.0
+        for _ in range(60):
+            for j in range(m):
+                left[j], size[j] = -b[j] - std[j] ** 2 * multiplier[j], 0.0
+                poison += not (std[j] >= 0 and lower < upper)
+                for k in range(m):
+                    h[j, k] = std[j] ** 2 if j == k else 0.0
+            for start in range(0, n, BLOCK):
+                first, count = np.uint64(start), np.uint64(min(BLOCK, n - start))
+                for i in range(count):
+                    u[i] = mean[row, first + i]
+                for j in range(m):
+                    for i in range(count):
+                        u[i] -= multiplier[j] * g[j, first + i] * spread[first + i]
+                for i in range(count):
+                    y = u[i]
+                    u[i] = out[row, first + i] = clip(y, lower, upper)
+                    free[i] = spread[first + i] if u[i] == y else 0.0
+                    poison += 0.0 if abs(y) + abs(out[row, first + i]) < np.inf else 1.0
+                for j in range(m):
+                    value, magnitude = 0.0, 0.0
+                    for i in range(count):
+                        value += g[j, first + i] * u[i]
+                        magnitude += abs(g[j, first + i] * u[i])
+                    left[j], size[j] = left[j] + value, size[j] + magnitude
+                    for k in range(j + 1):
+                        value = 0.0
+                        for i in range(count):
+                            value += g[j, first + i] * free[i] * g[k, first + i]
+                        h[j, k] = h[k, j] = h[j, k] + value
+            met, rate = True, 0.0
+            for j in range(m):
+                met &= abs(left[j]) <= aim * size[j]
+                rate += step[j] * left[j] if promised else 0.0
+            overshot = rate < -0.5 * promised and not met
+            if poison != 0 or not (overshot or _solve(h, left, scratch, step)):
+                return False
+            if met:
+                break
+            promised = promised / 2 if overshot else 0.0
+            for j in range(m):
+                step[j] *= 0.5 if overshot else 1.0
+                multiplier[j] += -step[j] if overshot else step[j]
+                promised += 0.0 if overshot else step[j] * left[j]
+        else:
+            return False
+    return True
+
+
+@compiled
+def _solve(matrix: np.ndarray, r: np.ndarray, a: np.ndarray, x: np.ndarray) -> bool:
+    """x = matrix⁻¹ r by elimination in `a`. False if a law all but follows from those before it."""
+    m = len(r)
+    for j in range(m):
+        x[j] = r[j]
+        for k in range(m):
+            a[j, k] = matrix[j, k]
+    for j in range(m):
+        if not a[j, j] > 1e-9 * matrix[j, j]:
+            return False
+        for k in range(m):
+            share = 0.0 if k == j else a[k, j] / a[j, j]
+            x[k] -= share * x[j]
+            for i in range(j, m):
+                a[k, i] -= share * a[j, i]
+    for j in range(m):
+        x[j] /= a[j, j]
+    return True

@@ -1,0 +1,155 @@
+"""Brings tensors to the compiled loops as matrices with a row for each problem, and their gradients back."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from importlib import import_module
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .region import Bounds
+
+Gradients = list[np.ndarray | None]
+
+MOST_INTEGRALS = 16
+
+
+def solved(inputs: Sequence[Tensor], plain: bool, bounds: list[Bounds], span: int) -> "Loop | None":
+    """The loop for these inputs once it has run, or None if it declines them."""
+    try:
+        loop = (SingleLoop if len(inputs) == 5 else JointLoop)(inputs, plain, bounds, span)
+    except (ValueError, RuntimeError):  # shapes that do not fit, or the tensors of `torch.func`
+        return None
+    return loop if loop.run() else None
+
+
+class Loop:
+    """`inputs` are the field and its variance, then the weights, total and noise of each integral."""
+
+    multipliers: np.ndarray
+
+    def __init__(self, inputs: Sequence[Tensor], plain: bool, bounds: list[Bounds], span: int) -> None:
+        self.shape, self.plain, self.bounds = tuple(inputs[0].shape), plain, bounds
+        self.batch, self.event = batch, event = self.shape[:-span], self.shape[-span:]
+        self.mean, self.v = _rows(inputs[0], batch, event), _rows(inputs[1], batch, event)
+        self.weights = [_rows(x, batch, event) for x in inputs[2::3]]
+        self.totals = [_rows(x.double(), batch, ())[:, 0] for x in inputs[3::3]]
+        self.noises = [_rows(x.double(), batch, ())[:, 0] for x in inputs[4::3]]
+        self.limits = _limits(bounds[0], inputs[0].dtype, batch, span) if bounds else None
+        self.out = np.empty(self.shape, self.mean.dtype)
+
+    def run(self) -> bool:
+        """Fills `out`, or declines."""
+        raise NotImplementedError
+
+    def pull_back(self, c: np.ndarray, wanted: Sequence[bool]) -> Gradients:
+        """The gradient of Σ c u for each input, by rows."""
+        raise NotImplementedError
+
+    def result(self) -> Tensor:
+        return torch.from_numpy(vars(self).pop("out"))
+
+    def gradients(self, upstream: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list:
+        found = self.pull_back(_rows(upstream, self.batch, self.event), wanted)
+        return [
+            self._summed(rows, like) if rows is not None and needed else None
+            for rows, like, needed in zip(found, inputs, wanted, strict=True)
+        ]
+
+    def _summed(self, rows: np.ndarray, like: Tensor) -> Tensor:
+        """Undoes `_rows`, by summing over what it broadcast."""
+        if rows.size == like.numel():
+            return torch.from_numpy(rows.reshape(like.shape))
+        shape = (self.batch if len(rows) > 1 else (1,) * len(self.batch)) + self.event * (rows.ndim - 1)
+        return torch.from_numpy(rows.reshape(shape)).sum_to_size(like.shape)
+
+
+class SingleLoop(Loop):
+    def run(self) -> bool:
+        self.multipliers = np.empty(len(self.mean))
+        return _module("kernels").correct_rows(
+            *(self.mean, self.v, self.plain or None, *self.weights, *self.totals, *self.noises, self.limits),
+            *(self.out.reshape(self.mean.shape), self.multipliers),
+        )
+
+    def pull_back(self, c: np.ndarray, wanted: Sequence[bool]) -> Gradients:
+        d_mean, d_total = np.empty_like(self.mean), np.empty(len(self.mean))
+        d_v = np.zeros(self.v.shape) if wanted[1] and not self.plain else None
+        d_weights = np.zeros(self.weights[0].shape) if wanted[2] else None
+        _module("kernels").pull_back_rows(
+            *(self.mean, self.v, self.plain or None, *self.weights, *self.noises, self.limits),
+            *(self.multipliers, c, d_mean, d_v, d_weights, d_total),
+        )
+        d_noise = 2 * self.noises[0] * self.multipliers * d_total if wanted[4] else None
+        return [d_mean, d_v, d_weights, d_total, d_noise]
+
+
+class JointLoop(Loop):
+    def run(self) -> bool:
+        rows, m = len(self.mean), len(self.weights)
+        self.matrix, self.noise = _stacked(self.weights), _stacked(self.noises)
+        self.multipliers, self.curvatures = np.zeros((rows, m)), np.empty((rows, m, m))
+        return _module("joint_kernel").correct_rows_jointly(
+            *(self.mean, self.v, self.matrix, _stacked(self.totals), self.noise, self.limits),
+            *(self.out.reshape(self.mean.shape), self.multipliers, self.curvatures),
+        )
+
+    def pull_back(self, c: np.ndarray, wanted: Sequence[bool]) -> Gradients:
+        """The formulas of `pull_back_rows`, with a vector ν."""
+        lower, upper = (-np.inf, np.inf) if self.limits is None else self.limits.T[..., None]
+        pull = (self.multipliers[:, None] @ self.matrix)[:, 0]
+        y = self.mean - self.v * pull
+        free = (lower < y) & (y < upper)
+        nu = np.linalg.solve(self.curvatures, self.matrix @ (c * free * self.v)[..., None])[..., 0]
+        r = free * (c - (nu[:, None] @ self.matrix)[:, 0])
+        found: Gradients = [r, -pull * r if wanted[1] else None]
+        for j, (own, noise) in enumerate(zip(self.multipliers.T, self.noise.T, strict=True)):
+            d_weights = d_noise = None
+            if wanted[2 + 3 * j]:
+                d_weights = -own[:, None] * self.v * r - nu[:, j, None] * y.clip(lower, upper)
+            if wanted[4 + 3 * j]:
+                d_noise = 2 * noise * own * nu[:, j]
+            found += d_weights, nu[:, j], d_noise
+        return found
+
+
+@lru_cache
+def _module(name: str) -> ModuleType:
+    """Numba is slow to import, so a module of loops is loaded when it is first run."""
+    return import_module(f"{__package__}.{name}")
+
+
+def _rows(tensor: Tensor, batch: tuple[int, ...], event: tuple[int, ...]) -> np.ndarray:
+    """A contiguous matrix with a row for each problem, or a single row for them all."""
+    array = tensor.numpy(force=True) if tensor.requires_grad or tensor.is_neg() else tensor.numpy()
+    if array.shape != event and array.shape != batch + event:
+        extra = array.ndim - len(event)
+        shared = extra <= 0 or math.prod(array.shape[:extra]) == 1
+        shape = ((1,) * len(batch) if shared else batch) + event
+        if array.shape != shape[len(shape) - array.ndim :] or array.size != math.prod(shape):
+            array = np.broadcast_to(array, shape).copy()
+    return np.ascontiguousarray(array).reshape(-1, math.prod(event))
+
+
+def _stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """The rows of each law along a new second axis, in float64."""
+    stack = np.empty((max(map(len, parts)), len(parts), *parts[0].shape[1:]))
+    for j, part in enumerate(parts):
+        stack[:, j] = part
+    return stack
+
+
+def _limits(bounds: Bounds, dtype: torch.dtype, batch: tuple[int, ...], span: int) -> np.ndarray:
+    """The lower and upper bound of each problem. Raises a ValueError if they vary within one."""
+    if bounds.lower.ndim == bounds.upper.ndim == 0:
+        return _constant_limits(bounds.lower.item(), bounds.upper.item(), dtype)
+    sides = [_rows(side, batch, (1,) * span) for side in bounds.representable(dtype)]
+    return np.concatenate(np.broadcast_arrays(*sides), -1)
+
+
+@lru_cache(64)
+def _constant_limits(lower: float, upper: float, dtype: torch.dtype) -> np.ndarray:
+    return np.array([[side.item() for side in Bounds(lower, upper).representable(dtype)]])
