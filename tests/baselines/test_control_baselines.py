@@ -40,8 +40,8 @@ def cost(state):
 @pytest.mark.parametrize(
     ("name", "settings", "most_unsafe"),
     [
-        ("BC", {}, 40),
-        ("BC-Safe", {}, 20),
+        ("BC", {"shrink": 0}, 40),
+        ("BC-Safe", {"shrink": 0.01}, 20),
         ("CDT", {"cushion": 0.3}, 20),
         ("SL-Lag", {"cushion": 0.1, "effort": 1e-5}, 0),
         ("MPC-Lag", {"cushion": 0.1, "effort": 1e-5}, 0),

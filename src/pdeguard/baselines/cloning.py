@@ -1,6 +1,7 @@
 """Behaviour cloning: a network from the state, the target and the time to the next logged control."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -62,10 +63,13 @@ class Reading(Fitted):
 class Cloning(Baseline):
     """BC. Each logged run is taken as a demonstration of how to reach what it reached."""
 
+    search: ClassVar[Mapping[str, Sequence[float]]] = {"shrink": (0, 0.01, 0.03, 0.1, 0.3)}
+
     def __init__(self, lessons: Lessons) -> None:
         super().__init__(lessons)
         runs = lessons.runs[self.teachers()[: SAMPLE_ROWS // lessons.runs.control.shape[1]]]
         self.reading = Reading.fit(runs.features, runs.control, self.model.criteria)
+        self.usual = runs.control.mean(0)
         self.entry = layer(self.reading.size, WIDTH, gain=1.0)
         self.widen = nn.ParameterList(
             layer(WIDTH + self.reading.size, 2 * WIDTH, gain=0.7) for _ in range(BLOCKS)
@@ -100,9 +104,10 @@ class Cloning(Baseline):
         budget = budget.at_most(MOST_EPOCHS * len(teachers) * steps // BATCH + 1)
         fit(self, loss, budget, job="Cloning the logged behaviour", rate=5e-3, weight_decay=DECAY)
 
-    def steer(self, course: Course) -> Iterator[Tensor]:
+    def steer(self, course: Course, shrink: float) -> Iterator[Tensor]:
+        """Each control is moved the share `shrink` of the way to the teachers' mean at that step."""
         for step in torch.arange(len(self.reading.waves), device=self.exit.device):
-            yield self.decode(self(course.features[-1], step))
+            yield self.decode(self(course.features[-1], step).lerp(self.usual[step], shrink))
 
 
 class SafeCloning(Cloning):
