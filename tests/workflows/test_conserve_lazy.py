@@ -50,7 +50,7 @@ def updates(q, area):
 def test_chunks_change_nothing(route, cuts):
     q = coast().chunk(CUTS[cuts])
     with dask.config.set(scheduler=never):
-        lazy = updates(q, globe_area().chunk(lat=3))
+        lazy = updates(q, pg.cell_weights(q).chunk(lat=3))
     assert lazy["rescaled"].chunks == q.chunks
     for name, expected in updates(coast(), globe_area()).items():
         xr.testing.assert_allclose(lazy[name].compute(), expected, rtol=1e-10, atol=1e-12)

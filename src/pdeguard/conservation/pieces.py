@@ -7,6 +7,7 @@ sums over the pieces, reading them once for each step, and `apply` then corrects
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 
 import numpy as np
 import torch
@@ -19,11 +20,12 @@ from .region import Bounds
 __all__ = ["Piece", "Reduction", "apply", "solve"]
 
 _ROUNDS = 200
+_IN_CACHE = 2**16  # values
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Some cells of some slices. Each array broadcasts to `values`, of shape (slices, cells).
+    """Some cells of some slices. `values` is (slices, cells), and the other arrays that or (1, cells).
 
     A NaN among the values is left out, and stays. With no variance, the prior is that of a plain array.
     """
@@ -37,6 +39,23 @@ class Piece:
 # A step has shape (slices, 2): λ, and the even gain that frees cells which would otherwise stay.
 Reduction = Callable[[Piece, np.ndarray], np.ndarray]
 Summed = Callable[[Reduction, np.ndarray, np.ndarray], np.ndarray]
+
+
+def _by_rows(function: Callable[[Piece, np.ndarray], Tensor]) -> Reduction:
+    """On the CPU a few slices are taken at a time, so that their float64 copies stay in the cache."""
+
+    @wraps(function)
+    def joined(piece: Piece, step: np.ndarray) -> np.ndarray:
+        count, found = max(1, _IN_CACHE // piece.values.shape[1]) if piece.values.is_cpu else len(step), []
+        for start in range(0, len(step), count):
+            rows, arrays = slice(start, start + count), (piece.values, piece.weights, piece.variance)
+            part: list = [array if array is None or len(array) == 1 else array[rows] for array in arrays]
+            found.append(
+                function(Piece(part[0], part[1], part[2], piece.bounds), step[rows]).numpy(force=True)
+            )
+        return np.concatenate(found)
+
+    return joined
 
 
 def solve(total: np.ndarray, summed: Summed, dtype: np.dtype) -> np.ndarray:
@@ -74,26 +93,30 @@ def solve(total: np.ndarray, summed: Summed, dtype: np.dtype) -> np.ndarray:
     raise InputError(f"The total cannot be met in {working.sum()} slices. Check it against the bounds.")
 
 
+@_by_rows
 def apply(piece: Piece, step: np.ndarray) -> Tensor:
     """The piece once corrected, in its own precision."""
     mean, weights, gain = _parts(piece, step)
     u = mean.addcmul_(gain, _column(step, 0, mean), value=-1).clamp_(*_limits(piece)).to(piece.values.dtype)
-    if ((weights != 0) & u.isinf()).any():
+    if not u.sum().isfinite() and ((weights != 0) & u.isinf()).any():
         raise InputError(f"The total needs values that {u.dtype} cannot hold. Check its units.")
-    return torch.where(piece.values.isnan(), math.nan, u)
+    return torch.where(piece.values.isnan(), math.nan, u) if piece.values.sum().isnan() else u
 
 
-def _sums(piece: Piece, step: np.ndarray) -> np.ndarray:
-    """Σ w u, Σ |w u|, the slope of the former in -λ, the cells that have values, and those with bounds."""
+@_by_rows
+def _sums(piece: Piece, step: np.ndarray) -> Tensor:
+    """Σ w u, Σ |w u|, the slope of the former in -λ, and whether there are values, and bounds on them."""
     mean, weights, gain = _parts(piece, step)
     y = mean.addcmul_(gain, _column(step, 0, mean), value=-1)
     u = y if piece.bounds is None else y.clamp(*_limits(piece))
     slope = (gain * weights if piece.bounds is None else (gain * weights).mul_(u == y)).sum(-1)
-    terms, present = u.mul_(weights), (~piece.values.isnan()).sum(-1).double()
+    terms, present = u.mul_(weights), piece.values.sum(-1).isnan().logical_not().double()
+    present = present if present.all() else piece.values.isnan().logical_not().any(-1).double()
     return _stack(terms.sum(-1), terms.abs_().sum(-1), slope, present, present * (piece.bounds is not None))
 
 
-def _reach(piece: Piece, step: np.ndarray) -> np.ndarray:
+@_by_rows
+def _reach(piece: Piece, step: np.ndarray) -> Tensor:
     """The least and greatest totals with all cells free, and with those of some variance; Σ v w²; Σ |w|."""
     mean, weights, gain = _parts(piece, step)
     lower, upper = _limits(piece)
@@ -122,7 +145,8 @@ def _widen(total: np.ndarray, reach: np.ndarray, working: np.ndarray) -> tuple[n
 def _parts(piece: Piece, step: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
     """μ, w and v w in float64, all zero where there is no value. μ is a copy."""
     mean, weights = piece.values.to(torch.float64, copy=True), piece.weights.double()
-    if (missing := piece.values.isnan()).any():
+    if piece.values.sum().isnan():
+        missing = piece.values.isnan()
         mean, weights = mean.masked_fill_(missing, 0.0), torch.where(missing, 0.0, weights)
     lower = _limits(piece)[0]
     if piece.variance is not None:
@@ -149,5 +173,5 @@ def _column(step: np.ndarray, column: int, like: Tensor) -> Tensor:
     return torch.tensor(step[:, column, None], device=like.device)
 
 
-def _stack(*sums: Tensor) -> np.ndarray:
-    return torch.stack(torch.broadcast_tensors(*sums), -1).numpy(force=True)
+def _stack(*sums: Tensor) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*sums), -1)

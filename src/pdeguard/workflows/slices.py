@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from pdeguard.conservation import Bounds, Gaussian, Integral, conserve, pieces
 from pdeguard.conservation.arrays import as_real
@@ -198,9 +197,9 @@ def _on_slices(
 
 
 def _on_piece(
-    function: Callable[..., Any], bounds: Bounds | None, device: str | None, matrices: Matrices, step: Any
+    function: pieces.Reduction, bounds: Bounds | None, device: str | None, matrices: Matrices, step: Any
 ) -> np.ndarray:
-    return torch.as_tensor(function(_piece(matrices, bounds, device), step)).numpy(force=True)
+    return function(_piece(matrices, bounds, device), step)
 
 
 def _piece(matrices: Matrices, bounds: Bounds | None, device: str | None) -> pieces.Piece:

@@ -57,7 +57,8 @@ class Variable:
             self.data.chunking() if hasattr(self.data, "chunking") else getattr(self.data, "chunks", None)
         )
         stated = getattr(self.data, "shards", None) or stated
-        return tuple(stated) if isinstance(stated, list | tuple) else None
+        even = isinstance(stated, list | tuple) and not any(isinstance(size, tuple) for size in stated)
+        return tuple(stated or ()) if even else None  # Dask lists the size of every chunk
 
     @property
     def short_name(self) -> str:

@@ -132,7 +132,7 @@ class _Reader:
         return pieces.solve(total.astype(np.float64).flatten(), summed, self.dtype)
 
     def apply(self, step: np.ndarray, index: tuple[int, ...]) -> np.ndarray:
-        return pieces.apply(self._piece(index), step).numpy().reshape(self._shape(index))
+        return pieces.apply(self._piece(index), step).reshape(self._shape(index))
 
     def _shape(self, index: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(sizes[k] for sizes, k in zip(self.chunks, index, strict=True))
