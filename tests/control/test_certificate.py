@@ -72,6 +72,8 @@ def test_a_failure_cannot_be_edited_or_planned_away(folder, replay, honest):
     successes = {name: honest[name][1:COUNT] for name in ("initial", "target")}
     with pytest.raises(pg.InputError, match="fresh cases"):
         pg.certify(folder, replayed(pg.plan(folder, successes)))
+    with pytest.raises(pg.InputError, match="without those that failed"):
+        pg.certify(folder, replayed(pg.plan(folder, successes, seed=1)))
 
 
 def test_one_case_planned_many_times_counts_once(folder):
@@ -89,6 +91,7 @@ def test_one_case_planned_many_times_counts_once(folder):
         (lambda r: r.update(rows(r, [0, 1, 1])), "repeated"),
         (lambda r: r.update(state=np.roll(r["state"], 1, 0)), "initial state"),
         (lambda r: r.update(state=r["predicted_state"]), "copy of"),
+        (lambda r: r["state"].__setitem__(3, r["predicted_state"][3]), "1 rows .* copy of"),
         (lambda r: r.update(state=r["state"][:, :-1]), "has shape"),
         (lambda r: r.pop("state"), "no array 'state'"),
     ],
@@ -109,6 +112,19 @@ def test_two_batches_cannot_be_pooled(folder, replay):
 def test_rounded_set_points_are_allowed(folder, replay):
     replay["control"] = np.stack([replay["control"][..., 0].round(), replay["control"][..., 1].round(5)], -1)
     assert pg.certify(folder, replay).runs == COUNT
+
+
+def test_a_narrow_range_does_not_make_rounding_an_alteration():
+    narrow = pg.calibrate(furnace_planner(), TASK | {"control": {"min": [-20, 0], "max": [-19.999, 0.003]}})
+    replay = replayed(pg.Planner(narrow.model, narrow.settings).plan(furnace_cases(5)))
+    replay["control"][..., 0] = replay["control"][..., 0].round(2) + 0.01
+    assert pg.certify(pg.Planner(narrow.model, narrow.settings), replay).runs == replay["accepted"].sum() > 0
+
+
+def test_an_audit_of_refusals_alone_bounds_nothing(folder):
+    cases = furnace_cases(3) | {"initial": np.full((3, 3), LIMIT + 1)}
+    certificate = pg.certify(folder, replayed(pg.plan(folder, cases)))
+    assert (certificate.runs, certificate.unsafe, certificate.failure_bound) == (0, 0, 1)
 
 
 def test_bounds_hold_at_their_rate_however_often_one_looks():

@@ -18,8 +18,9 @@ from pdeguard.control.tickets import Ticket
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, require
 
-ROUNDING, COARSEST_ROUNDING = 1e-3, 0.02  # of an actuator's range
+ROUNDING, COARSEST_ROUNDING = 1e-3, 0.02  # of an actuator's logged range
 START_TOLERANCE = 0.25  # between a run's first state and its case's, beside a typical state's 1
+PAST_LUCK = 16  # values that match to the last bit
 SCALES = (2.0, 1.5, 1.0, 0.7, 0.4, 0.0)
 
 
@@ -104,11 +105,13 @@ def outcomes(planner: Planner, replay: Mapping[str, Any]) -> Outcomes:
         "do not start from their case's initial state",
         "Check that `state` is in the plans' order and units.",
     )
-    if "predicted_state" in replay and accepted.any():
-        copied = np.asarray(replay["predicted_state"], np.float32)[accepted.numpy()]
-        if np.array_equal(copied, state[accepted].float().numpy()):
-            raise InputError(
-                "`state` is a copy of `predicted_state`. Give what the plant or its simulator did."
+    for name, true in (("state", state), ("output", output)):
+        if f"predicted_{name}" in replay:
+            predicted = take(f"predicted_{name}", layout.steps + 1, getattr(layout, name))
+            _refuse(
+                _copied(true, predicted, accepted),
+                f"have a `{name}` that is a copy of `predicted_{name}`",
+                "Give what the plant or its simulator did.",
             )
 
     # A first frame that was not recorded again is the case's own, which was checked when it was accepted.
@@ -152,16 +155,24 @@ def _check_tickets(
     return batches.pop(), torch.from_numpy(accepted)
 
 
+def _copied(true: Tensor, predicted: Tensor, accepted: Tensor) -> Tensor:
+    """The accepted rows that equal their prediction in more values than a good model would by luck."""
+    same = accepted & (true == predicted)[:, 1:].reshape(len(true), -1).all(1)
+    telling = (flat(predicted).diff(dim=1) != 0).sum((1, 2))
+    return same & ((telling[same].sum() if same.equal(accepted) else telling) >= PAST_LUCK)
+
+
 def _altered(planner: Planner, control: Tensor, planned: Tensor) -> Tensor:
     """The rows whose control differs from the plan by more than a plant's rounding of set-points."""
-    layout, actuators = planner.model.surrogate.layout, planner.model.actuators
-    control, span = flat(control), (actuators.high - actuators.low).cpu()
+    layout, (low, high) = planner.model.surrogate.layout, planner.model.support.control.cpu()
+    control, span = flat(control), (high - low).where(high > low, high.abs())
     gap = (control - flat(planned)).abs()
     stated = spread(planner.task.control.resolution or 0.0, layout.control, "[control] resolution").flatten()
-    near = gap <= torch.maximum(stated, ROUNDING * span) + 1e-6 * control.abs()
+    single = torch.finfo(torch.float32).eps * control.abs()
+    near = gap <= torch.maximum(stated, ROUNDING * span) + single
     place = 10 ** (COARSEST_ROUNDING * span).log10().floor()
     for unit in (place, place / 10):  # rounded or cut to some decimal place
-        near |= (gap <= unit) & ((control / unit - (control / unit).round()).abs() < 1e-3)
+        near |= (gap <= unit) & ((control - unit * (control / unit).round()).abs() < 1e-3 * unit + single)
     return ~near.flatten(1).all(1)
 
 

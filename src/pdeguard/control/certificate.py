@@ -90,6 +90,12 @@ class Ledger:
                     f"{len(used)} of these cases were in audit {audit['certificate']['audit']}, "
                     "whose outcome is known. Plan and replay fresh cases."
                 )
+        for audit in self.audits:
+            if audit["batch"] != outcomes.batch and cases & {*audit["cases"]} and {*audit["unsafe"]} - cases:
+                raise InputError(
+                    f"These cases repeat audit {audit['certificate']['audit']} without those that failed in "
+                    "it. Plan and replay fresh cases."
+                )
         failures, runs = outcomes.tally({case for audit in own for case in audit["unsafe"]})
         certificate = Certificate(
             runs=runs,
