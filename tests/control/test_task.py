@@ -122,7 +122,9 @@ def test_projected_controls_meet_range_and_rate_exactly(seed, rate, offset):
         }
     )
     logged = torch.tensor([[low] * 2, [high] * 2], dtype=torch.float64)
-    actuators = Actuators.of(task, Layout((1,), (2,), (0,), (0,), 9), logged)
+    actuators = Actuators.of(
+        task, Layout((1,), (2,), (0,), (0,), 9), logged, logged[None] * torch.rand(5, 1, 1)
+    )
     now, wild = random.uniform(low, high, (4, 2)), offset + 3 * random.normal(size=(4, 9, 2))
     control = actuators.project(torch.tensor(wild), torch.tensor(now))
     assert (control.numpy() >= low).all() and (control.numpy() <= high).all()

@@ -97,7 +97,7 @@ def _errors(model: Model, runs: Runs) -> Tensor:
     own, other = (surrogate.predict(situation, c).runs for c in (true.control, true.control.roll(1, 0)))
 
     def distance(runs: Runs) -> Tensor:
-        names = [name for name in ("state", "output") if surrogate.layout.size(name)]
+        names = ["state", "output"] if model.criteria.needs_output else ["state"]
         gaps = (
             flat(getattr(runs, n) - getattr(own, n))[:, 1:] / getattr(surrogate.coding, n).scale
             for n in names
@@ -110,7 +110,7 @@ def _errors(model: Model, runs: Runs) -> Tensor:
 
 
 def _locked_actuators(model: Model, runs: Runs) -> list[str]:
-    """A note for each actuator that stood still, or only ever moved with the others or with the state."""
+    """A note for each actuator that has settings, stood still, or only moved with the others or the state."""
     layout, coding = model.surrogate.layout, model.surrogate.coding
     count = math.prod(layout.control)
     if count > MOST_ACTUATORS:
@@ -126,6 +126,11 @@ def _locked_actuators(model: Model, runs: Runs) -> list[str]:
         def follows(inputs: Tensor, own: Tensor = own) -> bool:
             return bool((own - affine(inputs, regress(inputs, own, ridge=1e-9))).var() < LOCKED * own.var())
 
+        if increment := float(model.actuators.increment[i]):
+            notes.append(
+                f"Plans hold actuator {names[i]} to settings {increment:g} apart. If it can take the values "
+                "between, and acts in proportion there, give it 0 in [control] increment."
+            )
         if low == high:
             how = f"it stays at {low:g}"
         elif follows(others):

@@ -14,10 +14,12 @@ from pdeguard.control.forecast import Forecast
 from pdeguard.control.planner import Planner
 from pdeguard.control.refine import Predictor, descend
 from pdeguard.control.surrogate import Situation, Surrogate
+from pdeguard.control.switching import settle
 from pdeguard.control.verdict import verdict
 from pdeguard.errors import InputError
 
 FORGETTING = 0.5  # the weight of the newest surprise in the running estimates
+FLUCTUATION = 0.3  # the share of recent surprises that adds to the doubt
 LINEARISE_UP_TO = 2500  # control values times steps; past it, a Jacobian costs more than it saves
 LINEAR_ITERATIONS, PLAIN_ITERATIONS, STIFFNESS = 16, 6, 3.0
 
@@ -103,7 +105,7 @@ class Controller:
             )
         else:
             code = descend(judge, situation, code, PLAIN_ITERATIONS, STIFFNESS, surrogate.predict_code)
-        plans = verdict(judge, case, situation, code)
+        plans = verdict(judge, case, situation, settle(judge, situation, code))
         self._case, self._situation, self._taken = case, situation, self._taken + 1
         self._plan = torch.from_numpy(plans["best_effort"]).to(surrogate.device)
         return Action(
@@ -172,6 +174,3 @@ def _linearise(surrogate: Surrogate, situation: Situation, code: Tensor) -> Pred
         return surrogate.describe(situation, other, moved[:, :-1].view_as(z[:1]), doubt[:1], moved[:, -1])
 
     return predict
-
-
-FLUCTUATION = 0.3

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pdeguard.control.batches import Runs, flat
 from pdeguard.control.codec import Codec, Fitted, affine, regress
-from pdeguard.control.dynamics import Coded
+from pdeguard.control.dynamics import Coded, transitions
 from pdeguard.errors import InputError
 
 
@@ -30,7 +30,7 @@ class Coding:
     readout: Readout
 
     @classmethod
-    def fit(cls, runs: Runs, ranges: dict[str, Tensor], history: int) -> "Coding":
+    def fit(cls, runs: Runs, ranges: dict[str, Tensor], history: int, needs_output: bool = True) -> "Coding":
         """From a sample of the logs, and the ranges of them all."""
 
         def codec(name: str, most: int, moments: Tensor | None = None) -> Codec:
@@ -45,6 +45,8 @@ class Coding:
             raise InputError(
                 f"The {what} never changes in these runs, so they teach nothing. Log some moves."
             )
+        if output.rank and state.rank and not needs_output:
+            _mute_noise(output, state, (control, disturbance), runs[:2000])
         first = runs[:5000].between(0, history)
         seen = state.encode(flat(first.state)).flatten(0, 1)
         readout = regress(seen, output.encode(flat(first.output)).flatten(0, 1), ridge=1e-6)
@@ -64,12 +66,26 @@ class Coding:
 
     @property
     def precision(self) -> torch.dtype:
-        """float32, unless an offset is so large beside its value's changes that rounding would hide them."""
+        """float32, unless an offset is so large beside its value's changes that rounding would hide them,
+        or the units are so large or small that their squares would leave its range.
+        """
         codecs = (self.state, self.output, self.control)
         coarse = any(
             (c.mean.abs() * len(c.mean) ** 0.5 > 300 * c.scale)[c.basis.any(1)].any() for c in codecs
         )
-        return torch.float64 if coarse else torch.float32
+        extreme = any((c.scale.log10().abs() > 8).any() for c in codecs)
+        return torch.float64 if coarse or extreme else torch.float32
+
+
+def _mute_noise(output: Codec, state: Codec, inputs: tuple[Codec, Codec], runs: Runs) -> None:
+    """Shrink outputs that are far harder to predict than the state, which would otherwise rule the fit."""
+    z = torch.cat([state.encode(flat(runs.state)), output.encode(flat(runs.output))], -1)
+    v = torch.cat([inputs[0].encode(flat(runs.control)), inputs[1].encode(flat(runs.disturbance))], -1)
+    features, following = transitions(Coded(z, v), lags=1)
+    missed = (following - affine(features, regress(features, following, ridge=1e-9))).square().mean(0)
+    ratio = 10 * missed[: state.rank].sum() / missed[state.rank :].clamp_min(1e-12)
+    output.gain = ratio.pow(1.5).clamp(1e-4, 1)
+    output.spread = output.gain * output.spread
 
 
 def _moments(shape: tuple[int, ...]) -> Tensor | None:

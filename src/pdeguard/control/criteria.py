@@ -61,6 +61,12 @@ class Criteria:
             limit.score or limit.of == "output" for limit in self.task.safety
         )
 
+    @property
+    def needs_output(self) -> bool:
+        """Whether any part of the task may read the outputs."""
+        read = any(part.of == "output" for part in (self.objective, *self.task.prefer))
+        return self.limits_output or bool(self.layout.size("output") and (read or self.objective.function))
+
     def cost(self, runs: Runs | Forecast) -> Tensor:
         """J of each run."""
         objective = self.objective

@@ -33,7 +33,8 @@ class Decoder:
     def spread(self, selection: Selection) -> Tensor:
         """About how much a selection's values vary over the logs."""
         matrix, _ = self.readout(selection)
-        return (getattr(self.coding, selection.of).spread.square() @ matrix.square()).mean().sqrt() + 1e-30
+        parts = (getattr(self.coding, selection.of).spread[:, None] * matrix).to(self.precision)
+        return parts.square().sum(0).mean().sqrt() + 1e-30
 
     def readout(self, selection: Selection) -> tuple[Tensor, Tensor]:
         """The matrix and the offset that give a selection's values from a code."""

@@ -99,7 +99,7 @@ class Margin(Fitted):
             error=torch.zeros_like(size),
             doubt=first.doubt.median(),
             cost_floor=floor,
-            cost_size=(first.cost.median() - floor).clamp_min(0.1 * first.cost.std()).clamp_min(1e-30),
+            cost_size=(first.cost.median() - floor).clamp_min(0.1 * first.cost.std()).clamp_min(1e-100),
             **dict.fromkeys(("cost_error", "steering", "tilt", "quantile", "effective_size"), zero),
         )
         enough = min(1.5 * runs_needed(coverage), len(second))

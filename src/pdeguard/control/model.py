@@ -42,7 +42,9 @@ class Model:
     actuators: Actuators = field(init=False)
 
     def __post_init__(self) -> None:
-        actuators = Actuators.of(self.task, self.surrogate.layout, self.support.control)
+        actuators = Actuators.of(
+            self.task, self.surrogate.layout, self.support.control, self.held_out[1].control
+        )
         object.__setattr__(self, "actuators", actuators.to(self.surrogate.device))
 
     @property

@@ -19,6 +19,7 @@ from pdeguard.control.model import Model
 from pdeguard.control.refine import refine
 from pdeguard.control.sampling import propose
 from pdeguard.control.settings import Settings
+from pdeguard.control.switching import settle
 from pdeguard.control.task import Function, Task
 from pdeguard.control.verdict import verdict
 from pdeguard.errors import InputError
@@ -112,6 +113,7 @@ class Planner:
         code = propose(self.judge, situation, randoms, settings)
         if settings.refinement:
             code = refine(self.judge, situation, code, settings.refinement)
+        code = settle(self.judge, situation, code)
         return {name: array[:count] for name, array in verdict(self.judge, cases, situation, code).items()}
 
     def save(self, folder: PathLike) -> None:

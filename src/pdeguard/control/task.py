@@ -96,6 +96,7 @@ class Ranges(Section):
     min: Numbers | None = None
     max: Numbers | None = None
     rate: NonNegativeFloat | list[NonNegativeFloat] | None = None
+    increment: NonNegativeFloat | list[NonNegativeFloat] | None = None
     resolution: NonNegativeFloat | list[NonNegativeFloat] | None = None
 
 

@@ -63,7 +63,8 @@ def train(
     with seeded(seed):
         training, first, second = logs.split(arrays.get("start"), task.margin.coverage)
         ranges = logs.ranges()
-        Actuators.of(task, layout, ranges["control"])  # the task's faults are found before the long work
+        # The task's faults are found before the long work.
+        Actuators.of(task, layout, ranges["control"], second[:100].read().control)
         coding, target = _fit_codecs(
             training[: max(logs.holding(SAMPLE_VALUES), 200)].read(), ranges, criteria
         )
@@ -115,7 +116,9 @@ def _fit_codecs(sample: Runs, ranges: dict[str, Tensor], criteria: Criteria) -> 
         Balance.of(task.budget, criteria.layout).check(sample[:200])
     targets = criteria.with_own_target(sample.between(task.plant.history)).target
     rows = target_of(targets, sample.state, criteria).flatten(0, 1)
-    return Coding.fit(sample, ranges, task.plant.history), Codec.fit(rows, lost=1e-5, most=64)
+    return Coding.fit(sample, ranges, task.plant.history, criteria.needs_output), Codec.fit(
+        rows, lost=1e-5, most=64
+    )
 
 
 @torch.no_grad()
