@@ -36,10 +36,6 @@ class Examples(Batch):
     control: Tensor  # (runs, steps, m)
     z: Tensor
 
-    def joint(self) -> Tensor:
-        parts = (self.control, STATE_WEIGHT * self.z)
-        return torch.cat([part.reshape(*self.known.shape[:2], -1) for part in parts], -1)
-
 
 class Denoiser(Fitted):
     trend: Tensor  # the linear function of the context
@@ -81,7 +77,7 @@ class Diffusion:
         known = Codec.fit(examples.known.flatten(0, 1), lost=1e-4, most=64, units=False)
         sample = examples[: 200_000 // examples.known.shape[1]]
         context = _context(known, target, sample.known, sample.target).flatten(0, 1)
-        joint = sample.joint().flatten(0, 1)
+        joint = _joint(sample.control, sample.z, sample.known.shape[1]).flatten(0, 1)
         trend = regress(context, joint, ridge=0.02 / len(joint))
         remainder = Codec.fit(joint - affine(context, trend), lost=1e-4, most=160, units=False)
         taps, blocks, width = 1, 3, 256 if len(examples) >= 10_000 else 128
@@ -99,6 +95,11 @@ class Diffusion:
     def context(self, known: Tensor, target: Tensor) -> Tensor:
         return _context(self.known, self.target, known, target)
 
+    def encode(self, control: Tensor, z: Tensor, context: Tensor) -> Tensor:
+        """x for runs with these codes."""
+        remainder = _joint(control, z, context.shape[1]) - affine(context, self.denoiser.trend)
+        return self.remainder.encode(remainder) / self.remainder.spread
+
     def control(self, x: Tensor, context: Tensor, shape: tuple[int, int]) -> Tensor:
         """The control's code (batch, steps, m) in a sample."""
         size = shape[0] * shape[1] // x.shape[1]
@@ -112,8 +113,7 @@ class Diffusion:
         Drawing runs in proportion to their weights has that expectation, and wastes no work on tiny ones.
         """
         context = self.context(examples.known, examples.target)
-        clean = self.remainder.encode(examples.joint() - affine(context, self.denoiser.trend))
-        clean = clean / self.remainder.spread
+        clean = self.encode(examples.control, examples.z, context)
         emphasis = self.remainder.spread / self.remainder.spread.sum()
         cumulative, batch = weights.double().cumsum(0), max(384 // clean.shape[1], 16)
 
@@ -153,6 +153,10 @@ def target_of(target: Tensor | None, batch: Tensor, criteria: Criteria) -> Tenso
         if target is None
         else criteria.read(target).reshape(*shape, -1).nan_to_num()
     )
+
+
+def _joint(control: Tensor, z: Tensor, count: int) -> Tensor:
+    return torch.cat([part.reshape(len(z), count, -1) for part in (control, STATE_WEIGHT * z)], -1)
 
 
 def _context(known_codec: Codec, target_codec: Codec, known: Tensor, target: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from pdeguard.control.batches import Selection
@@ -11,6 +12,7 @@ from pdeguard.control.surrogate import Situation
 
 # The search aims further inside than acceptance asks: by a share of the margin, and of the values' spread.
 AIM, CUSHION = 1.3, 0.004
+ROOM, LEAN = 2.5, 3.0  # where it is nearly free it aims this many times as far, with this weight
 HINGE = 1.0  # the weight of safety beside J in W
 STIFFNESS = 10.0  # the same for the smooth penalties
 
@@ -50,14 +52,26 @@ class Judge:
         cost = model.margin.shortfall(model.criteria.cost(forecast))
         return cost + HINGE * (excess.relu().sum(-1) + self._straying(situation, forecast))
 
-    def strain(self, situation: Situation, forecast: Forecast) -> Tensor:
-        """A smooth measure of how far each run breaks its margins and limits, or strays from the logs."""
-        model, total = self.model, self._straying(situation, forecast)
-        aims = self._aim(forecast).to(forecast.decoder.precision)
-        for side, aim, size in zip(model.criteria.sides, aims.unbind(1), model.margin.size, strict=True):
-            excess = (side.excess(forecast) + aim[:, None, None]).relu()
-            total = total + excess.square().sum((1, 2)) / (excess.shape[2] * size**2)
-        return STIFFNESS * total
+    def strain(self, situation: Situation, forecast: Forecast, hardening: float) -> Tensor:
+        """A smooth measure of how far each run breaks its margins and limits, or strays from the logs.
+
+        It also leans gently away from the limits, for as much J as the model can tell apart.
+        """
+        model, precision = self.model, forecast.decoder.precision
+        hard = self._straying(situation, forecast)
+        soft = torch.zeros_like(hard)
+        aims = self._aim(forecast).to(precision)
+        room = ROOM * aims
+        for i, side in enumerate(model.criteria.sides):
+            excess = side.excess(forecast)
+            hard = hard + _overlap(excess, aims[:, i]) / model.margin.size[i] ** 2
+            soft = soft + _overlap(excess, room[:, i]) / room[:, i] ** 2
+        return hardening * STIFFNESS * hard + LEAN * self.resolution * soft
+
+    @property
+    def resolution(self) -> Tensor:
+        """The usual error of a predicted J, on the scale of `Margin.shortfall`."""
+        return self.model.margin.cost_error / self.model.margin.cost_size
 
     def _straying(self, situation: Situation, forecast: Forecast) -> Tensor:
         """From the actuators' limits, from the logs, and from the bands that the task prefers."""
@@ -76,3 +90,8 @@ class Judge:
 
     def _aim(self, forecast: Forecast) -> Tensor:
         return AIM * self.margins(forecast) + CUSHION * self.model.margin.size
+
+
+def _overlap(excess: Tensor, room: Tensor) -> Tensor:
+    """The squared reach of values into the `room` before a bound, summed over the steps."""
+    return (excess + room[:, None, None]).relu().square().sum((1, 2)) / excess.shape[2]

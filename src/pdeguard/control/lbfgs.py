@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-MEMORY = 20
+MEMORY = 50
 
 
 def value_and_gradient(cost: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,17 +58,22 @@ class _Memory:
     def add(self, move: Tensor, change: Tensor) -> None:
         slot, self.count = self.count % MEMORY, self.count + 1
         self.moves[:, slot], self.changes[:, slot] = move, change
-        products = self.changes[:, slot, None] @ self.moves.mT
+        moves, _, inverse = self._filled()
+        products = self.changes[:, slot, None] @ moves.mT
         self.diagonal[..., slot] = curvature = products[..., slot]
         pivot = (1 / curvature).where(curvature > 0, 0)
-        self.inverse[:, slot] = self.inverse[..., slot] = 0  # the oldest pair goes, and a last column comes
-        self.inverse[..., slot] = -pivot * (self.inverse * products).sum(-1)
-        self.inverse[:, slot, slot] = pivot[:, 0]
+        inverse[:, slot] = inverse[..., slot] = 0  # the oldest pair goes, and a last column comes
+        inverse[..., slot] = -pivot * (inverse * products).sum(-1)
+        inverse[:, slot, slot] = pivot[:, 0]
 
     def newton_step(self, gradient: Tensor, scale: Tensor) -> Tensor:
         """H g, by the two-loop recursion written with R⁻¹. Vectors are rows."""
-        g = gradient[:, None].double()
-        a = g @ self.moves.mT @ self.inverse.mT
-        q = scale[..., None] * (g - a @ self.changes)
-        b = (self.diagonal * a - q @ self.changes.mT) @ self.inverse
-        return (q + b @ self.moves)[:, 0].to(gradient.dtype).nan_to_num(0.0, 0.0, 0.0)
+        g, (moves, changes, inverse) = gradient[:, None].double(), self._filled()
+        a = g @ moves.mT @ inverse.mT
+        q = scale[..., None] * (g - a @ changes)
+        b = (self.diagonal[..., : self.count] * a - q @ changes.mT) @ inverse
+        return (q + b @ moves)[:, 0].to(gradient.dtype).nan_to_num(0.0, 0.0, 0.0)
+
+    def _filled(self) -> tuple[Tensor, Tensor, Tensor]:
+        used = slice(self.count)
+        return self.moves[:, used], self.changes[:, used], self.inverse[:, used, used]

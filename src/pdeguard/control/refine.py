@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pdeguard.control.batches import padded
+from pdeguard.control.diffusion import tokens
 from pdeguard.control.forecast import Forecast
 from pdeguard.control.judge import Judge
 from pdeguard.control.lbfgs import minimise
@@ -14,14 +15,17 @@ from pdeguard.control.surrogate import Situation
 ROUNDS, HARDENING = 4, 10.0  # a case still outside its margin is tried again with stiffer penalties
 LEASH = 3.0  # the price of moving from the proposal by the logs' own spread, in errors of the predicted J
 DOUBT = 1.0  # with 1, the ensemble's variance counts as it does in the mean of the members' J
+HALF_NOISED = 0.55
 
 Predictor = Callable[[Situation, Tensor], Forecast]
 
 
 def refine(judge: Judge, situation: Situation, code: Tensor, iterations: int) -> Tensor:
     """A better control code for each case."""
-    surrogate = judge.model.surrogate
-    code, pending = code.clone(), torch.arange(len(code), device=code.device)
+    surrogate, code = judge.model.surrogate, code.clone()
+    if tokens(judge.model.criteria) > 1:  # a step through the denoiser costs about two without it
+        code, iterations = _descend_among_runs(judge, situation, code, iterations // 4), -(-iterations // 2)
+    pending = torch.arange(len(code), device=code.device)
     for attempt in range(ROUNDS):
         rows, count = padded(pending), len(pending)
         part = situation[rows]
@@ -34,31 +38,71 @@ def refine(judge: Judge, situation: Situation, code: Tensor, iterations: int) ->
 
 
 def descend(
-    judge: Judge, situation: Situation, start: Tensor, iterations: int, stiffness: float, predict: Predictor
+    judge: Judge, situation: Situation, start: Tensor, iterations: int, hardening: float, predict: Predictor
 ) -> Tensor:
-    """Minimise J with penalties, in coordinates where the logged controls vary about equally."""
-    model = judge.model
-    in_time, spread = (
-        model.habits.in_time[:, -start.shape[1] :].double(),
-        model.surrogate.coding.control.spread,
-    )
+    """Search in coordinates where the logged controls vary about equally."""
+    spread = judge.model.surrogate.coding.control.spread
     spread = (spread * spread.max()).sqrt()
+    return _search(
+        judge,
+        situation,
+        start,
+        lambda change: start + change * spread,
+        len(spread),
+        iterations,
+        hardening,
+        predict,
+    )
 
-    def code(x: Tensor) -> Tensor:
-        return start + (x.view(len(x), len(spread), -1).double() @ in_time).float().mT * spread
+
+def _descend_among_runs(judge: Judge, situation: Situation, start: Tensor, iterations: int) -> Tensor:
+    """Search over half-noised runs, and judge each as the denoiser mends it.
+
+    Long logs made under feedback lie on a thin, curved set, off which the dynamics are wrong together.
+    The denoiser keeps large moves on that set.
+    """
+    model, context = judge.model, judge.model.context(situation)
+    diffusion, t = model.diffusion, start.new_full((1, 1, 1), HALF_NOISED)
+    z, _, _ = model.surrogate.roll(situation, start)
+    noised = t * diffusion.encode(start, z, context)
+
+    def code(change: Tensor) -> Tensor:
+        clean = diffusion.denoiser(noised + change, t, context)
+        return diffusion.control(clean, context, (start.shape[1], start.shape[2]))
+
+    return _search(
+        judge, situation, start, code, noised.shape[2], iterations, 1.0, model.surrogate.predict_code
+    )
+
+
+def _search(
+    judge: Judge,
+    situation: Situation,
+    start: Tensor,
+    code: Callable[[Tensor], Tensor],
+    width: int,
+    iterations: int,
+    hardening: float,
+    predict: Predictor,
+) -> Tensor:
+    """Minimise J with penalties over `code(change)`. A change is (cases, steps, width)."""
+    model, in_time = judge.model, judge.model.habits.in_time[:, -start.shape[1] :].double()
+
+    def moved(x: Tensor) -> Tensor:
+        return code((x.view(len(x), width, -1).double() @ in_time).float().mT)
 
     def shortfall(forecast: Forecast) -> Tensor:
         return model.margin.shortfall(model.criteria.cost(forecast))
 
-    leash = LEASH * model.margin.cost_error / model.margin.cost_size
     # A far target must not outweigh the limits.
     urge = 1 / shortfall(predict(situation, start)).abs().nan_to_num(1.0).clamp_min(1)
 
     def cost(x: Tensor) -> Tensor:
-        moved = code(x)
-        forecast = predict(situation, moved)
-        caution = DOUBT * forecast.doubt.square() + leash * model.habits.distance(moved - start)
-        return urge * shortfall(forecast) + stiffness * judge.strain(situation, forecast) + caution
+        control = moved(x)
+        forecast = predict(situation, control)
+        leash = LEASH * judge.resolution * model.habits.distance(control - start)
+        caution = DOUBT * forecast.doubt.square() + leash
+        return urge * shortfall(forecast) + judge.strain(situation, forecast, hardening) + caution
 
-    size = len(in_time) * len(spread)
-    return code(minimise(cost, start.new_zeros(len(start), size), iterations, longest=0.3 * size**0.5))
+    size = len(in_time) * width
+    return moved(minimise(cost, start.new_zeros(len(start), size), iterations, longest=0.3 * size**0.5))

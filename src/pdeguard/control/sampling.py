@@ -33,7 +33,10 @@ def propose(
     noise = torch.from_numpy(
         np.concatenate([random.standard_normal(shape, np.float32) for random in randoms])
     )
-    sampler, adapter = _Sampler(judge, repeated, context, noise.to(context), settings), None
+    sampler, adapter = (
+        _Sampler(judge, repeated, context, settings.temperature * noise.to(context), settings),
+        None,
+    )
     samples = [sampler.sample(adapter)]
     for _ in range(settings.tuning):
         adapter = sampler.fine_tune(samples[-1], adapter)

@@ -10,6 +10,7 @@ class Settings:
     proposals: int = 2  # samples of the diffusion model for each case; with 0, the mean logged control
     post_training: bool = True  # whether they come from the reweighted model
     denoising: int = 6  # steps for each sample
+    temperature: float = 0.5  # of the first noise; below 1, samples are calmer than the logs
     guidance: float = 0.1  # the size of a guidance step, beside the spread of the logged runs
     tuning: int = 0  # rounds of inference-time fine-tuning
     joins: int = 600  # of logged controls, tried where the objective has no target
@@ -27,7 +28,7 @@ class Method:
 METHODS = {
     "default": Method(Settings(), diffusion_share=0.15, minutes=4),
     "safediffcon": Method(
-        Settings(proposals=1, denoising=16, tuning=3, joins=0, refinement=0), 0.5, minutes=6
+        Settings(proposals=1, denoising=16, temperature=1.0, tuning=3, joins=0, refinement=0), 0.5, minutes=6
     ),
 }
 

@@ -35,7 +35,7 @@ def comparison(
     peaks.axhspan(limit, top, color=LIMIT, alpha=0.12, lw=0)
     peaks.axhline(limit, color=LIMIT, lw=1, label="limit")
     peaks.set(title="Largest |u|", xlabel="t", ylim=(0, top))
-    peaks.legend(frameon=False, loc="lower center")
+    peaks.legend(frameon=False, loc="lower right", fontsize="small")
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     return figure
