@@ -13,6 +13,8 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
         name: ("fields", "bench_field", name)
         for name in ("stefan", "heat", "pme", "advection", "burgers-shock")
     },
+    "speed": ("speed", "bench_speed"),
+    "large": ("speed_files", "bench_large"),
     "bands": ("bands", "bench_bands"),
     **{name: (name, f"bench_{name}") for name in ("burgers", "tokamak", "smoke")},
     **{name: ("plants", "bench_plant", name) for name in ("aquifer", "tanks", "exchanger", "beam")},

@@ -25,7 +25,20 @@ app.command()(bench.bench)
 app.add_typer(field.app, name="field")
 app.add_typer(control.app, name="control")
 
-EXTRAS = {"charset_normalizer", "pooch", "h5py", "netCDF4", "pandas", "pyarrow", "xarray", "zarr", "gpytorch"}
+EXTRAS = {
+    "charset_normalizer",
+    "pooch",
+    "dask",
+    "distributed",
+    "psutil",
+    "h5py",
+    "netCDF4",
+    "pandas",
+    "pyarrow",
+    "xarray",
+    "zarr",
+    "gpytorch",
+}
 
 
 def main(arguments: list[str] | None = None) -> None:
