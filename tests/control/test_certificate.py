@@ -58,8 +58,8 @@ def test_any_change_to_the_planner_voids_its_certificate(folder, replay):
 
 def test_failures_nans_and_dropped_rows_all_count(folder, replay):
     replay["state"][0, 3, 1] = LIMIT + 1e-6
-    replay["state"][1, 2:] = np.nan
-    certificate = pg.certify(folder, rows(replay, np.r_[:5, 8 : COUNT + 1]))
+    replay["state"][1, 2:] = replay["state"][2] = replay["control"][2] = np.nan
+    certificate = pg.certify(folder, rows(replay, np.r_[:6, 8 : COUNT + 1]))
     assert (certificate.runs, certificate.unsafe, certificate.missing) == (COUNT, 5, 4)
     assert certificate.failure_bound == pytest.approx(beta.ppf(0.975, 6, COUNT - 5))
 

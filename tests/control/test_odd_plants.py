@@ -71,3 +71,29 @@ def test_a_noisy_output_that_the_task_ignores_does_not_spoil_the_model():
     noisy = logs | {"output": np.random.default_rng(0).normal(size=(400, STEPS + 1, 3))}
     plain, other = (pg.train_planner(runs, TASK, steps=200, device="cpu").account for runs in (logs, noisy))
     assert other.error < 2 * plain.error and not other.obstacles
+
+
+def test_a_failed_reading_among_the_logs_is_named():
+    logs = furnace_logs(200)
+    logs["state"][5, 3, 1] = -99999
+    account = pg.train_planner(logs, TASK, steps=20, device="cpu").account
+    assert "`state` spans -1e+05" in account.obstacles[0]
+
+
+def test_a_command_with_a_time_budget_resumes(cli, tmp_path, monkeypatch):
+    class KilledError(Exception):
+        pass
+
+    def kill(*_, **__):
+        raise KilledError
+
+    np.savez(tmp_path / "runs.npz", **furnace_logs(200))
+    (tmp_path / "task.toml").write_text(f'[objective]\nkind = "final"\n[safety]\nmax = {LIMIT}')
+    monkeypatch.chdir(tmp_path)
+    command = ("control", "train", "runs.npz", "--task", "task.toml", "--minutes", 0.01, "-o", "model")
+    with monkeypatch.context() as patch, pytest.raises(KilledError):
+        patch.setattr("pdeguard.training.checkpoint.EVERY", 0)
+        patch.setattr("pdeguard.control.train.Margin.calibrate", kill)
+        cli(*command)
+    monkeypatch.setattr("pdeguard.cli.shared.START_AND_EXIT", 0.3)  # start-up never takes the same time twice
+    assert "Resuming" in cli(*command).err

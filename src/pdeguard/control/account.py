@@ -13,6 +13,7 @@ from pdeguard.control.margin import Hindcast
 from pdeguard.control.model import Model
 
 MOST_ACTUATORS = 64  # more values than this are a control field, whose values need not move apart
+SPIKE = 100.0  # times the range of nearly all runs
 LOCKED = 1e-3  # the share of an actuator's variance that is its own, below which it never moved alone
 
 
@@ -58,7 +59,8 @@ class Account:
             torch.cat([_errors(model, chunk) for chunk in runs.chunks()]).mean(0).sqrt().tolist()
         )
 
-        obstacles, notes = [], _locked_actuators(model, Runs.join(list(model.held_out)))
+        both = Runs.join(list(model.held_out))
+        obstacles, notes = _spikes(model, both), _locked_actuators(model, both)
         if not relative < 0.5:
             obstacles.append(
                 "the model misses much of what happens. Train longer, or log what else drives the plant."
@@ -107,6 +109,25 @@ def _errors(model: Model, runs: Runs) -> Tensor:
     return torch.stack(
         [flat(own.state - true.state)[:, 1:].square().mean((1, 2)), distance(true), distance(other)], 1
     )
+
+
+def _spikes(model: Model, runs: Runs) -> list[str]:
+    """An obstacle for each array with a value far beyond the rest, which sets the scale for them all."""
+    found = []
+    for name, frames in runs.tensors().items():
+        if not frames.numel():
+            continue
+        values, logged = flat(frames), getattr(model.support, name).cpu()
+        if values.shape[2] > MOST_ACTUATORS:  # a field's far cells seldom move, so it is judged whole
+            values, logged = values.flatten(1)[..., None], torch.stack(logged.aminmax())[:, None]
+        low, high = values.amin(1).double().quantile(0.02, 0), values.amax(1).double().quantile(0.98, 0)
+        spiked = (high > low) & (logged[1] - logged[0] > SPIKE * (high - low))
+        for i in spiked.nonzero().flatten().tolist()[:1]:
+            found.append(
+                f"`{name}` spans {logged[0, i]:.4g} to {logged[1, i]:.4g}, where nearly all runs keep within "
+                f"{low[i]:.4g} to {high[i]:.4g}. Remove the runs with failed readings, and train again."
+            )
+    return found
 
 
 def _locked_actuators(model: Model, runs: Runs) -> list[str]:

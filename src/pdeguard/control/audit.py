@@ -91,8 +91,9 @@ def outcomes(planner: Planner, replay: Mapping[str, Any]) -> Outcomes:
     control, planned = (take(name, layout.steps, layout.control) for name in ("control", "best_effort"))
     state, output = (take(name, layout.steps + 1, getattr(layout, name)) for name in ("state", "output"))
     ticket, accepted = _check_tickets(planner, replay, digests, planned.numpy())
+    not_run = flat(state)[:, 1:].isnan().all((1, 2)) & flat(control).isnan().all((1, 2))
     _refuse(
-        accepted & _altered(planner, control, planned),
+        accepted & ~not_run & _altered(planner, control, planned),
         "have a control that is not the planned one",
         "Replay the plans as they are; if the plant rounds set-points, state [control] resolution.",
     )
@@ -119,7 +120,7 @@ def outcomes(planner: Planner, replay: Mapping[str, Any]) -> Outcomes:
     runs = Runs(state, control, output, cases.forecast, cases.target)
     later = criteria.scores(runs)
     failed = (criteria.scores(runs, first=0) > 0).any(1) | (later > 0).any(1)
-    safe = (later <= 0).all(1) & ~failed
+    safe = (later <= 0).all(1) & ~failed & ~not_run
 
     def named(rows: Tensor) -> list[str]:
         return sorted(digests[i][:16] for i in (rows & accepted).nonzero().flatten().tolist())

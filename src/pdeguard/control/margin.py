@@ -7,6 +7,7 @@ A first split fixes σ and the margin inside Ŵ; the final quantile Q comes from
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -112,7 +113,9 @@ class Margin(Fitted):
             if round_ < ROUNDS:
                 margin._steer(first, margin.weights(first, criteria), coverage)
         weights = margin.weights(second, criteria)
-        margin.quantile = conformal_quantile(margin.errors(second), coverage, weights).clamp_min(0)
+        # A model that over-predicts the logged runs has Q near 0, which would leave its doubt no say.
+        least = max(NormalDist().inv_cdf(coverage) / 4, 0)
+        margin.quantile = conformal_quantile(margin.errors(second), coverage, weights).clamp_min(least)
         margin.effective_size = zero + effective_size(weights)
         return margin
 

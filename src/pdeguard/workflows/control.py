@@ -57,14 +57,9 @@ def train_planner(
         steps: A number of steps instead, which makes training reproducible.
     """
     chosen, task, where = method_named(method), _task(task), choose_device(device)
-    settings = [
-        task.model_dump(mode="json"),
-        method,
-        minutes,
-        steps,
-        seed,
-        None if isinstance(runs, Mapping) else stamp(runs),
-    ]
+    # The minutes are left out, since a command passes on what start-up has left of them.
+    data = None if isinstance(runs, Mapping) else stamp(runs)
+    settings = [task.model_dump(mode="json"), method, steps, seed, data]
     with training_run(output, settings), ExitStack() as files:
         budget = Budget.of(minutes, steps, default_minutes=chosen.minutes)
         on_disk = None if isinstance(runs, Mapping) else files.enter_context(opened(runs))
