@@ -22,13 +22,13 @@ class Settings:
 class Method:
     settings: Settings
     diffusion_share: float  # of the training budget
-    minutes: float  # the default budget
 
 
 METHODS = {
-    "default": Method(Settings(), diffusion_share=0.15, minutes=4),
+    "default": Method(Settings(), diffusion_share=0.15),
     "safediffcon": Method(
-        Settings(proposals=1, denoising=16, temperature=1.0, tuning=3, joins=0, refinement=0), 0.5, minutes=6
+        Settings(proposals=1, denoising=16, temperature=1.0, tuning=3, joins=0, refinement=0),
+        diffusion_share=0.5,
     ),
 }
 

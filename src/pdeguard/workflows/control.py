@@ -31,6 +31,8 @@ from pdeguard.workflows.cluster import fan_out
 
 __all__ = ["calibrate", "certify", "load_planner", "plan", "train_planner"]
 
+DEFAULT_MINUTES = 4.0
+
 Source = PathLike | Mapping[str, Any]
 TaskSource = Task | Source
 
@@ -61,7 +63,7 @@ def train_planner(
     data = None if isinstance(runs, Mapping) else stamp(runs)
     settings = [task.model_dump(mode="json"), method, steps, seed, data]
     with training_run(output, settings), ExitStack() as files:
-        budget = Budget.of(minutes, steps, default_minutes=chosen.minutes)
+        budget = Budget.of(minutes, steps, default_minutes=DEFAULT_MINUTES)
         on_disk = None if isinstance(runs, Mapping) else files.enter_context(opened(runs))
         arrays = on_disk or _runs(runs, task)
         model = train(arrays, task, budget, diffusion_share=chosen.diffusion_share, seed=seed, device=where)

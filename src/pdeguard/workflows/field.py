@@ -54,7 +54,7 @@ def train_field(
     """
     where = choose_device(device)
     data = None if isinstance(source, Mapping) else [str(source), stamp(source)]
-    with training_run(output, [data, model, minutes, steps, seed]):
+    with training_run(output, [data, model, steps, seed]):
         budget = Budget.of(minutes, steps, default_minutes=DEFAULT_MINUTES).less(WRAP_UP)
         trained = train(_solutions(source), model, budget, seed=seed, device=where)
         if output is not None and not team.rank():
