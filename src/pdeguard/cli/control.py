@@ -102,9 +102,10 @@ def certify(
     replay: Annotated[Path, typer.Argument(help="One whole PLANS file, with the true `state` added.")],
     confidence: Annotated[float, typer.Option(help="The confidence of the bound.")] = 0.95,
     as_json: Json = False,
+    device: Device = "auto",
 ) -> None:
     """Bound the chance that an accepted plan is unsafe, and store the bound with the model."""
     from pdeguard.workflows import control
 
-    certificate = control.certify(model, replay, confidence=confidence)
+    certificate = control.certify(model, replay, confidence=confidence, device=device)
     print(json.dumps(asdict(certificate)) if as_json else certificate)

@@ -145,12 +145,14 @@ def calibrate(
     return planner
 
 
-def certify(planner: Planner | PathLike, replay: Source, *, confidence: float = 0.95) -> Certificate:
+def certify(
+    planner: Planner | PathLike, replay: Source, *, confidence: float = 0.95, device: str | None = None
+) -> Certificate:
     """Bound the chance that an accepted plan is unsafe, from the REPLAY of one whole PLANS file.
 
     The audit is entered in the planner's ledger, and saved if the planner is given as a folder.
     """
-    loaded = _planner(planner, "cpu")
+    loaded = _planner(planner, device)
     source = "this replay" if isinstance(replay, Mapping) else Path(replay).name
     arrays = replay if isinstance(replay, Mapping) else read_plans(replay, loaded.task.table)
     certificate = audit.certify(loaded, arrays, confidence, source)

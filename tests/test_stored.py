@@ -1,0 +1,24 @@
+"""Models that were saved in released formats still open, and still work."""
+
+from pathlib import Path
+
+import numpy as np
+from toy_plants import LIMIT, furnace_cases, replayed
+
+import pdeguard as pg
+
+STORED = Path(__file__).parent / "stored"
+
+
+def test_a_planner_of_format_1():
+    planner, cases = pg.load_planner(STORED / "control-1"), furnace_cases(6)
+    replay = replayed(planner.plan(cases))
+    assert replay["state"].max() <= LIMIT and np.abs(replay["state"][:, -1] - cases["target"]).mean() < 1
+    assert [audit["certificate"]["runs"] for audit in planner.ledger.audits] == [4]
+    assert pg.calibrate(planner, coverage=0.8).account.relative_error < 0.02
+
+
+def test_a_field_model_of_format_1():
+    contexts = pg.simulate("stefan", 20)
+    error = pg.predict_field(STORED / "field-1", contexts)["prior_mean"] - contexts["truth"]
+    assert (error**2).mean() < 5e-3
