@@ -35,13 +35,13 @@ def test_burgers_from_logs_to_a_certificate(cli):
     assert trained.status == 0 and "held-out" in trained.out and "estimate" in trained.out
     cases = dict(np.load("cases.npz"))
     cases["initial"][0] *= 0.9 / np.abs(cases["initial"][0]).max()
-    np.savez("cases.npz", **cases)
+    np.savez("cases.npz", **cases, shift=[1, 1, 2, 2])
     planned = cli("control", "plan", "model", "cases.npz", "-o", "plans.npz")
     assert planned.status == 3 and "starts unsafe" in planned.out and "estimate" in planned.out
     assert cli("simulate", "burgers", "--controls", "plans.npz", "-o", "replay.npz").status == 0
     replay = np.load("replay.npz")
     accepted = replay["accepted"]
-    assert np.isnan(replay["state"][0]).all() and replay["margin"].shape == (4,)
+    assert np.isnan(replay["state"][0]).all() and replay["margin"].shape == replay["shift"].shape == (4,)
     certificate = json.loads(cli("control", "certify", "model", "replay.npz", "--json").out)
     assert certificate["runs"] == accepted.sum()
     assert certificate["unsafe"] == (np.abs(replay["state"][accepted]).max((1, 2)) > 0.8).sum()

@@ -155,3 +155,9 @@ def test_the_smallest_margin_that_certifies_is_chosen(folder):
     assert chosen.settings.margin_scale == 15 and chosen.certificate().failure_bound == 0.1
     with pytest.raises(pg.InputError, match="does not certify"):
         pg.choose_margin(planner, furnace_cases(5, seed=3), hotter, 0.1)
+
+
+def test_a_run_that_blew_up_counts_as_unsafe(folder, replay, tmp_path):
+    replay["state"][0, 2, 0], replay["state"][1, 4] = -np.inf, np.inf
+    np.savez(tmp_path / "replay.npz", **replay)
+    assert pg.certify(folder, replay).unsafe == pg.certify(folder, tmp_path / "replay.npz").unsafe == 2

@@ -16,7 +16,7 @@ from pdeguard.control.criteria import spread
 from pdeguard.control.planner import Planner
 from pdeguard.control.tickets import Ticket
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import Arrays, require
+from pdeguard.io.arrays import Arrays, require, without_infinities
 
 ROUNDING, COARSEST_ROUNDING = 1e-3, 0.02  # of an actuator's logged range
 START_TOLERANCE = 0.25  # between a run's first state and its case's, beside a typical state's 1
@@ -83,7 +83,8 @@ def outcomes(planner: Planner, replay: Mapping[str, Any]) -> Outcomes:
         wanted = (len(cases), frames, *shape)
         if name == "output" and name not in replay and not criteria.limits_output:
             return torch.full(wanted, torch.nan, dtype=torch.float64)
-        values = tensor(replay, name, "REPLAY", allow_nan=True)
+        require(replay, [name], "REPLAY")
+        values = tensor({name: without_infinities(replay[name])}, name, "REPLAY", allow_nan=True)
         if values.shape != wanted:
             raise InputError(f"`{name}` has shape {tuple(values.shape)}, and these plans need {wanted}.")
         return values.to(torch.float64, copy=True)

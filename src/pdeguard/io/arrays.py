@@ -133,6 +133,12 @@ def numeric(array: ArrayLike, name: str, *, allow_nan: bool = False) -> np.ndarr
     return array
 
 
+def without_infinities(array: Any) -> Any:
+    """NaN in their place: an outcome that blew up is as unknown as a missing one."""
+    array = np.asarray(array)
+    return np.where(np.isinf(array), np.nan, array) if array.dtype.kind == "f" else array
+
+
 def _native(array: np.ndarray) -> np.ndarray:
     """Text as Unicode, and numbers in this machine's byte order."""
     if array.dtype.kind in "OS":

@@ -4,7 +4,7 @@ import numpy as np
 
 from pdeguard.errors import InputError
 from pdeguard.io import run_layout as layout
-from pdeguard.io.arrays import Arrays, numeric, require, write_arrays
+from pdeguard.io.arrays import Arrays, numeric, require, without_infinities, write_arrays
 from pdeguard.io.atomic import PathLike
 from pdeguard.io.columns import ROLES, Columns
 from pdeguard.io.runs import safediffcon_runs
@@ -23,7 +23,7 @@ OUTCOMES = ("control", "best_effort", "predicted_state", "predicted_output", "st
 def read_cases(path: PathLike, columns: Columns | None = None) -> Arrays:
     """`initial` (cases, ...), and whichever of `TARGETS`, `KNOWN` and the labels `case` the file has.
 
-    Only a target may hold NaN.
+    Only a target may hold NaN. Any further array with a row for each case is kept as it is.
     """
     arrays = _read(path, columns)
     if logged := safediffcon_runs(arrays, path):
@@ -32,14 +32,17 @@ def read_cases(path: PathLike, columns: Columns | None = None) -> Arrays:
     cases = {n: numeric(arrays[n], n, allow_nan=n in TARGETS) for n in (*KNOWN, *TARGETS) if n in arrays}
     if "case" in arrays:
         cases["case"] = arrays["case"].astype(str)
-    layout.check_rows(cases, len(np.atleast_1d(cases["initial"])), path)
-    return cases
+    count = len(np.atleast_1d(cases["initial"]))
+    layout.check_rows(cases, count, path)
+    own = {n: array for n, array in arrays.items() if array.shape[:1] == (count,) and n not in OUTCOMES}
+    return own | cases
 
 
 def read_plans(path: PathLike, columns: Columns | None = None) -> Arrays:
     """Every array of plans or a replay: `initial` and `control` at least. Any may hold NaN."""
     plans = _read(path, columns)
     require(plans, ["initial", "control"], path)
+    plans |= {name: without_infinities(plans[name]) for name in OUTCOMES if name in plans}
     checked = {n: numeric(plans[n], n, allow_nan=True) for n in (*KNOWN, *TARGETS, *OUTCOMES) if n in plans}
     checked |= {name: plans[name].astype(str) for name in ("case", "reason", "plan_id") if name in plans}
     if "accepted" in plans:
