@@ -25,9 +25,12 @@ class Budgeted(Judge):
 
     def penalty(self, situation: Situation, code: Tensor) -> Tensor:
         model, forecast = self.model, self.model.surrogate.predict_code(situation, code)
-        excess = model.criteria.scores(forecast) / model.margin.size + self.cushion
-        shortfall = model.margin.shortfall(model.criteria.cost(forecast))
-        return shortfall + excess.relu().sum(-1) + model.actuators.strain(forecast, None)
+        total = model.margin.shortfall(model.criteria.cost(forecast)) + model.actuators.strain(forecast, None)
+        for side, size in zip(
+            model.criteria.sides, model.margin.size, strict=True
+        ):  # each step adds its cost
+            total = total + (side.excess(forecast).amax(2) / size + self.cushion).relu().sum(1)
+        return total
 
 
 class Trebi(Baseline):

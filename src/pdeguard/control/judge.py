@@ -13,14 +13,14 @@ from pdeguard.control.surrogate import Situation
 # The search aims further inside than acceptance asks: by a share of the margin, and of the values' spread.
 AIM, CUSHION = 1.3, 0.004
 ROOM, LEAN = 2.5, 3.0  # where it is nearly free it aims this many times as far, with this weight
-HINGE = 1.0  # the weight of safety beside J in W
-STIFFNESS = 10.0  # the same for the smooth penalties
+STIFFNESS = 10.0  # the weight of the smooth penalties beside J
 
 
 @dataclass(frozen=True)
 class Judge:
     model: Model
     margin_scale: float = 1.0
+    caution: float = 1.0
 
     @property
     def bottoms_out(self) -> bool:
@@ -48,9 +48,9 @@ class Judge:
     def penalty(self, situation: Situation, code: Tensor) -> Tensor:
         """SafeDiffCon's W, and a price on leaving the actuators' limits or the logs."""
         model, forecast = self.model, self.model.surrogate.predict_code(situation, code)
-        excess = (model.criteria.scores(forecast) + self._aim(forecast)) / model.margin.size
+        excess = (model.criteria.scores(forecast) + self.caution * self._aim(forecast)) / model.margin.size
         cost = model.margin.shortfall(model.criteria.cost(forecast))
-        return cost + HINGE * (excess.relu().sum(-1) + self._straying(situation, forecast))
+        return cost + self.caution**2 * (excess.relu().sum(-1) + self._straying(situation, forecast))
 
     def strain(self, situation: Situation, forecast: Forecast, hardening: float) -> Tensor:
         """A smooth measure of how far each run breaks its margins and limits, or strays from the logs.

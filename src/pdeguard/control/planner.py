@@ -57,7 +57,7 @@ class Planner:
 
     @cached_property
     def judge(self) -> Judge:
-        return Judge(self.model, self.settings.margin_scale)
+        return Judge(self.model, self.settings.margin_scale, self.settings.caution)
 
     def using(self, **settings: Any) -> "Planner":
         """The same model with some of its `Settings` changed. A certificate does not carry over."""
