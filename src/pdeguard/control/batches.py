@@ -136,6 +136,11 @@ class Layout:
             )
         return cls(**{name: tuple(getattr(runs, name).shape[2:]) for name in ROLES}, steps=logged - history)
 
+    @property
+    def values(self) -> int:
+        """About how many a planned run holds."""
+        return (self.steps + 1) * (self.size("state") + self.size("control"))
+
     def size(self, name: str) -> int:
         return math.prod(getattr(self, name))
 

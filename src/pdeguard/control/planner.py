@@ -27,6 +27,7 @@ from pdeguard.io import store
 from pdeguard.io.arrays import Arrays, check_size
 from pdeguard.io.atomic import PathLike
 from pdeguard.progress import announce
+from pdeguard.training.device import threads_for
 
 BATCH, BATCH_VALUES = 256, 2**22  # cases planned together, and the predicted values that they may hold
 GPU_BATCHES = 16  # a GPU takes that many at once in the same time
@@ -91,10 +92,9 @@ class Planner:
             raise InputError(f"The seed must be a whole number from 0, not {seed}.")
         model, layout = self.model, self.model.surrogate.layout
         parsed = Cases.of(cases, model.criteria)
-        values = (layout.steps + 1) * (layout.size("state") + layout.size("control"))
-        check_size(f"{len(parsed):,} plans", 16 * len(parsed) * values)
+        check_size(f"{len(parsed):,} plans", 16 * len(parsed) * layout.values)
         gpu = model.surrogate.device.type != "cpu"
-        size, pieces = max(1, min(BATCH, BATCH_VALUES // values) * (GPU_BATCHES if gpu else 1)), []
+        size, pieces = max(1, min(BATCH, BATCH_VALUES // layout.values) * (GPU_BATCHES if gpu else 1)), []
         batches = (parsed[start : start + size].map(torch.clone) for start in range(0, len(parsed), size))
         for piece in run(partial(self._plan, seed=seed), batches):
             pieces.append(piece)
@@ -110,10 +110,11 @@ class Planner:
         count, cases = len(cases), cases[padded(torch.arange(len(cases)))]
         situation = model.surrogate.situate(cases)
         randoms = [np.random.default_rng([int(digest, 16), seed]) for digest in cases.digests(model.criteria)]
-        code = propose(self.judge, situation, randoms, settings)
-        if settings.refinement:
-            code = refine(self.judge, situation, code, settings.refinement)
-        code = settle(self.judge, situation, code)
+        with threads_for(len(cases) * model.surrogate.layout.values):
+            code = propose(self.judge, situation, randoms, settings)
+            if settings.refinement:
+                code = refine(self.judge, situation, code, settings.refinement)
+            code = settle(self.judge, situation, code)
         return {name: array[:count] for name, array in verdict(self.judge, cases, situation, code).items()}
 
     def save(self, folder: PathLike) -> None:

@@ -1,7 +1,8 @@
 """Where the tensors live."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 
@@ -29,3 +30,14 @@ def low_precision(device: torch.device) -> torch.autocast:
     abilities: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     native = bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
     return torch.autocast("cpu", torch.bfloat16, enabled=native)
+
+
+@contextmanager
+def threads_for(values: int) -> Iterator[None]:
+    """A block that works on about this many values. On few, waking threads costs more than it saves."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if values < 2**15 else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
