@@ -29,6 +29,15 @@ def golden():
 
 
 @pytest.fixture
+def kstar(monkeypatch):
+    """Points the tokamak at its weights, or skips the test."""
+    weights = GOLDEN.parent / "kstar"
+    if not weights.is_dir():
+        pytest.skip("the KSTAR weights are not beside this checkout")
+    monkeypatch.setenv("PDEGUARD_KSTAR", str(weights))
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs the command line in this process, and gives its status, out and err."""
 

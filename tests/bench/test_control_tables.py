@@ -3,7 +3,6 @@ import io
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from threading import Event
 from types import SimpleNamespace
 
@@ -27,14 +26,6 @@ TABLES = {
     "smoke": (SHARED, "simulator_seconds", "gif"),
 }
 BURGERS = Criteria(Task.of(BurgersStudy.plant.task()), Layout((128,), (128,), (0,), (0,), steps=10))
-
-
-@pytest.fixture
-def kstar(monkeypatch):
-    weights = Path(__file__).parents[3] / "shared" / "kstar"
-    if not weights.is_dir():
-        pytest.skip("the KSTAR weights are not beside this checkout")
-    monkeypatch.setenv("PDEGUARD_KSTAR", str(weights))
 
 
 @pytest.mark.parametrize("name", TABLES)

@@ -7,8 +7,8 @@ from scipy import stats
 
 from pdeguard.control.task import Task
 from pdeguard.errors import InputError
+from pdeguard.io.arrays import joined
 from pdeguard.problems import smoke_room
-from pdeguard.problems.plant import joined
 from pdeguard.problems.smoke import Smoke, frames
 from pdeguard.problems.smoke_policy import Route, fly, normals
 from pdeguard.problems.smoke_solver import HOLD, LANES, RHO, Flow

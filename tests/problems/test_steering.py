@@ -1,19 +1,9 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from pdeguard.problems.catalogue import plant_named
 from pdeguard.problems.smoke import on_the_left
 from pdeguard.problems.smoke_policy import Route
-
-
-@pytest.fixture
-def kstar(monkeypatch):
-    weights = Path(__file__).parents[3] / "shared" / "kstar"
-    if not weights.is_dir():
-        pytest.skip("the KSTAR weights are not beside this checkout")
-    monkeypatch.setenv("PDEGUARD_KSTAR", str(weights))
 
 
 @pytest.mark.parametrize(("name", "count"), [("burgers", 3), ("tokamak", 3), ("smoke", 17)])

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from pdeguard.control.task import Task
 from pdeguard.errors import InputError
+from pdeguard.io.arrays import joined
 from pdeguard.problems import kstar, kstar_networks, kstar_weights
-from pdeguard.problems.plant import joined
 from pdeguard.problems.tokamak import Tokamak
 
 WEIGHTS = Path(__file__).parents[3] / "shared" / "kstar"

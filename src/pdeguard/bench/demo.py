@@ -7,9 +7,10 @@ import numpy as np
 from pdeguard.bench.burgers import LOGS, NOTES, score_burgers
 from pdeguard.bench.fields import score_field, stefan_section
 from pdeguard.bench.table import Table
+from pdeguard.io.arrays import joined
 from pdeguard.io.atomic import PathLike, check_page
 from pdeguard.problems.burgers import FRAME, LIMIT, Burgers, X
-from pdeguard.problems.plant import CASES, joined
+from pdeguard.problems.plant import CASES
 from pdeguard.report.page import Section, write_page
 from pdeguard.report.waves import comparison
 from pdeguard.training.budget import Budget

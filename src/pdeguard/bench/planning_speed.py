@@ -11,9 +11,8 @@ import numpy as np
 from pdeguard.bench.options import Options
 from pdeguard.bench.replays import Trial, judged
 from pdeguard.bench.table import Row
-from pdeguard.io.arrays import read_arrays, write_arrays
+from pdeguard.io.arrays import joined, read_arrays, write_arrays
 from pdeguard.problems.burgers import Burgers
-from pdeguard.problems.plant import joined
 from pdeguard.workflows.control import train_planner
 
 

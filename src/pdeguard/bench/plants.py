@@ -13,10 +13,9 @@ from pdeguard.control.batches import Runs
 from pdeguard.control.closed_loop import Controller
 from pdeguard.control.lbfgs import minimise
 from pdeguard.control.planner import Planner
-from pdeguard.io.arrays import Arrays
+from pdeguard.io.arrays import Arrays, joined
 from pdeguard.problems.catalogue import plant_named
 from pdeguard.problems.differentiable import DifferentiablePlant, wander
-from pdeguard.problems.plant import joined
 from pdeguard.progress import announce
 from pdeguard.workflows.control import calibrate, train_planner
 

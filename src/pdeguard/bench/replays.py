@@ -12,8 +12,8 @@ from pdeguard.conformal.failure import failure_bound
 from pdeguard.control.batches import Runs
 from pdeguard.control.cases import Cases
 from pdeguard.control.planner import Planner
-from pdeguard.io.arrays import Arrays
-from pdeguard.problems.plant import Plant, joined
+from pdeguard.io.arrays import Arrays, joined
+from pdeguard.problems.plant import Plant
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ from pdeguard.bench.replays import Trial
 from pdeguard.bench.study import Group, Study
 from pdeguard.bench.table import Row, Table
 from pdeguard.control.planner import Planner
-from pdeguard.io.arrays import Arrays
-from pdeguard.problems.plant import joined
+from pdeguard.io.arrays import Arrays, joined
 from pdeguard.problems.tokamak import LIMIT, PAPER_TEST, Tokamak
 from pdeguard.report.page import Section
 from pdeguard.report.tokamak import episodes
@@ -51,7 +50,7 @@ class TokamakStudy(Study):
     def cases(self, seed: int) -> Arrays:
         """Fresh cases, then the paper's."""
         published = self.plant.pose(self.plant.episodes(PAPER_TEST[: self.count]))
-        return joined(iter([super().cases(seed), published]))
+        return joined([super().cases(seed), published])
 
     def groups(self, cases: Arrays) -> dict[str, Group]:
         return {

@@ -145,12 +145,16 @@ class Layout:
         return math.prod(getattr(self, name))
 
 
+def as_array(value: Any) -> np.ndarray:
+    return np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+
+
 def tensor(arrays: Mapping[str, Any], name: str, source: str, *, allow_nan: bool = False) -> Tensor:
     """The real array of that name as a CPU tensor: float32 stays so, and all else becomes float64."""
     require(arrays, [name], source)
     value = arrays[name]
     try:
-        value = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+        value = as_array(value)
     except ValueError:
         raise InputError(f"`{name}` is ragged. Give all its rows the same shape.") from None
     return torch.from_numpy(np.require(numeric(value, name, allow_nan=allow_nan), requirements=["C", "W"]))

@@ -11,7 +11,7 @@ import torch
 import pdeguard
 from pdeguard.control import tickets
 from pdeguard.control.account import Account
-from pdeguard.control.batches import padded
+from pdeguard.control.batches import as_array, padded
 from pdeguard.control.cases import Cases
 from pdeguard.control.certificate import Certificate, Ledger
 from pdeguard.control.judge import Judge
@@ -24,7 +24,7 @@ from pdeguard.control.task import Function, Task
 from pdeguard.control.verdict import verdict
 from pdeguard.errors import InputError
 from pdeguard.io import store
-from pdeguard.io.arrays import Arrays, check_size
+from pdeguard.io.arrays import Arrays, check_size, joined
 from pdeguard.io.atomic import PathLike
 from pdeguard.progress import announce
 from pdeguard.training.device import threads_for
@@ -99,10 +99,10 @@ class Planner:
         for piece in run(partial(self._plan, seed=seed), batches):
             pieces.append(piece)
             announce("Planning", min(len(pieces) * size / len(parsed), 1))
-        plans = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        plans = joined(pieces)
         digests = parsed.digests(model.criteria)
         plans["plan_id"] = tickets.issue(self.fingerprint, self.identity(seed), digests, plans)
-        return {name: _array(array) for name, array in cases.items() if name not in REPLACED} | plans
+        return {name: as_array(array) for name, array in cases.items() if name not in REPLACED} | plans
 
     @torch.no_grad()
     def _plan(self, cases: Cases, seed: int) -> Arrays:
@@ -127,7 +127,3 @@ class Planner:
         config, tensors = store.load(folder, "control")
         model = Model.restore(config, tensors, functions, device)
         return cls(model, Settings(**config["settings"]), Ledger(**config["ledger"]), config["notes"])
-
-
-def _array(value: Any) -> np.ndarray:
-    return np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)

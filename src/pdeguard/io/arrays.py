@@ -106,6 +106,12 @@ def write_arrays(path: PathLike, arrays: Mapping[str, ArrayLike]) -> None:
         writer(draft, {name: _native(np.asarray(array)) for name, array in arrays.items()})
 
 
+def joined(pieces: Iterable[Arrays]) -> Arrays:
+    """Pieces of runs or plans as one set of arrays."""
+    parts = list(pieces)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 def require(arrays: Collection[str], names: Iterable[str], source: PathLike) -> None:
     """Refuse a `source` that lacks any of `names`."""
     if missing := [name for name in names if name not in arrays]:

@@ -12,7 +12,7 @@ from pdeguard.control.batches import Layout, Runs
 from pdeguard.control.criteria import Criteria
 from pdeguard.control.task import Task
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import Arrays, numeric, require
+from pdeguard.io.arrays import Arrays, joined, numeric, require
 from pdeguard.progress import announce
 
 LOGS, CASES = 0, 1  # separate random streams, so that no seed puts a test case among the logs
@@ -125,9 +125,3 @@ class Plant(ABC):
             if arrays[name].shape != shape or not arrays[name].size:
                 raise InputError(f"`{name}` has shape {arrays[name].shape}, and this plant needs {shape}.")
         return arrays
-
-
-def joined(pieces: Iterator[Arrays]) -> Arrays:
-    """Pieces of runs as one set of arrays."""
-    parts = list(pieces)
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

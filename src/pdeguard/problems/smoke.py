@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pdeguard.io.arrays import Arrays
-from pdeguard.problems.plant import Mapper, Plant, Policy, joined
+from pdeguard.io.arrays import Arrays, joined
+from pdeguard.problems.plant import Mapper, Plant, Policy
 from pdeguard.problems.smoke_policy import FRAMES, kept_episodes
 from pdeguard.problems.smoke_room import RING, RING_AXIS, RING_X, RING_Y, SIDE, TARGET
 from pdeguard.problems.smoke_solver import HOLD, LANES, RHO, Flow, aligned
@@ -42,7 +42,7 @@ class Smoke(Plant):
         while (missing := count - sum(len(part["initial"]) for part in parts)) > 0:
             blocks = min(torch.get_num_threads(), 1 + 3 * missing // LANES)
             parts.append(side_by_side(kept_episodes, random.integers(2**63, size=blocks).tolist()))
-        return {name: array[:count] for name, array in joined(iter(parts)).items()}
+        return {name: array[:count] for name, array in joined(parts).items()}
 
     def respond(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         """`state`, `output`, and the `mass` that g is a share of at the end."""

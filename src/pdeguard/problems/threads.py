@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from pdeguard.io.arrays import Arrays
-from pdeguard.problems.plant import joined
+from pdeguard.io.arrays import Arrays, joined
 
 Job = TypeVar("Job")
 

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import Arrays, check_destination, check_size
+from pdeguard.io.arrays import Arrays, check_destination, check_size, joined
 from pdeguard.io.atomic import PathLike, check_output
 from pdeguard.io.pieces import write_pieces
 from pdeguard.io.plans import read_plans, write_plans
 from pdeguard.io.run_layout import SUFFIXES
 from pdeguard.problems.catalogue import plant_named
 from pdeguard.problems.families import FAMILIES
-from pdeguard.problems.plant import joined
 from pdeguard.workflows.cluster import fan_out
 
 __all__ = ["replay", "simulate", "write_simulated"]
