@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.integrate import trapezoid
 
-from pdeguard.baselines import fields_softc
-from pdeguard.baselines.fields_catalogue import METHODS
-from pdeguard.baselines.fields_softc import residual
+from pdeguard.baselines.fields import softc
+from pdeguard.baselines.fields.catalogue import METHODS
+from pdeguard.baselines.fields.softc import residual
 from pdeguard.fields.belief import Belief
 from pdeguard.problems.families import FAMILIES
 from pdeguard.training.budget import Budget
@@ -62,14 +62,14 @@ def test_a_wave_at_the_wrong_speed_has_a_residual():
 
 def test_the_penalty_lowers_the_residual(monkeypatch):
     def penalty_after_training(weight):
-        monkeypatch.setattr(fields_softc, "WEIGHT", weight)
+        monkeypatch.setattr(softc, "WEIGHT", weight)
         model = METHODS["SoftC-ANP"].train(heat, Budget(steps=40), seed=0, device=torch.device("cpu"))
         torch.manual_seed(1)
-        monkeypatch.setattr(fields_softc, "WEIGHT", 1.0)
-        return sum(fields_softc._penalty(heat, model, 0).item() for _ in range(4))
+        monkeypatch.setattr(softc, "WEIGHT", 1.0)
+        return sum(softc._penalty(heat, model, 0).item() for _ in range(4))
 
     heat = FAMILIES["heat"]
-    monkeypatch.setattr(fields_softc, "EVERY", 2)
+    monkeypatch.setattr(softc, "EVERY", 2)
     assert penalty_after_training(10.0) < 0.5 * penalty_after_training(0.0)
 
 

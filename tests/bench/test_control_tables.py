@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pdeguard.bench import rivals, workshop
-from pdeguard.bench.burgers import BurgersStudy
 from pdeguard.bench.catalogue import run_benchmark
-from pdeguard.bench.control import ABLATIONS
-from pdeguard.bench.replays import Trial
+from pdeguard.bench.control import rivals, workshop
+from pdeguard.bench.control.burgers import BurgersStudy
+from pdeguard.bench.control.replays import Trial
+from pdeguard.bench.control.tables import ABLATIONS
 from pdeguard.control.batches import Layout
 from pdeguard.control.criteria import Criteria
 from pdeguard.control.task import Task

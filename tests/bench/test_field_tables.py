@@ -5,9 +5,9 @@ import pytest
 from scipy.integrate import trapezoid
 from scipy.stats import sem
 
-from pdeguard.baselines import fields
+from pdeguard.baselines.fields import anp
 from pdeguard.bench.catalogue import run_benchmark
-from pdeguard.bench.field_cases import read_groups
+from pdeguard.bench.fields.cases import read_groups
 from pdeguard.bench.options import Options
 from pdeguard.problems.families import FAMILIES
 from pdeguard.workflows.field import predict_field
@@ -44,7 +44,7 @@ def test_a_quick_run_scores_every_method(cache, problem):
 
 def test_finished_training_is_reused_and_ours_alone_gives_the_targets(cache, monkeypatch):
     first = run_benchmark("heat", quick=True, cache=cache, methods=("probconserv-anp",))
-    monkeypatch.delattr(fields, "train")
+    monkeypatch.delattr(anp, "train")
     again = run_benchmark("heat", quick=True, cache=cache, methods=("probconserv-anp",))
     assert not again.comparisons
     assert "training_minutes" in [row.key for row in again.rows]

@@ -1,5 +1,5 @@
 from pdeguard.bench.options import Options
-from pdeguard.bench.speed import bench_speed
+from pdeguard.bench.speed.tables import bench_speed
 
 
 def test_the_peers_that_are_timed_give_the_same_answers():

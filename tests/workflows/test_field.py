@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.integrate import trapezoid
 
-from pdeguard.bench.fields import score_field, stefan_section
+from pdeguard.bench.fields.tables import score_field, stefan_section
 from pdeguard.errors import InputError
 from pdeguard.fields import predict
 from pdeguard.fields.noise import noise_level

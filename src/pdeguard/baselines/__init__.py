@@ -1,1 +1,1 @@
-"""The methods that we compare with."""
+"""The methods that we compare with: those for control here, and those for fields in `fields`."""

@@ -10,14 +10,14 @@ from pdeguard.io.atomic import PathLike, check_page
 # The module, its function, and the arguments that come before the options.
 BENCHMARKS: dict[str, tuple[str, ...]] = {
     **{
-        name: ("fields", "bench_field", name)
+        name: ("fields.tables", "bench_field", name)
         for name in ("stefan", "heat", "pme", "advection", "burgers-shock")
     },
-    "speed": ("speed", "bench_speed"),
-    "large": ("speed_files", "bench_large"),
+    "speed": ("speed.tables", "bench_speed"),
+    "large": ("speed.files", "bench_large"),
     "bands": ("bands", "bench_bands"),
-    **{name: (name, f"bench_{name}") for name in ("burgers", "tokamak", "smoke")},
-    **{name: ("plants", "bench_plant", name) for name in ("aquifer", "tanks", "exchanger", "beam")},
+    **{name: (f"control.{name}", f"bench_{name}") for name in ("burgers", "tokamak", "smoke")},
+    **{name: ("control.plants", "bench_plant", name) for name in ("aquifer", "tanks", "exchanger", "beam")},
 }
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pdeguard.bench.burgers import LOGS, NOTES, score_burgers
-from pdeguard.bench.fields import score_field, stefan_section
+from pdeguard.bench.control.burgers import LOGS, NOTES, score_burgers
+from pdeguard.bench.fields.tables import score_field, stefan_section
 from pdeguard.bench.table import Table
 from pdeguard.io.arrays import joined
 from pdeguard.io.atomic import PathLike, check_page

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from pdeguard.bench.control.replays import Trial, judged
 from pdeguard.bench.options import Options
-from pdeguard.bench.replays import Trial, judged
 from pdeguard.bench.table import Row
 from pdeguard.io.arrays import joined, read_arrays, write_arrays
 from pdeguard.problems.burgers import Burgers

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdeguard.bench.control.replays import Trial, judged
 from pdeguard.bench.options import Options
-from pdeguard.bench.replays import Trial, judged
 from pdeguard.bench.table import Row, Table
 from pdeguard.control.batches import Runs
 from pdeguard.control.closed_loop import Controller

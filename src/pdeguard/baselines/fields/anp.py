@@ -1,7 +1,7 @@
 """The interface that the compared field methods share, and the two that the product itself provides.
 
 A method trains a network and then turns its belief into a prediction. To add one, subclass `Anp` in a file
-of its own, override what differs, and list it in `fields_catalogue.METHODS`.
+of its own, override what differs, and list it in `catalogue.METHODS`.
 """
 
 import torch

@@ -13,7 +13,7 @@ import zarr
 
 import pdeguard as pg
 from pdeguard.bench.options import Options
-from pdeguard.bench.speed_clock import Cost, command, cost, fastest
+from pdeguard.bench.speed.clock import Cost, command, cost, fastest
 from pdeguard.bench.table import Comparison, Row, Table
 from pdeguard.progress import announce
 

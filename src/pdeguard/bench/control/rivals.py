@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from pdeguard.baselines.baseline import Baseline, Driver
-from pdeguard.bench.replays import Trial, judged
-from pdeguard.bench.study import Study
+from pdeguard.bench.control.replays import Trial, judged
+from pdeguard.bench.control.study import Study
 from pdeguard.io.arrays import Arrays
 from pdeguard.progress import announce
 

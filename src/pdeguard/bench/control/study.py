@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pdeguard.bench.replays import Trial
+from pdeguard.bench.control.replays import Trial
 from pdeguard.bench.table import Row
 from pdeguard.control.batches import Runs
 from pdeguard.control.cases import Cases

@@ -9,9 +9,9 @@ from scipy.integrate import trapezoid
 from scipy.stats import norm
 from torch import Tensor
 
-from pdeguard.baselines.fields_catalogue import METHODS
-from pdeguard.bench.field_cases import Group
-from pdeguard.bench.field_paper import SHOCKS, published
+from pdeguard.baselines.fields.catalogue import METHODS
+from pdeguard.bench.fields.cases import Group
+from pdeguard.bench.fields.paper import SHOCKS, published
 from pdeguard.bench.table import Comparison
 from pdeguard.fields.belief import Belief
 from pdeguard.fields.model import FieldModel

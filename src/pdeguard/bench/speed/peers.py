@@ -12,7 +12,7 @@ from scipy import sparse
 
 import pdeguard as pg
 from pdeguard.bench.options import Options
-from pdeguard.bench.speed_clock import fastest
+from pdeguard.bench.speed.clock import fastest
 from pdeguard.bench.table import Row
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # μ, v, G and b

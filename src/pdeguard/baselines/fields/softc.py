@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pdeguard.baselines.fields import Anp
+from pdeguard.baselines.fields.anp import Anp
 from pdeguard.fields.data import in_domain, random_layout
 from pdeguard.fields.model import FieldModel
 from pdeguard.fields.train import train

@@ -10,10 +10,10 @@ import torch
 import xarray
 
 import pdeguard as pg
-from pdeguard.bench import planning_speed, speed_peers
 from pdeguard.bench.options import Options
-from pdeguard.bench.speed_clock import Work, cost, fastest
-from pdeguard.bench.speed_files import file_timings
+from pdeguard.bench.speed import peers, planning
+from pdeguard.bench.speed.clock import Work, cost, fastest
+from pdeguard.bench.speed.files import file_timings
 from pdeguard.bench.table import Comparison, Row, Table
 from pdeguard.training.device import choose_device
 
@@ -27,10 +27,10 @@ def bench_speed(options: Options) -> Table:
     parts: dict[str, Callable[[Options], Part]] = {
         "arrays": _arrays,
         "features": _features,
-        "peers": lambda o: ([], speed_peers.dense_rows(o) + speed_peers.solver_rows(o)),
-        "layer": lambda o: ([], speed_peers.layer_rows(o)),
+        "peers": lambda o: ([], peers.dense_rows(o) + peers.solver_rows(o)),
+        "layer": lambda o: ([], peers.layer_rows(o)),
         "files": file_timings,
-        "planning": lambda o: ([], planning_speed.rows(o)),
+        "planning": lambda o: ([], planning.rows(o)),
     }
     found = [parts[name](options) for name in options.chosen(parts)]
     notes = [

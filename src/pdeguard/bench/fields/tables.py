@@ -8,10 +8,10 @@ from scipy.integrate import trapezoid
 from scipy.stats import norm
 
 from pdeguard.baselines.fields import Anp, ProbConserv
-from pdeguard.baselines.fields_catalogue import METHODS
-from pdeguard.bench.field_cases import RANGE, Group, fresh_groups, read_groups
-from pdeguard.bench.field_methods import NOTES, SIGMA_FLOOR, compare, log_likelihood
-from pdeguard.bench.field_paper import mse_targets, published
+from pdeguard.baselines.fields.catalogue import METHODS
+from pdeguard.bench.fields.cases import RANGE, Group, fresh_groups, read_groups
+from pdeguard.bench.fields.methods import NOTES, SIGMA_FLOOR, compare, log_likelihood
+from pdeguard.bench.fields.paper import mse_targets, published
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row, Table, peak_memory
 from pdeguard.fields.model import FieldModel

@@ -13,10 +13,10 @@ from filelock import FileLock
 
 from pdeguard.baselines.baseline import Baseline, Lessons
 from pdeguard.baselines.catalogue import BASELINES
+from pdeguard.bench.control.replays import Trial
+from pdeguard.bench.control.rivals import steered, tuned
+from pdeguard.bench.control.study import Study
 from pdeguard.bench.options import Options
-from pdeguard.bench.replays import Trial
-from pdeguard.bench.rivals import steered, tuned
-from pdeguard.bench.study import Study
 from pdeguard.bench.table import peak_memory
 from pdeguard.control.planner import Planner
 from pdeguard.control.settings import METHODS

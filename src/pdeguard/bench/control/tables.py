@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from pdeguard.baselines.catalogue import BASELINES
+from pdeguard.bench.control.replays import Trial
+from pdeguard.bench.control.study import Study
+from pdeguard.bench.control.workshop import Workshop
 from pdeguard.bench.options import Options
-from pdeguard.bench.replays import Trial
-from pdeguard.bench.study import Study
 from pdeguard.bench.table import Comparison, Row, Table
-from pdeguard.bench.workshop import Workshop
 from pdeguard.conformal.failure import failure_bound
 from pdeguard.control.settings import METHODS
 from pdeguard.report.page import Section

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pdeguard.bench.control import bench_control
+from pdeguard.bench.control.replays import Trial
+from pdeguard.bench.control.study import Group, Study
+from pdeguard.bench.control.tables import bench_control
 from pdeguard.bench.options import Options
-from pdeguard.bench.replays import Trial
-from pdeguard.bench.study import Group, Study
 from pdeguard.bench.table import Row, Table
 from pdeguard.control.planner import Planner
 from pdeguard.io.arrays import Arrays, joined

@@ -5,7 +5,7 @@
 
 from torch import Tensor
 
-from pdeguard.baselines.fields import Anp
+from pdeguard.baselines.fields.anp import Anp
 from pdeguard.conservation.grids import trapezoid
 from pdeguard.fields.belief import Belief
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pdeguard.bench.control import NOTES as SHARED_NOTES
-from pdeguard.bench.control import bench_control
+from pdeguard.bench.control.replays import Trial
+from pdeguard.bench.control.study import Group, Study
+from pdeguard.bench.control.tables import NOTES as SHARED_NOTES
+from pdeguard.bench.control.tables import bench_control
 from pdeguard.bench.options import Options
-from pdeguard.bench.replays import Trial
-from pdeguard.bench.study import Group, Study
 from pdeguard.bench.table import Row, Table
 from pdeguard.control.criteria import Criteria
 from pdeguard.control.planner import Planner

@@ -1,0 +1,1 @@
+"""The timings, each beside a peer or a baseline in the same run."""
