@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdeguard.errors import InputError
-from pdeguard.io.delimited import read_table, write_table
+from pdeguard.io.tables.files import read_table, write_table
 
 CLEAN = "tag,Temp °C,flow\nA,1.5,-2e-3\nB,1234.25,\n"
 SAVED = {
@@ -18,6 +18,9 @@ SAVED = {
     "quoted commas": 'tag,Temp °C,flow\nA,"1,5","−0,002"\nB,"1 234,25",#N/A\n'.encode(),
     "title": ("Plant 3, Monday,\n\n" + CLEAN).encode(),
     "empty rows": CLEAN.replace("\nB", "\n\n,,\n  \nB").encode(),
+    "long comment": ("# made on 1 May, 2024\n" * 70 + CLEAN).encode(),
+    "aligned": b'  tag "Temp \xb0C"   flow \n    A       1.5  -2e-3\n    B   1234.25    nan\n',
+    "bytes beyond windows-1252": CLEAN.replace("flow", "flow,\x8d\x90").encode("latin-1"),
     "retyped": " TAG , temp_°c , Flow\n A , 1.5 , -2E-3 ,\nB,1234.25\n".encode(),
 }
 
@@ -39,6 +42,8 @@ def test_every_way_of_saving_reads_alike(tmp_path, form):
         ("x;y\n1.5;1\n2,5;1\n", "line 3.*another decimal mark"),
         ("Title\nx,y\n1,2\n\n3 m,4\n", "line 5: '3 m' in column 'x' is not a number"),
         ("x,y\n1,2\n1,5,2\n1,2\n1,2\n", "line 3: the row has more cells"),
+        ("x y z\n1 2 3\n4   6\n7 8 9\n", "line 3: the row has fewer cells"),
+        ("x,y\n1,2,ok\n3,4,ok\n", "line 2: the row has more cells than the header on line 1"),
         ("x,X\n1,2\n", "2 columns named 'x'"),
         ("xx,y\n1,2\n", "no column 'x'. The nearest is 'xx'"),
         ("x,y\n", "no rows"),
@@ -50,6 +55,13 @@ def test_unusable_tables_name_the_cause(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_table(tmp_path / "a.csv").numbers("x")
+
+
+def test_a_line_may_be_of_any_length(tmp_path):
+    values = np.random.default_rng(0).random((2, 1000))
+    names = [f"{'long_' * 30}{k}" for k in range(1000)]
+    np.savetxt(tmp_path / "a.csv", values, delimiter=",", header=",".join(names), comments="")
+    np.testing.assert_array_equal(read_table(tmp_path / "a.csv").numbers(names[-1]), values[:, -1])
 
 
 def test_the_decimal_mark_comes_from_other_columns_or_the_caller(tmp_path):

@@ -52,9 +52,41 @@ def test_a_field_named_like_an_axis(correct):
     assert_conserved(correct(LONG.rename(columns={"u": "T"}), var="T")["T"])
 
 
-def test_dates_newest_first(correct):
-    frame = LONG.assign(t=np.repeat([f"{day}/01/2024" for day in (9, 10, 20, 30)], 5))[::-1]
-    assert_conserved(correct(frame).u[::-1])
+DAYS = pd.to_datetime(["2023-12-11", "2024-01-09", "2024-01-10", "2024-02-01"])
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y %H:%M", "%d-%b-%y", "%Y-%m-%d"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_dates_oldest_or_newest_first(correct, form, step):
+    days = DAYS.strftime(form)
+    assert_conserved(correct(LONG.assign(t=days.repeat(5))[::step]).u[::step])
+    wide = pd.DataFrame(U.T, pd.Index(X, name="x"), days).iloc[:, ::step]
+    assert_conserved(correct(wide, index=True).iloc[:, 1:].T[::step])
+
+
+def test_unsorted_dates_must_show_which_is_the_earliest(correct):
+    frame = LONG.assign(t=np.repeat(["01/03/2024", "02/01/2024", "05/02/2024", "04/02/2024"], 5))
+    with pytest.raises(pg.InputError, match="day or the month first"):
+        correct(frame)
+
+
+@pytest.mark.parametrize("separator", [" ", ","])
+def test_what_numpy_saves_as_text(rewrite, separator):
+    def corrected(values, **options):
+        np.savetxt(data := io.BytesIO(), values, delimiter=separator, **options)
+        return np.loadtxt(io.BytesIO(rewrite(data.getvalue())), delimiter=separator)
+
+    assert_conserved(corrected(LONG, header=f"run 3\n{separator.join(LONG)}")[:, 2])
+    assert_held(corrected(U).sum(1), U.sum(1))
+
+
+@pytest.mark.parametrize("column", [1, 4])
+@pytest.mark.parametrize("blank", ["", "NaN"])
+def test_a_gap_in_the_first_row_of_a_matrix(rewrite, column, blank):
+    u = U.copy()
+    u[0, column] = np.nan
+    new = rewrite(pd.DataFrame(u).to_csv(header=False, index=False, na_rep=blank).encode())
+    assert_held(pd.read_csv(io.BytesIO(new), header=None).sum(axis=1), np.nansum(u, 1))
 
 
 def test_columns_of_weights_and_totals_and_a_key_for_runs(correct):
@@ -81,14 +113,15 @@ def test_scattered_points_need_their_sizes(correct):
     assert_held(new.u.to_numpy().reshape(4, 5) @ (1 + X), U @ (1 + X))
 
 
-@pytest.mark.parametrize("header", ["{}", "x={}", "u_{}"])
+@pytest.mark.parametrize("header", ["{}", "x={}", "u_{}", "u-{}"])
 def test_wide_with_a_row_for_each_time(correct, header):
     frame = pd.DataFrame(U, pd.Index(range(4), name="Time"), [header.format(x) for x in X])
     assert_conserved(correct(frame, index=True, var="u").iloc[:, 1:])
 
 
-def test_wide_with_a_column_for_each_time(correct):
-    frame = pd.DataFrame(U.T, pd.Index(X, name="x"), [f"t={t}" for t in range(4)])
+@pytest.mark.parametrize("header", ["t={}", "day-{}"])
+def test_wide_with_a_column_for_each_time(correct, header):
+    frame = pd.DataFrame(U.T, pd.Index(X, name="x"), [header.format(t) for t in range(4)])
     assert_conserved(correct(frame, index=True).iloc[:, 1:].T)
 
 
@@ -103,7 +136,7 @@ def test_a_matrix_of_numbered_cells(rewrite, header):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_spreadsheet_keeps_its_dress(rewrite, encoding):
     body = LONG.assign(note="007").to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n")
-    text = "Température;;;\r\n\r\n" + body.replace("\r\n1,0;0,0", "\r\n;;;\r\n1,0;0,0")
+    text = '"Température\r\nde la cuve";;;\r\n\r\n' + body.replace("\r\n1,0;0,0", "\r\n;;;\r\n1,0;0,0")
     new = rewrite(text.encode(encoding), var="U")
     assert new.startswith(text[:60].encode(encoding))
     old_rows, new_rows = ([line.split(";") for line in t.split("\r\n")] for t in (text, new.decode(encoding)))
@@ -118,11 +151,15 @@ def test_a_spreadsheet_keeps_its_dress(rewrite, encoding):
         (LONG.to_csv(index=False).replace(str(U[1, 0]), "oops"), "line 7: 'oops'"),
         (LONG.to_csv(index=False, header=False), "no header"),
         (
+            pd.DataFrame([np.arange(5) / 4, *np.sort(U)]).to_csv(index=False, header=False),
+            "positions or values",
+        ),
+        (
             pd.concat([LONG.assign(x=LONG.x + LONG.t / 97 + k, t=LONG.t + 9 * k) for k in (0, 1)]).to_csv(),
             "same grid",
         ),
     ],
-    ids=["repeated row", "text", "no header", "moving grid"],
+    ids=["repeated row", "text", "no header", "a ramp or a header", "moving grid"],
 )
 def test_an_unclear_table_is_refused(rewrite, text, message):
     with pytest.raises(pg.InputError, match=message):

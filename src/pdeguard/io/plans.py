@@ -61,8 +61,8 @@ def write_plans(path: PathLike, arrays: Arrays, columns: Columns | None = None) 
         write_arrays(path, arrays)
         return
 
-    from pdeguard.io.case_table import to_columns
-    from pdeguard.io.delimited import write_table
+    from pdeguard.io.tables.cases import to_columns
+    from pdeguard.io.tables.files import write_table
 
     write_table(path, to_columns(arrays, columns or Columns()))
 
@@ -72,7 +72,7 @@ def _read(path: PathLike, columns: Columns | None) -> Arrays:
     if not layout.is_table(path):
         return layout.read_ordered(path, columns)
 
-    from pdeguard.io.case_table import from_table
-    from pdeguard.io.delimited import read_table
+    from pdeguard.io.tables.cases import from_table
+    from pdeguard.io.tables.files import read_table
 
     return from_table(read_table(path, columns.decimal), columns)

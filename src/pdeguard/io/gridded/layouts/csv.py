@@ -1,10 +1,7 @@
 """CSV, long (a row for each point) or wide (a column for each). Only the corrected cells are rewritten."""
 
-import csv
-import io
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from pdeguard.io import spelling
 from pdeguard.io.columns import key as plain
-from pdeguard.io.delimited import Table, decode, read_table
 from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, role_of_name
 from pdeguard.io.gridded.variable import Variable, Variables
 from pdeguard.io.gridded.weights import MEASURE_NAMES
+from pdeguard.io.tables.delimited import write_copy
+from pdeguard.io.tables.files import read_table
+from pdeguard.io.tables.table import Table
 
-from .pivot import Key, arrange, find_keys, holds_numbers
+from .long import Key, arrange, find_keys, holds_numbers
 from .wide import find_series, with_header
 
 
@@ -81,8 +79,7 @@ def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[lis
     arrays = [np.empty(field.shape) for field in fields]
     yield arrays
     table = fields[0].data.table
-    marks = _decimal_marks(table)
-    edits: dict[int, dict[int, str]] = {}
+    edits: dict[int, dict[int, float]] = {}
     for field, new in zip(fields, arrays, strict=True):
         cells = field.data
         lines = table.lines[cells.rows].reshape(cells.rows.shape + (1,) * cells.columns.ndim)
@@ -90,10 +87,8 @@ def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[lis
         for line, column, value in zip(
             *(a[changed].tolist() for a in np.broadcast_arrays(lines, cells.columns, new)), strict=True
         ):
-            text = repr(value).replace(".", marks[column])
-            edits.setdefault(line, {})[column] = f'"{text}"' if table.separator in text else text
-    source, encoding = decode(path)
-    draft.write_bytes("".join(_edited(source, table.separator, edits)).encode(encoding))
+            edits.setdefault(line, {})[column] = value
+    write_copy(table, draft, edits)
 
 
 def _with_distinct_names(table: Table) -> Table:
@@ -104,26 +99,3 @@ def _with_distinct_names(table: Table) -> Table:
         names[position] += f".{seen[plain(name)]}" if seen[plain(name)] else ""
         seen[plain(name)] += 1
     return replace(table, names=names)
-
-
-def _decimal_marks(table: Table) -> list[str]:
-    """The mark that each column shows, or else the one that the others do."""
-    shown = [list(spelling.decimal_marks(column)) for column in table.columns]
-    usual = next((marks[0] for marks in shown if marks), "," if table.separator == ";" else ".")
-    return [marks[0] if marks else usual for marks in shown]
-
-
-def _edited(text: str, separator: str, edits: Mapping[int, Mapping[int, str]]) -> Iterator[str]:
-    """The records of a file as they are, but for the cells `edits[line][column]`."""
-    lines = io.StringIO(text, newline="").readlines()
-    cell = re.compile(rf'(?:^|(?<=[{separator}]))(?: *"(?:[^"]|"")*")?[^{separator}]*')
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
-    for number, _ in enumerate(reader, 1):
-        record, start = "".join(lines[start : reader.line_num]), reader.line_num
-        if number in edits:
-            body = record.rstrip("\r\n")
-            cells = cell.findall(body)
-            record = (
-                separator.join(edits[number].get(k, old) for k, old in enumerate(cells)) + record[len(body) :]
-            )
-        yield record

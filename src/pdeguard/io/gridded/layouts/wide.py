@@ -8,11 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from pdeguard.errors import InputError
-from pdeguard.io.delimited import Table
 from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, role_of_name
 from pdeguard.io.gridded.variable import UNNAMED, Variable
+from pdeguard.io.tables import spelling
+from pdeguard.io.tables.dates import in_time_order
+from pdeguard.io.tables.table import Table
 
 _NUMBERED = re.compile(r"(.*?)[\s_=:@(\[]*([-+\u2212]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?)[)\]]?")
+_DATED = re.compile(r"\d{4}-\d\d$|\d+([-/.])\w+\1\d+")
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,9 @@ class Series:
 
 
 def find_series(table: Table) -> list[Series]:
-    """Each run of columns whose names differ only in a number."""
+    """Each run of columns whose names differ only in a number, or are dates."""
+    if dated := _dated_series(table):
+        return [dated]
     numbered: dict[str, dict[int, float]] = {}
     for position, name in enumerate(table.names):
         if match := _NUMBERED.fullmatch(unicodedata.normalize("NFKC", name)):
@@ -38,6 +43,8 @@ def find_series(table: Table) -> list[Series]:
         if len(numbers) < 2 or (prefix and timed and placed):  # beside t and x, u1 and u2 are two fields
             continue
         points = np.array([*numbers.values()])
+        if prefix and all(table.names[k].lower().startswith(f"{prefix}-") for k in numbers):
+            points = -points  # day-1, day-2: a hyphen, and no minus
         axis = prefix if role_of_name(prefix) else "time" if placed and not timed else "x"
         if role_of_name(axis) == "plane" and points[0] in (0, 1) and (np.diff(points) == 1).all():
             axis = "cell"
@@ -45,6 +52,16 @@ def find_series(table: Table) -> list[Series]:
         series.append(Series(name, [*numbers], Variable(axis, points, (axis,))))
     for one in series:
         _refuse_strays(table, one, {column for other in series for column in other.columns})
+    return series
+
+
+def _dated_series(table: Table) -> Series | None:
+    columns = [position for position, name in enumerate(table.names) if _DATED.match(name)]
+    seconds = in_time_order([table.names[k] for k in columns], table.path) if len(columns) > 1 else None
+    if seconds is None:
+        return None
+    series = Series(UNNAMED, columns, Variable("time", seconds, ("time",)))
+    _refuse_strays(table, series, set(columns))
     return series
 
 
@@ -68,19 +85,23 @@ def _refuse_strays(table: Table, series: Series, taken: set[int]) -> None:
 
 def with_header(table: Table) -> Table:
     """The table with its first line as a row of values, if it is a matrix that has no header."""
-    if not all(
-        ((match := _NUMBERED.fullmatch(name)) and not match[1]) or name == "nan" for name in table.names
-    ):
+    indexed = not table.names[0] and spelling.matches(table.columns[0], ".").all()  # as pandas writes one
+    if indexed or not spelling.all_numbers(table.names):
         return table
     cells = [
         pa.array([name, *column.to_pylist()]) for name, column in zip(table.names, table.columns, strict=True)
     ]
     names = [str(position) for position in range(len(cells))]
-    matrix = replace(table, names=names, columns=cells, lines=np.r_[table.lines[0] - 1, table.lines])
+    matrix = replace(table, names=names, columns=cells, lines=np.r_[table.header_line, table.lines])
     values = np.stack([matrix.numbers(name) for name in names], -1)
     rising = [(np.diff(row) > 0).all() for row in values[:2]]
     if table.names == names or (rising[0] and not rising[1]):  # the first line holds positions
         return table
+    if _is_even(values[0]) and not _is_even(values[1]):
+        raise InputError(
+            f"The first line of {table.path} may hold positions or values. Add a first column `t` if they "
+            "are positions, or else a line of names such as u_0,u_1,..."
+        )
     if _is_grid(values[:, 0]) and not _is_grid(values[:, -1]):
         raise InputError(
             f"{table.path} has no header, and its first column may hold times or positions. Add a line of "
@@ -90,5 +111,9 @@ def with_header(table: Table) -> Table:
 
 
 def _is_grid(column: np.ndarray) -> bool:
-    steps = np.diff(np.unique(column))
-    return len(column) > 2 and len(steps) > 0 and bool(np.ptp(steps) <= 1e-3 * steps.mean())
+    return len(column) > 2 and _is_even(np.unique(column), least=2)
+
+
+def _is_even(points: np.ndarray, least: int = 4) -> bool:
+    steps = np.diff(points)
+    return len(points) >= least and bool(np.ptp(steps) < 1e-3 * abs(steps.mean()))

@@ -14,9 +14,9 @@ import pandas as pd
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, check_size
 from pdeguard.io.columns import ROLES, Columns, key
-from pdeguard.io.delimited import Table
-from pdeguard.io.run_layout import is_bad
-from pdeguard.io.stamps import read_seconds
+from pdeguard.io.tables.dates import read_seconds
+from pdeguard.io.tables.signals import is_bad
+from pdeguard.io.tables.table import Table
 
 HELD = ("control", "disturbance")
 SLACK = 1e-4  # of an interval: stamps this close to an instant differ from it by rounding

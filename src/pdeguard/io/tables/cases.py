@@ -13,10 +13,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pdeguard.errors import InputError
-from pdeguard.io import run_layout as layout
 from pdeguard.io.arrays import Arrays, check_size
 from pdeguard.io.columns import ROLES, Columns, key
-from pdeguard.io.delimited import Table
+from pdeguard.io.tables import signals
+from pdeguard.io.tables.table import Table
 
 
 class Block(NamedTuple):
@@ -73,7 +73,7 @@ def to_columns(arrays: Arrays, columns: Columns) -> Arrays:
     for name, array in arrays.items():
         if name not in {block.array for block in BLOCKS}:
             flat = array.reshape(count, -1).repeat(len(step), 0)
-            table += zip(layout.numbered(name, array.shape[1:]), flat.T, strict=True)
+            table += zip(signals.numbered(name, array.shape[1:]), flat.T, strict=True)
 
     grids: dict[tuple[str, ...], np.ndarray] = {}
     for block in blocks:
@@ -94,16 +94,16 @@ def to_columns(arrays: Arrays, columns: Columns) -> Arrays:
 
 def from_table(table: Table, columns: Columns) -> Arrays:
     """The arrays of a table. A plan that lost a row is left out. Without a step column, a row is a case."""
-    label = layout.first_present(table, ["case", columns.run])
+    label = signals.first_present(table, ["case", columns.run])
     if label is None and columns.step in table:
         labels, index = np.array(["0"]), np.zeros(len(table), int)
     else:
-        labels, index = layout.group(table, label) if label else (table.lines, np.arange(len(table)))
+        labels, index = signals.group(table, label) if label else (table.lines, np.arange(len(table)))
     step = _whole(table, columns.step) if columns.step in table else np.zeros(len(table), int)
-    layout.refuse_repeats(table, index, step, labels, "case")
+    signals.refuse_repeats(table, index, step, labels, "case")
 
     found = {(b.prefix, b.role): None for b in BLOCKS}
-    cells = {(prefix, role): layout.read_block(table, columns, role, prefix) for prefix, role in found}
+    cells = {(prefix, role): signals.read_block(table, columns, role, prefix) for prefix, role in found}
     values = {block: v for block in BLOCKS if (v := cells[block.prefix, block.role]) is not None}
     past, steps = max(-step.min(), 0), _count_steps(table, columns, step, values)
     width = sum(array[0].size for array in values.values())
@@ -157,7 +157,7 @@ def _names(block: Block, columns: Columns, shape: tuple[int, ...]) -> tuple[str,
             f"[table] names {len(names)} {block.role} columns, and one step of `{block.array}` has shape "
             f"{shape}. Correct the names, or write .npz."
         )
-    return tuple(block.prefix + name for name in names or layout.numbered(block.role, shape))
+    return tuple(block.prefix + name for name in names or signals.numbered(block.role, shape))
 
 
 def _whole(table: Table, name: str) -> np.ndarray:
@@ -208,7 +208,7 @@ def _case_columns(table: Table, columns: Columns, labels: np.ndarray, index: np.
     others = set(map(key, table.names)) - set(map(key, taken))
     for base in sorted({re.sub(r"(_[0-9]+)+$", "", name) for name in others} - set(map(key, taken))):
         with suppress(InputError):  # a column of the user's own, such as remarks
-            rows = layout.read_numbered(table, base)
+            rows = signals.read_numbered(table, base)
             if rows is not None and base not in {block.array for block in BLOCKS}:
                 arrays[base] = _per_case(table, rows, labels, index, base)
     return arrays

@@ -14,11 +14,17 @@ def _pattern(mark: str) -> str:
 
 
 NUMBER = {mark: _pattern(mark) for mark in ".,"}
+ANY_NUMBER = "|".join(NUMBER.values())
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     """Which of the text `cells` match a regular expression."""
     return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
+
+
+def all_numbers(cells: list[str]) -> bool:
+    """Whether each cell is a number or stands for none."""
+    return bool(matches(pa.array(cells), f"{ANY_NUMBER}|{BLANK}").all())
 
 
 def decimal_marks(cells: pa.Array) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Arranges the rows of a table on a grid, by the columns that say where and when each row is."""
+"""The rows of a long table, arranged on a grid by the columns that say where and when each row is."""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 
 from pdeguard.errors import InputError
-from pdeguard.io import spelling
-from pdeguard.io.columns import Columns
-from pdeguard.io.delimited import Table
 from pdeguard.io.gridded.roles import TEMPORAL, role_of_name
 from pdeguard.io.gridded.variable import Variable
-from pdeguard.io.stamps import read_seconds
+from pdeguard.io.tables import spelling
+from pdeguard.io.tables.dates import in_time_order
+from pdeguard.io.tables.table import Table
 
 _PRIORITY = ("batch", "time", "lead", "latitude", "longitude", "plane", "level", "vertical", "index", None)
 _POSITION = ("latitude", "longitude", "plane")
@@ -89,10 +88,9 @@ def _dates(table: Table, name: str) -> np.ndarray:
         return table.text(name)
     dated = table.matches(name, r"\d")
     table.refuse(~dated & dated.any(), name, "is not a time", "Remove the row.")
-    try:
-        return read_seconds(table, Columns(time=name))
-    except InputError:
-        return table.text(name)
+    codes, stamps = pd.factorize(table.text(name))
+    seconds = in_time_order(list(stamps), table.path)
+    return table.text(name) if seconds is None else seconds[codes]
 
 
 def _joint(keys: list[Key]) -> np.ndarray:

@@ -1,0 +1,81 @@
+"""What tables of runs and of cases share: the columns of each signal, and the labels of the rows."""
+
+import math
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from pdeguard.errors import InputError
+from pdeguard.io.columns import Columns, key
+from pdeguard.io.tables.table import Table
+
+
+def numbered(base: str, shape: tuple[int, ...]) -> list[str]:
+    """The columns of an array that has no names for its values: `state_0_0`, `state_0_1`, and so on."""
+    return ["_".join([base, *map(str, index)]) for index in np.ndindex(shape)]
+
+
+def read_block(table: Table, columns: Columns, role: str, prefix: str = "") -> np.ndarray | None:
+    """The values (rows, ...) in the columns of a role, or None if the table has none of them."""
+    if names := columns.names(role):
+        if not any(prefix + name in table for name in names):
+            return None
+        optional = prefix in ("target_", "track_")  # an objective need not read every column
+        absent = np.full(len(table), np.nan)
+        read = (absent if optional and prefix + n not in table else table.numbers(prefix + n) for n in names)
+        values = np.stack(list(read), -1)
+        for name, column in zip(names, values.T, strict=True):
+            if not prefix:
+                table.refuse(is_bad(column, name, columns), name, "is `bad`, or outside its `valid` range")
+        return values
+    return read_numbered(table, prefix + role)
+
+
+def read_numbered(table: Table, base: str) -> np.ndarray | None:
+    """The values (rows, ...) in the columns that `numbered` names, or None if there are none."""
+    found = (re.fullmatch(rf"{re.escape(base)}((_[0-9]+)*)", key(name)) for name in table.names)
+    indices = [[int(digits) for digits in match[1].split("_")[1:]] for match in found if match]
+    if not indices:
+        return None
+    shape = tuple(max(axis) + 1 for axis in zip(*indices, strict=False))
+    if len(set(map(len, indices))) > 1 or math.prod(shape) > len(indices):
+        raise InputError(
+            f"The {len(indices)} columns `{base}_...` of {table.path} do not fill an array of shape {shape}. "
+            "Number them from 0 with none left out, or name them under [table]."
+        )
+    return np.stack([table.numbers(name) for name in numbered(base, shape)], -1).reshape(-1, *shape)
+
+
+def is_bad(values: np.ndarray, name: str, columns: Columns) -> np.ndarray:
+    """Which numbers of a column the user has declared to be failed readings."""
+    ranges = {key(column): span for column, span in columns.valid.items()}
+    low, high = ranges.get(key(name), (-np.inf, np.inf))
+    sentinel = np.isin(values, columns.bad) | np.isin(values, np.array(columns.bad, np.float32))
+    return sentinel | (values < low) | (values > high)
+
+
+def first_present(table: Table, names: Iterable[str]) -> str | None:
+    """The first of `names` that is a column of the table."""
+    return next((name for name in names if name in table), None)
+
+
+def group(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The labels in a column, in order of appearance, and the number of each row's label."""
+    text = table.text(name)
+    table.refuse(text == "", name, "is empty", "Give every row its label, or remove the row.")
+    index, labels = pd.factorize(text)
+    return labels.astype(str), index
+
+
+def refuse_repeats(table: Table, index: np.ndarray, step: np.ndarray, labels: np.ndarray, noun: str) -> None:
+    """Refuse two rows for one step of one run or case."""
+    order = np.lexsort((step, index))
+    same = (np.diff(index[order]) == 0) & (np.diff(step[order]) == 0)
+    if same.any():
+        first, second = order[same.argmax() :][:2]
+        raise InputError(
+            f"{table.place(second)} repeats {noun} {str(labels[index[first]])!r} and the step of "
+            f"{table.place(first)}. Keep one row for each {noun} and step (repeats: {same.sum():,})."
+        )

@@ -1,0 +1,146 @@
+"""A table's columns, as text or as numbers."""
+
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pdeguard.errors import InputError
+from pdeguard.io.columns import key
+from pdeguard.io.tables import spelling
+
+FORMULA = r"[=+\-@\t\r']"  # a spreadsheet may run text that starts so, unless an apostrophe comes first
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns by name, whatever its letter case and spaces. Errors point to the line of the file."""
+
+    path: Path
+    names: list[str]
+    columns: list[pa.Array]
+    lines: np.ndarray
+    decimal: str | None = None
+    separator: str = ""  # of a text file, as is the line of its header
+    header_line: int = 1
+    has_settings: bool = True  # whether its reader can be told the decimal mark
+    _parsed: dict[str, np.ndarray] = field(default_factory=dict, init=False)
+    _proved: dict[int, dict[str, int]] = field(default_factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __contains__(self, name: str) -> bool:
+        return key(name) in self._positions
+
+    def column(self, name: str) -> pa.Array:
+        """The cells of a column as stored: text, unless the file is Parquet."""
+        positions = self._positions.get(key(name), [])
+        if len(positions) > 1:
+            raise InputError(f"{self.path} has {len(positions)} columns named {name!r}. Keep one.")
+        if not positions:
+            nearest = get_close_matches(name, self.names, n=1)
+            hint = f" The nearest is {nearest[0]!r}." if nearest else ""
+            listed = ", ".join(map(repr, self.names[:20])) + (", ..." if len(self.names) > 20 else "")
+            if self.separator and not (name.isascii() or nearest or "".join(self.names).isascii()):
+                listed += ". If those look garbled, save the table as CSV in UTF-8"
+            raise InputError(f"{self.path} has no column {name!r}.{hint} Its columns: {listed}.")
+        return self.columns[positions[0]]
+
+    def text(self, name: str) -> np.ndarray:
+        """A column as strings, less the apostrophe that guards a formula."""
+        cells = self._cells(name)
+        if self.separator:
+            cells = pc.replace_substring_regex(cells, f"^'({FORMULA})", r"\1", max_replacements=1)
+        return cells.to_numpy(zero_copy_only=False)
+
+    def filled(self, name: str) -> np.ndarray:
+        """Which cells of a column are not empty."""
+        return self.matches(name, ".")
+
+    def matches(self, name: str, pattern: str) -> np.ndarray:
+        """Which cells of a column match a regular expression."""
+        return spelling.matches(self._cells(name), pattern)
+
+    def numbers(self, name: str, *, strict: bool = True) -> np.ndarray:
+        """A column as float64. An empty cell is NaN, and so is other text unless `strict`."""
+        column = self.column(name)
+        if pa.types.is_floating(column.type) or pa.types.is_boolean(column.type):
+            return np.array(column.cast(pa.float64()))
+        if name not in self._parsed:
+            self._parsed[name] = spelling.parse(self._cells(name), self.decimal or self._decimal_mark(name))
+        values = self._parsed[name].copy()
+        if strict and np.isnan(values).any():
+            self.refuse(np.isnan(values) & ~self.matches(name, spelling.BLANK), name, "is not a number")
+        return values
+
+    def decimal_marks(self) -> list[str]:
+        """The mark to write in each column: the one that it shows, or else the one that the others do."""
+        shown = [[*self._proofs(position)] for position in range(len(self.columns))]
+        usual = next((marks[0] for marks in shown if marks), "," if self.separator == ";" else ".")
+        return [marks[0] if marks else usual for marks in shown]
+
+    def refuse(self, wrong: np.ndarray, name: str, fault: str, remedy: str = "Correct it.") -> None:
+        """Raise an error for the first cell of a column that is `wrong`, if any is."""
+        if wrong.any():
+            row, count = int(wrong.argmax()), int(wrong.sum())
+            others = f", the first of {count:,} such cells" if count > 1 else ""
+            cell = self._cells(name)[row].as_py()[:60]
+            raise InputError(f"{self.place(row)}: {cell!r} in column {name!r} {fault}{others}. {remedy}")
+
+    def place(self, row: int) -> str:
+        """Where a row is, for a message."""
+        return f"{self.path}, {'line' if self.separator else 'row'} {self.lines[row]}"
+
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            positions.setdefault(key(name), []).append(position)
+        return positions
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        texts = [
+            k for k, column in enumerate(self.columns) if column.type in (pa.string(), pa.large_string())
+        ]
+        return {mark for position in texts for mark in self._proofs(position)}
+
+    def _proofs(self, position: int) -> dict[str, int]:
+        if position not in self._proved:
+            self._proved[position] = spelling.decimal_marks(_as_text(self.columns[position]))
+        return self._proved[position]
+
+    def _cells(self, name: str) -> pa.Array:
+        column = self.column(name)
+        if pa.types.is_nested(column.type):
+            raise InputError(
+                f"Column {name!r} of {self.path} holds lists. Give each value a column of its own."
+            )
+        return _as_text(column)
+
+    def _decimal_mark(self, name: str) -> str:
+        """The mark that the column proves, or else the one that the rest of the table does."""
+        cells, proofs = self._cells(name), self._proofs(self._positions[key(name)][0])
+        if len(proofs) == 2:
+            wrong = np.arange(len(self)) == max(proofs.values())
+            self.refuse(wrong, name, "has another decimal mark than the cells above", "Use one mark.")
+        if proofs:
+            return next(iter(proofs))
+        unclear = spelling.matches(cells, r"^\D?\d+[.,]\d\d\d(\D|$)")
+        if unclear.any() and len(self._marks) == 1:
+            return next(iter(self._marks))
+        if self.separator != ";" and not (unclear.any() and self._marks):
+            unclear &= spelling.matches(cells, ",")
+        setting = ', or set `decimal` to "." or ","' if self.has_settings else ""
+        remedy = f"Save the table with decimal points and commas between cells{setting}."
+        self.refuse(unclear, name, "may hold decimals or thousands", remedy)
+        return "."
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    return column.cast(pa.large_string()).fill_null("")
