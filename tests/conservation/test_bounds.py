@@ -66,6 +66,23 @@ def test_an_ensemble_of_sparse_rain():
     assert fields.min() == 0 and fields.max() < 2 * members.max() and dry.any() and not fields[:, dry].any()
 
 
+@pytest.mark.parametrize("falling", [False, True])
+def test_each_problem_of_a_batch_reaches_its_own_optimum(falling):
+    """They need unequal numbers of steps, so that the slower ones finish on their own."""
+    rng = np.random.default_rng(0)
+    mean, factor = rng.normal(0.4, 0.5, (4, 6, N)), 0.3 * rng.normal(size=(6, N, 3))
+    variance = 10.0 ** -rng.uniform(1, 4, (4, 6, 1))
+    total, lower = rng.uniform(0.4, 0.5, (4, 1)), rng.uniform(0, 0.2, (6, 1))
+    laws = Integral(X, total=total), Linear(W * X, 0.19), Bounds(lower, 0.8), *[Monotone()] * falling
+    found = conserve(Gaussian(mean, variance, factor=factor), *laws).mean
+    for i, j in np.ndindex(4, 6):
+        covariance = variance[i, j] * np.eye(N) + factor[j] @ factor[j].T
+        best = quadratic_program(
+            mean[i, j], covariance, [W, W * X], [*total[i], 0.19], lower[j], 0.8, falling
+        )
+        assert_allclose(found[i, j], best, atol=1e-6)
+
+
 def test_a_singular_dense_covariance():
     covariance = 0.1 * np.exp(-(np.subtract.outer(X, X) ** 2) / 0.05)
     mean = np.sin(7 * X)

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 from dense_reference import equation_5, relative_residual
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pdeguard.conservation import (
@@ -16,7 +14,6 @@ from pdeguard.conservation import (
     Mixture,
     Monotone,
     conserve,
-    project,
     smooth,
 )
 from pdeguard.conservation.grids import trapezoid
@@ -105,25 +102,6 @@ def test_redundant_totals_need_only_agree_to_the_fields_precision(bounds):
         for mask, b in ((X < 0.3, 0.1), (X >= 0.3, 0.6), (None, 0.7))
     ]
     assert relative_residual(conserve(FIELD.astype(np.float32), *laws, *bounds), W, 0.7) < 1e-6
-
-
-@given(st.integers(0, 10**6), st.sampled_from([np.float32, np.float64]), st.booleans(), st.booleans())
-def test_the_compiled_loop_and_the_general_path_agree_in_any_units(seed, dtype, bounded, plain):
-    rng = np.random.default_rng(seed)
-    unit, area = 10.0 ** rng.integers(-12, 12), 10.0 ** rng.integers(-10, 11) * rng.random(N) * (X > 0.1)
-    field, variance = (
-        (unit * rng.normal(0.5, 1, (3, N))).astype(dtype),
-        (unit**2 * rng.random(N)).astype(dtype),
-    )
-    total = unit * area.sum() * rng.uniform(0.1, 1.5, 3)
-    laws = [Integral(weights=area, total=total), *[Bounds(0, 2 * unit)] * bounded]
-    u = conserve(field, *laws) if plain else conserve(Gaussian(field, variance), *laws).mean
-    general = project(torch.tensor(field), *laws, variance=None if plain else torch.tensor(variance))
-    tolerance = 1e-6 if dtype == np.float32 else 1e-12
-    assert (
-        general.met.all() and max(relative_residual(v, area, total) for v in (u, general.field)) < tolerance
-    )
-    assert_allclose(u / unit, general.field / unit, atol=10 * tolerance)
 
 
 def test_a_float32_sum_over_millions_of_cells():

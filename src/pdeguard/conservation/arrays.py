@@ -1,25 +1,33 @@
 """The edge at which users' arrays become tensors, and become their own kind of array again."""
 
+import math
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
 from pdeguard.errors import InputError
 
 Array = Any  # a tensor, a NumPy array, nested lists or a number
 
+_USUAL = (np.dtype(np.float64), np.dtype(np.float32))
+_LOOPABLE = {torch.float64, torch.float32}
+_requires_grad, _is_cpu, _dtype = map(attrgetter, ("requires_grad", "is_cpu", "dtype"))
+
 
 def as_tensor(array: Array, name: str) -> Tensor:
     """`array` as a floating or complex tensor, sharing its memory where it can. Masked values become NaN."""
+    if type(array) is np.ndarray and array.dtype in _USUAL and array.flags.carray:
+        return torch.from_numpy(array)
     if isinstance(array, Tensor):
         return array if array.is_floating_point() or array.is_complex() else array.double()
     if isinstance(array, float | int):
-        return torch.full((), array, dtype=torch.float64)
+        return torch.scalar_tensor(array, dtype=torch.float64)
     if isinstance(array, list | tuple) and any(isinstance(item, Tensor) for item in array):
         return torch.stack([as_tensor(item, name) for item in array])
     try:
@@ -68,15 +76,25 @@ def broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(result)
 
 
+def settled(done: Tensor) -> bool:
+    """Whether work may stop early, which it never may in a compiled graph."""
+    return not torch.compiler.is_compiling() and bool(done.all())
+
+
+def surely_finite(tensor: Tensor) -> bool:
+    """A quick test that can save a careful one. It is also false where the sum overflows."""
+    return not torch.compiler.is_compiling() and math.isfinite(tensor.detach().sum().item())
+
+
 def needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and any(map(_requires_grad, tensors))
 
 
 def loopable(*tensors: Tensor) -> bool:
     """Whether a compiled loop can read these. It would drop the tangents of forward differentiation."""
-    if torch.compiler.is_compiling() or getattr(forward_ad, "_current_level", -1) >= 0:
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or _are_functorch_transforms_active():
         return False
-    return all(x.is_cpu and x.dtype in (torch.float32, torch.float64) for x in tensors)
+    return all(map(_is_cpu, tensors)) and _LOOPABLE.issuperset(map(_dtype, tensors))
 
 
 def carry_gradient(value: Tensor, like: Tensor) -> Tensor:
@@ -89,8 +107,7 @@ def summary(tensor: Tensor) -> str:
     return f"{tensor.item():g}" if tensor.numel() == 1 else f"<shape {tuple(tensor.shape)}>"
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     """The kind of array that came in, in which results go back."""
 
     tensor: bool

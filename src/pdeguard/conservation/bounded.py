@@ -17,8 +17,9 @@ from torch import Tensor
 from .arrays import carry_gradient, loopable, needs_gradient
 from .covariance import Diagonal, columns, identity, product
 from .equations import Equations, Sums
+from .layout import pick
 from .linear import AIM, Gauge, Metric, Solver, condition
-from .loops import MOST_INTEGRALS, solved
+from .loops import MOST_SUMS, solved
 from .region import Face, Region
 from .smoothing import Smoothed
 
@@ -61,6 +62,11 @@ class Projection:
     def __call__(self, centre: Tensor) -> tuple[Tensor, Tensor]:
         dual = self.search(centre)
         return self.differentiable(centre, dual), dual.error
+
+    def among(self, chosen: Tensor) -> "Projection":
+        return Projection(
+            pick(self.variance, chosen), self.equations.among(chosen), self.region.among(chosen)
+        )
 
     def curvature(self, face: Face) -> Tensor:
         """G P diag(v) Gᵀ + σ_G², for the Jacobian P of the face."""
@@ -119,12 +125,12 @@ class Projection:
         """λ from the compiled loop, where that applies. The search then has only to check it."""
         equations, box = self.equations, self.region.box
         sums = [part for part in equations.parts if isinstance(part, Sums) and part.m == 1]
-        if box is None or not len(sums) == equations.m <= MOST_INTEGRALS or not loopable(centre):
+        if box is None or not len(sums) == equations.m <= MOST_SUMS or not loopable(centre):
             return otherwise
         inputs = [centre, self.variance]
         for j, part in enumerate(sums):
             inputs += part.weights, equations.total[..., j], equations.noise[..., j].sqrt()
-        loop = solved(inputs, False, [box], 1)
+        loop = solved(inputs, False, box, 1)
         return otherwise if loop is None else torch.from_numpy(loop.multipliers).reshape(*loop.batch, -1)
 
     def differentiable(self, centre: Tensor, dual: Dual) -> Tensor:
@@ -133,10 +139,11 @@ class Projection:
             return dual.face.point
         equations, v = self.equations, self.variance
         multiplier = torch.where(dual.error[..., None] < 1e-2, dual.multiplier, 0.0)
-        face = self.region.nearest(carry_gradient(dual.y, centre - v * equations.adjoint(multiplier)), v)
-        left = equations.apply(face.point) - equations.total - equations.noise * multiplier
-        if not needs_gradient(left):
+        y = centre - v * equations.adjoint(multiplier)
+        if not needs_gradient(y, equations.total, equations.noise, self.region.lower, self.region.upper):
             return dual.face.point
+        face = self.region.nearest(carry_gradient(dual.y, y), v)
+        left = equations.apply(face.point) - equations.total - equations.noise * multiplier
         step = Solver(self.curvature(face).detach())(left - left.detach())
         return carry_gradient(dual.face.point, face.point - face.tangent(v * equations.adjoint(step)))
 
@@ -184,7 +191,7 @@ class _Outer:
         through_bounds = self.scaled.mT @ (directions - along).movedim(0, -1)
         return Solver(identity(self.factor) + through_bounds + through_laws)
 
-    def minimise(self, z: Tensor, tolerance: float) -> tuple[Tensor, Dual]:
+    def minimise(self, z: Tensor, tolerance: float, steps: int = _NEWTON_STEPS) -> tuple[Tensor, Dual]:
         def at(z: Tensor) -> tuple[Tensor, Dual, Tensor]:
             y = self.centre + product(self.factor, z)
             dual = self.project.search(y)
@@ -199,7 +206,7 @@ class _Outer:
 
         z, dual, gradient = at(z)
         working = dual.error < 1e-2  # feasibility does not depend on z
-        for _ in range(_NEWTON_STEPS):
+        for taken in range(steps):
             step = self.newton(dual.face)(gradient)
             # In terms of the field, since z itself is only known to the rounding of a stiff gradient.
             size = product(self.factor, step).abs().amax(-1)
@@ -207,6 +214,12 @@ class _Outer:
             working = working & (size > tolerance * reach + 1e-14 * self.centre.abs().amax(-1))
             if not working.any():
                 break
+            if working.numel() >= 16 and working.sum() <= working.numel() / 2:  # the rest go on alone
+                rest = _Outer(
+                    pick(self.centre, working), pick(self.factor, working, 2), self.project.among(working)
+                )
+                z = z.index_put((working,), rest.minimise(z[working], tolerance, steps - taken)[0])
+                return at(z)[:2]
             step, before = step * working[..., None], dual.face
             z, dual, gradient = advance(z, step, (step * gradient).sum(-1))
             working = working & ~(_same(before, dual.face) & (size < 1e-6 * reach))

@@ -76,9 +76,10 @@ class LowRank(Covariance):
 
     def __init__(self, variance: Tensor, factor: Tensor) -> None:
         self.own, self.factor, self.rank = Diagonal(variance), factor, factor.shape[-1]
+        self.marginal = variance + factor.square().sum(-1)
 
     def diagonal(self) -> Tensor:
-        return self.own.variance + self.factor.square().sum(-1)
+        return self.marginal
 
     def independent(self) -> Tensor:
         return self.own.variance
@@ -155,7 +156,7 @@ def columns(factor: Tensor, ndim: int) -> Tensor:
 
 def root(x: Tensor) -> Tensor:
     """A square root whose gradient is finite at zero."""
-    return torch.where(x > 0, torch.where(x > 0, x, 1.0).sqrt(), 0.0)
+    return torch.where(x <= 0, 0.0, torch.where(x <= 0, 1.0, x).sqrt())
 
 
 def identity(like: Tensor) -> Tensor:

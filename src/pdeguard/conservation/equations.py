@@ -4,6 +4,7 @@ Fields have shape (..., *batch, n) and multipliers (..., *batch, m).
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -11,9 +12,12 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
+from .layout import pick
+
 Entrywise = Callable[[Tensor], Tensor]
 
 MAX_ROWS = 8192  # for anything that needs the m × m matrix
+_SHORT = 1 << 14  # cells up to which a dot product rounds as little as a sum in pairs, with no temporary
 _CHUNK = 1 << 22  # values of G that a Gram matrix spells out at a time
 
 
@@ -21,6 +25,7 @@ class Rows(Protocol):
     """One law's part of G."""
 
     m: int
+    axes: int  # of its tensor, behind those of the batch
 
     def apply(self, u: Tensor) -> Tensor: ...
     def adjoint(self, y: Tensor) -> Tensor: ...
@@ -30,10 +35,14 @@ class Rows(Protocol):
 class Sums:
     """Weighted sums over m equal runs of consecutive cells, which take O(n) memory whatever m is."""
 
+    axes = 1
+
     def __init__(self, weights: Tensor, m: int) -> None:
         self.weights, self.m = weights, m
 
     def apply(self, u: Tensor) -> Tensor:
+        if self.m == 1 and self.weights.numel() == u.shape[-1] <= _SHORT and u.ndim >= self.weights.ndim:
+            return (u @ self.weights.flatten())[..., None]
         return (self.weights * u).unflatten(-1, (self.m, -1)).sum(-1)
 
     def adjoint(self, y: Tensor) -> Tensor:
@@ -53,6 +62,8 @@ class Sums:
 class DenseRows:
     """A matrix of shape (*batch, runs, r, cells), applied to each run of consecutive cells."""
 
+    axes = 3
+
     def __init__(self, matrix: Tensor) -> None:
         self.matrix, self.m = matrix, matrix.shape[-3] * matrix.shape[-2]
 
@@ -70,6 +81,8 @@ class DenseRows:
 
 class SparseRows:
     """A matrix in coordinate form, applied to each run of consecutive cells."""
+
+    axes = 1
 
     def __init__(self, indices: Tensor, values: Tensor, shape: Sequence[int], runs: int) -> None:
         self.indices, self.values, self.shape, self.runs = indices, values, shape, runs
@@ -107,6 +120,12 @@ class Equations:
 
     def mapped(self, function: Entrywise) -> "Equations":
         return Equations([part.mapped(function) for part in self.parts], self.total, self.noise, self.n)
+
+    def among(self, chosen: Tensor) -> "Equations":
+        """The equations of the chosen problems, along one axis."""
+        parts = [part.mapped(partial(pick, chosen=chosen, axes=part.axes)) for part in self.parts]
+        total = pick(self.total, chosen).expand(int(chosen.sum()), -1)
+        return Equations(parts, total, pick(self.noise, chosen), self.n)
 
     def absolute(self) -> "Equations":
         return self.mapped(torch.abs)

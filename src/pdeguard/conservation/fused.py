@@ -1,4 +1,4 @@
-"""The commonest updates, in one compiled loop on the CPU: integrals, a diagonal prior, constant bounds.
+"""The commonest updates, in one compiled loop on the CPU: a few sums, a diagonal prior, and bounds.
 
 The loop reads each array in its own precision and makes no temporaries. It only ever reports success or
 declines: the general path handles, or explains, whatever it declines.
@@ -13,32 +13,58 @@ from torch import Tensor
 
 from .arrays import loopable, needs_gradient
 from .covariance import Diagonal
-from .laws import Integral, Law
+from .default import even_variance, height
+from .laws import Integral, Law, Linear
+from .layout import Layout
 from .linear import Metric
-from .loops import MOST_INTEGRALS, Loop, solved
+from .loops import MOST_SUMS, Loop, solved
 from .problem import Problem
 from .region import Bounds
 
 
 def fused_mean(field: Tensor, variance: Tensor | None, laws: Sequence[Law], ndim: int = 1) -> Tensor | None:
     """The corrected field, or None. With no `variance`, the prior is that of a plain array."""
-    integrals = [law for law in laws if isinstance(law, Integral)]
-    bounds = [law for law in laws if isinstance(law, Bounds)]
-    most = 1 if variance is None else MOST_INTEGRALS
-    if not 1 <= len(integrals) <= most or len(bounds) > 1 or len(laws) != len(integrals) + len(bounds):
+    inputs, bounds, spans = [field, field if variance is None else variance], None, set()
+    for law in laws:
+        if isinstance(law, Integral):
+            inputs += law.weights, law.total, law.noise_std
+        elif isinstance(law, Bounds) and bounds is None:
+            bounds = law
+            continue
+        elif isinstance(law, Linear) and (sums := law.as_sums(field, MOST_SUMS)):
+            inputs += sums
+        else:
+            return None
+        spans.add(law.span(field))
+    sides = () if bounds is None else (bounds.lower, bounds.upper)
+    if len(spans) != 1 or len(inputs) > 2 + 3 * MOST_SUMS or not ndim <= (span := spans.pop()) <= field.ndim:
         return None
-    inputs = [field, field if variance is None else variance]
-    for law in integrals:
-        inputs += law.weights, law.total, law.noise_std
-    sides = [side for box in bounds for side in (box.lower, box.upper)]
     if not loopable(*inputs, *sides) or needs_gradient(*sides):
         return None
-    span, *others = {law.span(field) for law in integrals}
-    if others or not ndim <= span <= field.ndim:
-        return None
-    if (loop := solved(inputs, variance is None, bounds, span)) is None:
+    plain = variance is None and len(inputs) == 5 and _loop_knows_default(laws, bounds)
+    if variance is None and not plain:
+        if any(noise.any() for noise in inputs[4::3]):  # which would make the scale of the default matter
+            return None
+        inputs[1] = _default_variance(field, laws, bounds, span)
+    if (loop := solved(inputs, plain, bounds, span)) is None:
         return None
     return _WithGradient.apply(loop, *inputs) if needs_gradient(*inputs) else loop.result()
+
+
+def _loop_knows_default(laws: Sequence[Law], bounds: Bounds | None) -> bool:
+    """It does for one integral, where every cell has a lower bound or none has."""
+    if any(isinstance(law, Linear) for law in laws):
+        return False
+    return bounds is None or bounds.lower.ndim == 0 or bool(bounds.lower.isfinite().all())
+
+
+def _default_variance(field: Tensor, laws: Sequence[Law], bounds: Bounds | None, span: int) -> Tensor:
+    layout = Layout(field, span)
+    variance = even_variance(laws, layout)
+    if bounds is not None:
+        lower = layout.flatten(bounds.representable(field.dtype)[0], "lower")
+        variance = variance * height(layout.flatten(field.nan_to_num(-math.inf), "mean"), lower)
+    return layout.unflatten(variance)
 
 
 def fused_variance(field: Tensor, variance: Tensor, law: Integral) -> Tensor:
@@ -69,11 +95,11 @@ class _WithGradient(torch.autograd.Function):
 def _graph_gradients(loop: Loop, upstream: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list:
     """The gradients through the general path, so that they can be differentiated again."""
     field, variance, *rest = apart = [x.view_as(x) for x in inputs]  # one may be computed from another
-    laws = [
+    laws: list[Law] = [
         Integral(weights=weights, total=total, noise_std=noise, ndim=len(loop.event))
         for weights, total, noise in zip(rest[::3], rest[1::3], rest[2::3], strict=True)
     ]
-    problem = Problem(field, [*laws, *loop.bounds], field.dtype)
+    problem = Problem(field, laws if loop.bounds is None else [*laws, loop.bounds], field.dtype)
     own = problem.layout.flatten(variance, "variance").nan_to_num()
     metric = Metric(problem.default_prior() if loop.plain else Diagonal(own))
     u = problem.restore(problem.solve(problem.mean, metric).field)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .kernels import BLOCK, clip, compiled, limits
+from .kernels import BLOCK, clip, compiled, of_cell, of_row
 
 
 @compiled
@@ -12,7 +12,8 @@ def correct_rows_jointly(
     weights: np.ndarray,
     total: np.ndarray,
     noise_std: np.ndarray,
-    bounds: np.ndarray | None,
+    lowers: np.ndarray | None,
+    uppers: np.ndarray | None,
     out: np.ndarray,
     multipliers: np.ndarray,
     curvatures: np.ndarray,
@@ -28,12 +29,12 @@ def correct_rows_jointly(
     for row in range(len(mean)):
         g, spread, h = weights[min(row, len(weights) - 1)], v[min(row, len(v) - 1)], curvatures[row]
         b, std = total[min(row, len(total) - 1)], noise_std[min(row, len(noise_std) - 1)]
-        lower, upper = limits(bounds, row)
+        floor, ceiling = of_row(lowers, row, -np.inf), of_row(uppers, row, np.inf)
         multiplier, promised, poison = multipliers[row], 0.0, 0.0
         for _ in range(60):
             for j in range(m):
                 left[j], size[j] = -b[j] - std[j] ** 2 * multiplier[j], 0.0
-                poison += not (std[j] >= 0 and lower < upper)
+                poison += not std[j] >= 0
                 for k in range(m):
                     h[j, k] = std[j] ** 2 if j == k else 0.0
             for start in range(0, n, BLOCK):
@@ -44,10 +45,10 @@ def correct_rows_jointly(
                     for i in range(count):
                         u[i] -= multiplier[j] * g[j, first + i] * spread[first + i]
                 for i in range(count):
-                    y = u[i]
+                    y, lower, upper = u[i], of_cell(floor, first + i), of_cell(ceiling, first + i)
                     u[i] = out[row, first + i] = clip(y, lower, upper)
                     free[i] = spread[first + i] if u[i] == y else 0.0
-                    poison += 0.0 if abs(y) + abs(out[row, first + i]) < np.inf else 1.0
+                    poison += 0.0 if (abs(y) + abs(out[row, first + i]) < np.inf) & (lower <= upper) else 1.0
                 for j in range(m):
                     value, magnitude = 0.0, 0.0
                     for i in range(count):

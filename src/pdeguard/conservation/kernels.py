@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import njit, types
+from numba.extending import overload
 
 # Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "nsz"}}
@@ -34,12 +35,28 @@ def clip(y: float, lower: float, upper: float) -> float:
     return lower if y < lower else upper if y > upper else y
 
 
-@njit(**_OPTIONS)
-def limits(bounds: np.ndarray | None, row: int) -> tuple[float, float]:
-    if bounds is None:
-        return -np.inf, np.inf
-    row = min(row, len(bounds) - 1)
-    return bounds[row, 0], bounds[row, 1]
+# Bounds are None, one for each row or one for each cell. These two choose by type when a loop is compiled, so
+# that it pays nothing for the kinds that it does not have.
+
+
+def of_row(bound: np.ndarray | None, row: int, otherwise: float) -> Any:
+    return otherwise if bound is None else bound[min(row, len(bound) - 1)]
+
+
+def of_cell(bound: Any, i: int) -> float:
+    return bound[i] if np.ndim(bound) else bound
+
+
+@overload(of_row, strict=False)
+def _of_row(bound: Any, row: Any, otherwise: Any) -> Callable:
+    if isinstance(bound, types.Array):
+        return lambda bound, row, otherwise: bound[min(row, len(bound) - 1)]
+    return lambda bound, row, otherwise: otherwise
+
+
+@overload(of_cell, inline="always", strict=False)
+def _of_cell(bound: Any, i: Any) -> Callable:
+    return (lambda bound, i: bound[i]) if isinstance(bound, types.Array) else (lambda bound, i: bound)
 
 
 @compiled
@@ -50,7 +67,8 @@ def correct_rows(
     weights: np.ndarray,
     total: np.ndarray,
     noise_std: np.ndarray,
-    bounds: np.ndarray | None,
+    lowers: np.ndarray | None,
+    uppers: np.ndarray | None,
     out: np.ndarray,
     multipliers: np.ndarray,
 ) -> bool:
@@ -65,8 +83,8 @@ def correct_rows(
     n = mean.shape[1]
     for row in range(len(mean)):
         v_row, w_row = min(row, len(v) - 1), min(row, len(weights) - 1)
-        b, std = total[min(row, len(total) - 1)], noise_std[min(row, len(noise_std) - 1)]
-        lower, upper = limits(bounds, row)
+        b, std = total[min(row, len(total) - 1), 0], noise_std[min(row, len(noise_std) - 1), 0]
+        floor, ceiling = of_row(lowers, row, -np.inf), of_row(uppers, row, np.inf)
         multiplier, low, high = 0.0, -np.inf, np.inf
         for _ in range(40):
             value, size, slope, poison = 0.0, 0.0, std * std, 0.0
@@ -74,6 +92,7 @@ def correct_rows(
                 part = 0.0
                 for i in range(np.uint64(start), np.uint64(min(start + BLOCK, n))):
                     mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
+                    lower, upper = of_cell(floor, i), of_cell(ceiling, i)
                     gain = _gain(mu, v[v_row, i], w, lower, plain)
                     y = mu - multiplier * gain
                     u = clip(y, lower, upper)
@@ -85,7 +104,7 @@ def correct_rows(
                 value += part
             left = value - b - std * std * multiplier
             usable = std == 0 if plain else std >= 0  # with noise, the scale of the default v would matter
-            if poison != 0 or not (usable and np.isfinite(left + slope + size) and lower < upper):
+            if poison != 0 or not (usable and np.isfinite(left + slope + size)):
                 return False
             if abs(left) <= aim * size:
                 break
@@ -95,17 +114,17 @@ def correct_rows(
                 multiplier = (low + high) / 2
             if not np.isfinite(multiplier):
                 return False
-            if bounds is None and 1e-14 * (size + abs(left)) < aim * abs(b):
+            if lowers is None and 1e-14 * (size + abs(left)) < aim * abs(b):
                 break  # the step is exact, and too little cancels for its rounding to matter
         else:
             return False
-        overflow = False
+        unusable = False
         for i in range(n):
-            mu = np.float64(mean[row, i])
+            mu, lower, upper = np.float64(mean[row, i]), of_cell(floor, i), of_cell(ceiling, i)
             gain = _gain(mu, v[v_row, i], np.float64(weights[w_row, i]), lower, plain)
             out[row, i] = clip(mu - multiplier * gain, lower, upper)
-            overflow |= abs(out[row, i]) == np.inf
-        if overflow:
+            unusable |= (abs(out[row, i]) == np.inf) | (not lower <= upper)
+        if unusable:
             return False
         multipliers[row] = multiplier
     return True
@@ -118,7 +137,8 @@ def pull_back_rows(
     default: bool | None,
     weights: np.ndarray,
     noise_std: np.ndarray,
-    bounds: np.ndarray | None,
+    lowers: np.ndarray | None,
+    uppers: np.ndarray | None,
     multipliers: np.ndarray,
     c: np.ndarray,
     d_mean: np.ndarray,
@@ -134,10 +154,11 @@ def pull_back_rows(
     plain = default is not None
     for row in range(len(mean)):
         v_row, w_row, multiplier = min(row, len(v) - 1), min(row, len(weights) - 1), multipliers[row]
-        lower, upper = limits(bounds, row)
-        seen, slope = 0.0, noise_std[min(row, len(noise_std) - 1)] ** 2
+        floor, ceiling = of_row(lowers, row, -np.inf), of_row(uppers, row, np.inf)
+        seen, slope = 0.0, noise_std[min(row, len(noise_std) - 1), 0] ** 2
         for i in range(mean.shape[1]):
             mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
+            lower, upper = of_cell(floor, i), of_cell(ceiling, i)
             gain = _gain(mu, v[v_row, i], w, lower, plain)
             y = mu - multiplier * gain
             gain = gain if (lower < y) & (y < upper) else 0.0
@@ -146,6 +167,7 @@ def pull_back_rows(
         nu = d_total[row] = seen / slope if slope > 0 else 0.0
         for i in range(mean.shape[1]):
             mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
+            lower, upper = of_cell(floor, i), of_cell(ceiling, i)
             y = mu - multiplier * _gain(mu, v[v_row, i], w, lower, plain)
             r = 0.0 if (y <= lower) | (y >= upper) else c[row, i] - nu * w
             rescaled = plain and mu > lower > -np.inf  # the default v then grows with μ
@@ -217,8 +239,9 @@ def pool_adjacent(
                     mass[top] = joint
             first[top + 1] = length
             for pool in range(top + 1):
-                cells = chain[first[pool] : first[pool + 1]]
-                clear = lower[row, cells[-1]] < average[pool] < upper[row, cells[0]]
-                for cell in cells:
-                    point[row, cell], labels[row, cell], free[row, cell] = level[pool], cells[0], clear
+                head, tail = chain[first[pool]], chain[first[pool + 1] - 1]
+                clear = lower[row, tail] < average[pool] < upper[row, head]
+                for position in range(first[pool], first[pool + 1]):
+                    cell = chain[position]
+                    point[row, cell], labels[row, cell], free[row, cell] = level[pool], head, clear
     return point, labels, free

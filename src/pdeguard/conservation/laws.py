@@ -16,7 +16,7 @@ from torch import Tensor
 from pdeguard.errors import InputError, unknown
 
 from . import grids
-from .arrays import Array, Kind, as_real, broadcast, summary
+from .arrays import Array, Kind, as_real, broadcast, summary, surely_finite
 from .equations import DenseRows, Equations, Rows, SparseRows, Sums
 from .layout import Layout, align
 
@@ -150,9 +150,12 @@ class Integral(LinearLaw):
         """Σ wᵢ uᵢ of `field`, in float64. Cells of zero weight are not read."""
         u = as_real(field, "field")
         weights = align(self.weights.to(u.device, torch.float64), u.shape, "weights")
-        weights = torch.where(_missing(u, weights, Kind.of(field).masked), 0.0, weights)
-        read = torch.where((weights != 0) | u.isfinite(), u, 0.0)
-        return Kind(isinstance(field, Tensor)).restore((weights * read).flatten(-self.span(u)).sum(-1))
+        total = (weights * u).flatten(-self.span(u)).sum(-1)
+        if not surely_finite(total):
+            weights = torch.where(_missing(u, weights, Kind.of(field).masked), 0.0, weights)
+            read = torch.where((weights != 0) | u.isfinite(), u, 0.0)
+            total = (weights * read).flatten(-self.span(u)).sum(-1)
+        return Kind(isinstance(field, Tensor)).restore(total)
 
 
 class Linear(LinearLaw):
@@ -187,6 +190,22 @@ class Linear(LinearLaw):
 
     def span(self, field: Tensor) -> int:
         return axes_holding(self.shape[-1], field, "matrix")
+
+    def as_sums(self, field: Tensor, most: int) -> list[Tensor]:
+        """The weights, total and noise of each row in turn. Empty, unless it is dense with so few rows."""
+        count, given = self.shape[-2], (self.total, self.noise_std)
+        if (
+            self.indices is not None
+            or count > most
+            or any(x.shape[-1:].numel() not in (1, count) for x in given)
+        ):
+            return []
+        span = self.span(field)
+        weights = self.values.unflatten(-1, field.shape[-span:]).unbind(-1 - span)
+        totals, noises = (
+            [x] * count if x.ndim == 0 else x.expand(*x.shape[:-1], count).unbind(-1) for x in given
+        )
+        return [x for row in zip(weights, totals, noises, strict=True) for x in row]
 
     def rows(self, layout: Layout, span: int) -> Rows:
         values, groups = self.values.to(layout.device, torch.float64), layout.event[:-span]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pdeguard.errors import InputError
 
-from .arrays import Array, as_real, require
+from .arrays import Array, as_real, require, settled
 from .buffers import KeepsPrecision
 from .error_model import ErrorModel
 from .laws import Integral, Law
@@ -113,13 +113,14 @@ class Conserving(KeepsPrecision):
         for total in self.totals:
             parts = [None if part is None else total.pick(part) for part in (variance, factor)]
             field, met = self._meet(total, before, result, total.pick(centre), *parts)
-            fine.append(met.reshape(len(met), math.prod(met.shape[1:])).all(dim=1))
+            if met is not None:
+                fine.append(met.reshape(len(met), math.prod(met.shape[1:])).all(dim=1))
             if total.channels is None:
                 result = field
             else:
                 result = result.clone()
                 result[:, total.channels] = field
-        if self.training:
+        if self.training and fine:
             self._count(~torch.stack(fine).all(dim=0))
         return result
 
@@ -131,8 +132,8 @@ class Conserving(KeepsPrecision):
         z: Tensor,
         variance: Tensor | None,
         factor: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """The law's channels once corrected, and whether each of their totals holds."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """The law's channels once corrected, and which of their totals hold, unless all are known to."""
         after = _physical(output, self.mean, self.std) if total.reads_prediction else output
         weights, summed = total.cell_sizes(after)
         target = total.target(before, after, z.shape[:-summed])
@@ -150,6 +151,8 @@ class Conserving(KeepsPrecision):
             laws.append(Bounds(*Bounds(lower, upper).representable(output.dtype)))
         field, met = project(z, *laws, variance=variance, factor=factor, ndim=summed)
 
+        if settled(met):
+            return _rounded(field, weights, summed, output.dtype), None
         if len(laws) > 1:  # a total that lies at a bound is only known to the input's rounding
             with torch.no_grad():
                 left = (law.integrate(field) - law.total).abs()
@@ -211,14 +214,12 @@ def _rounded(field: Tensor, weights: Tensor, summed: int, dtype: torch.dtype) ->
     if dtype == field.dtype:
         return result
     with torch.no_grad():
-        lost = (field - result).nan_to_num(0.0, 0.0, 0.0)
-        other = result.nextafter(torch.where(lost > 0, math.inf, -math.inf).to(dtype))
-        owed = (weights * lost).flatten(-summed)
-        debt = owed.sum(dim=-1, keepdim=True)
-        helps = owed * debt.sign() > 0
-        paid = torch.where(helps, (weights * (other - result)).flatten(-summed).abs(), 0.0)
-        flipped = (helps & (paid.cumsum(dim=-1) - paid / 2 < debt.abs())).reshape(field.shape)
-        nudge = torch.where(flipped, other - result, 0.0)
+        lost = (field - result).nan_to_num_(0.0, 0.0, 0.0)
+        step = result.nextafter((lost * math.inf).to(dtype)).sub_(result).nan_to_num_(0.0, 0.0, 0.0)
+        debt = (weights * lost).flatten(-summed).sum(dim=-1, keepdim=True)
+        paid = (weights * step).flatten(-summed).mul_(debt.sign()).relu_()  # by the cells whose step helps
+        flipped = (paid > 0) & (paid.cumsum(dim=-1).sub_(paid, alpha=0.5) < debt.abs())
+        nudge = step * flipped.reshape(field.shape)
     return result + nudge
 
 

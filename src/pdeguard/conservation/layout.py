@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
-from .arrays import require
+from .arrays import require, surely_finite
 
 
 def align(tensor: Tensor, shape: Sequence[int], name: str, target: str = "the field's shape") -> Tensor:
@@ -19,6 +19,16 @@ def align(tensor: Tensor, shape: Sequence[int], name: str, target: str = "the fi
     if any(size != 1 and size != full for size, full in zip(padded, (1,) * extra + shape, strict=True)):
         raise InputError(f"`{name}` has shape {own}, which does not broadcast to {target} {shape}.")
     return tensor.reshape(padded[extra:])
+
+
+def pick(tensor: Tensor, chosen: Tensor, axes: int = 1) -> Tensor:
+    """The chosen problems along one axis, in front of the last `axes`. What all share stays shared."""
+    own = tensor.shape[-axes:]
+    return (
+        tensor.reshape(1, *own)
+        if tensor.numel() == own.numel()
+        else tensor.expand(*chosen.shape, *own)[chosen]
+    )
 
 
 class Layout:
@@ -63,8 +73,14 @@ class Layout:
         self.usable = self.usable & good.flatten(len(self.batch)).all(-1)
         return torch.where(good, tensor, 0.0)
 
+    def missing(self, tensor: Tensor) -> Tensor:
+        """The cells that are NaN or infinite."""
+        return torch.zeros_like(tensor, dtype=torch.bool) if surely_finite(tensor) else ~tensor.isfinite()
+
     def finite(self, tensor: Tensor, name: str, idle: Tensor | None = None, advice: str = "") -> Tensor:
         """`tensor` with finite values only. Those of `idle` cells, which no law reads, may be anything."""
+        if surely_finite(tensor):
+            return tensor
         good = tensor.isfinite()
         if idle is not None:
             tensor, good = torch.where(good, tensor, 0.0), good | idle

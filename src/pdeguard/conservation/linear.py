@@ -6,17 +6,13 @@ While torch compiles, nothing here branches on data.
 import torch
 from torch import Tensor
 
+from .arrays import settled
 from .covariance import Covariance, Diagonal, identity
 from .equations import Equations
 from .iterative import ConjugateGradients
 
 AIM = 1e-14  # the residual at which refinement stops, relative to Σ|wᵢuᵢ|
 _FACTORED = 1024  # past so many equations, iteration is faster
-
-
-def settled(done: Tensor) -> bool:
-    """Whether work may stop early, which it never may in a compiled graph."""
-    return not torch.compiler.is_compiling() and bool(done.all())
 
 
 class Solver:
@@ -98,6 +94,9 @@ def choose_metric(mean: Tensor, prior: Covariance, equations: Equations) -> Metr
     if isinstance(prior, Diagonal):
         return Metric(prior)
     marginal = prior.diagonal()
+    thin = prior.independent().sum(-1) <= 1e-3 * marginal.sum(-1)
+    if settled(~thin):
+        return Metric(prior)
     with torch.no_grad():
         full, apart = Metric(prior).gram(equations), Solver(equations.gram(marginal))
         unit = (full - 1e-9 * apart.matrix) * apart.scale[..., None] * apart.scale[..., None, :]
@@ -106,7 +105,6 @@ def choose_metric(mean: Tensor, prior: Covariance, equations: Equations) -> Metr
         moved = (step**2 / marginal.clamp(min=1e-300)).sum(-1)
         change = equations.apply(step)
         wild = (moved > 100 * (change * apart(change)).sum(-1)) & (moved > 9 * (marginal > 0).sum(-1))
-        thin = prior.independent().sum(-1) <= 1e-3 * marginal.sum(-1)
     return Metric(prior).uncorrelated((blind | wild) & thin)
 
 

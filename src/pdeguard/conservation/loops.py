@@ -13,32 +13,31 @@ from torch import Tensor
 from .region import Bounds
 
 Gradients = list[np.ndarray | None]
+Limits = tuple[np.ndarray, np.ndarray] | tuple[None, None]
 
-MOST_INTEGRALS = 16
+MOST_SUMS = 16
 
 
-def solved(inputs: Sequence[Tensor], plain: bool, bounds: list[Bounds], span: int) -> "Loop | None":
+def solved(inputs: Sequence[Tensor], plain: bool, bounds: Bounds | None, span: int) -> "Loop | None":
     """The loop for these inputs once it has run, or None if it declines them."""
     try:
         loop = (SingleLoop if len(inputs) == 5 else JointLoop)(inputs, plain, bounds, span)
-    except (ValueError, RuntimeError):  # shapes that do not fit, or the tensors of `torch.func`
+    except (ValueError, RuntimeError):  # shapes that do not fit, or tensors that hold no data
         return None
     return loop if loop.run() else None
 
 
 class Loop:
-    """`inputs` are the field and its variance, then the weights, total and noise of each integral."""
+    """`inputs` are the field and its variance, then the weights, total and noise of each sum."""
 
     multipliers: np.ndarray
 
-    def __init__(self, inputs: Sequence[Tensor], plain: bool, bounds: list[Bounds], span: int) -> None:
+    def __init__(self, inputs: Sequence[Tensor], plain: bool, bounds: Bounds | None, span: int) -> None:
         self.shape, self.plain, self.bounds = tuple(inputs[0].shape), plain, bounds
         self.batch, self.event = batch, event = self.shape[:-span], self.shape[-span:]
-        self.mean, self.v = _rows(inputs[0], batch, event), _rows(inputs[1], batch, event)
-        self.weights = [_rows(x, batch, event) for x in inputs[2::3]]
-        self.totals = [_rows(x.double(), batch, ())[:, 0] for x in inputs[3::3]]
-        self.noises = [_rows(x.double(), batch, ())[:, 0] for x in inputs[4::3]]
-        self.limits = _limits(bounds[0], inputs[0].dtype, batch, span) if bounds else None
+        self.mean, self.v, *self.weights = [_rows(x, batch, event) for x in (*inputs[:2], *inputs[2::3])]
+        self.total, self.noise = _columns(inputs[3::3], batch), _columns(inputs[4::3], batch)
+        self.limits = (None, None) if bounds is None else _limits(bounds, inputs[0].dtype, batch, event)
         self.out = np.empty(self.shape, self.mean.dtype)
 
     def run(self) -> bool:
@@ -71,7 +70,7 @@ class SingleLoop(Loop):
     def run(self) -> bool:
         self.multipliers = np.empty(len(self.mean))
         return _module("kernels").correct_rows(
-            *(self.mean, self.v, self.plain or None, *self.weights, *self.totals, *self.noises, self.limits),
+            *(self.mean, self.v, self.plain or None, *self.weights, self.total, self.noise, *self.limits),
             *(self.out.reshape(self.mean.shape), self.multipliers),
         )
 
@@ -80,32 +79,37 @@ class SingleLoop(Loop):
         d_v = np.zeros(self.v.shape) if wanted[1] and not self.plain else None
         d_weights = np.zeros(self.weights[0].shape) if wanted[2] else None
         _module("kernels").pull_back_rows(
-            *(self.mean, self.v, self.plain or None, *self.weights, *self.noises, self.limits),
+            *(self.mean, self.v, self.plain or None, *self.weights, self.noise, *self.limits),
             *(self.multipliers, c, d_mean, d_v, d_weights, d_total),
         )
-        d_noise = 2 * self.noises[0] * self.multipliers * d_total if wanted[4] else None
+        d_noise = 2 * self.noise[:, 0] * self.multipliers * d_total if wanted[4] else None
         return [d_mean, d_v, d_weights, d_total, d_noise]
 
 
 class JointLoop(Loop):
     def run(self) -> bool:
         rows, m = len(self.mean), len(self.weights)
-        self.matrix, self.noise = _stacked(self.weights), _stacked(self.noises)
+        self.matrix = _stacked(self.weights)
         self.multipliers, self.curvatures = np.zeros((rows, m)), np.empty((rows, m, m))
         return _module("joint_kernel").correct_rows_jointly(
-            *(self.mean, self.v, self.matrix, _stacked(self.totals), self.noise, self.limits),
+            *(self.mean, self.v, self.matrix, self.total, self.noise, *self.limits),
             *(self.out.reshape(self.mean.shape), self.multipliers, self.curvatures),
         )
 
     def pull_back(self, c: np.ndarray, wanted: Sequence[bool]) -> Gradients:
         """The formulas of `pull_back_rows`, with a vector ν."""
-        lower, upper = (-np.inf, np.inf) if self.limits is None else self.limits.T[..., None]
+        lower, upper = (
+            otherwise if side is None else side.reshape(len(side), -1)
+            for side, otherwise in zip(self.limits, (-np.inf, np.inf), strict=True)
+        )
         pull = (self.multipliers[:, None] @ self.matrix)[:, 0]
         y = self.mean - self.v * pull
         free = (lower < y) & (y < upper)
         nu = np.linalg.solve(self.curvatures, self.matrix @ (c * free * self.v)[..., None])[..., 0]
         r = free * (c - (nu[:, None] @ self.matrix)[:, 0])
         found: Gradients = [r, -pull * r if wanted[1] else None]
+        if not any(wanted[2:]):
+            return found + [None] * len(wanted[2:])
         for j, (own, noise) in enumerate(zip(self.multipliers.T, self.noise.T, strict=True)):
             d_weights = d_noise = None
             if wanted[2 + 3 * j]:
@@ -124,7 +128,7 @@ def _module(name: str) -> ModuleType:
 
 def _rows(tensor: Tensor, batch: tuple[int, ...], event: tuple[int, ...]) -> np.ndarray:
     """A contiguous matrix with a row for each problem, or a single row for them all."""
-    array = tensor.numpy(force=True) if tensor.requires_grad or tensor.is_neg() else tensor.numpy()
+    array = tensor.numpy(force=True)
     if array.shape != event and array.shape != batch + event:
         extra = array.ndim - len(event)
         shared = extra <= 0 or math.prod(array.shape[:extra]) == 1
@@ -134,22 +138,38 @@ def _rows(tensor: Tensor, batch: tuple[int, ...], event: tuple[int, ...]) -> np.
     return np.ascontiguousarray(array).reshape(-1, math.prod(event))
 
 
+def _columns(tensors: Sequence[Tensor], batch: tuple[int, ...]) -> np.ndarray:
+    """A column for each tensor, with a row for each problem or a single row for them all."""
+    numbers = [x.item() for x in tensors if not x.ndim]
+    if len(numbers) == len(tensors):
+        return np.array([numbers])
+    return _stacked([_rows(x, batch, ())[:, 0] for x in tensors])
+
+
 def _stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
     """The rows of each law along a new second axis, in float64."""
+    if sum(map(len, parts)) == len(parts):
+        return np.concatenate(parts, dtype=np.float64)[None]
     stack = np.empty((max(map(len, parts)), len(parts), *parts[0].shape[1:]))
     for j, part in enumerate(parts):
         stack[:, j] = part
     return stack
 
 
-def _limits(bounds: Bounds, dtype: torch.dtype, batch: tuple[int, ...], span: int) -> np.ndarray:
-    """The lower and upper bound of each problem. Raises a ValueError if they vary within one."""
+def _limits(bounds: Bounds, dtype: torch.dtype, batch: tuple[int, ...], event: tuple[int, ...]) -> Limits:
+    """Each bound as a matrix or, where it is constant within each problem, as a vector."""
     if bounds.lower.ndim == bounds.upper.ndim == 0:
         return _constant_limits(bounds.lower.item(), bounds.upper.item(), dtype)
-    sides = [_rows(side, batch, (1,) * span) for side in bounds.representable(dtype)]
-    return np.concatenate(np.broadcast_arrays(*sides), -1)
+    lower, upper = (
+        _rows(side, batch, (1,) * len(event))[:, 0]
+        if math.prod(side.shape[-len(event) :]) == 1
+        else _rows(side, batch, event)
+        for side in bounds.representable(dtype)
+    )
+    return lower, upper
 
 
 @lru_cache(64)
-def _constant_limits(lower: float, upper: float, dtype: torch.dtype) -> np.ndarray:
-    return np.array([[side.item() for side in Bounds(lower, upper).representable(dtype)]])
+def _constant_limits(lower: float, upper: float, dtype: torch.dtype) -> Limits:
+    low, high = (np.array([side.item()]) for side in Bounds(lower, upper).representable(dtype))
+    return low, high

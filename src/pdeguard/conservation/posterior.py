@@ -1,6 +1,5 @@
 """What is believed about a field, given the laws. All but the mean is computed when first asked for."""
 
-import copy
 import math
 import numbers
 from collections.abc import Sequence
@@ -46,11 +45,11 @@ class Posterior:
     @cached_property
     def variance(self) -> Array:
         """The variance of each cell. It ignores bounds, and linearises invariants at the mean."""
-        return self._export(self._unless_absent(self.marginal))
+        return self.kind.restore(self._variance.to(self.field.dtype))
 
     @cached_property
     def std(self) -> Array:
-        return self._export(self._unless_absent(root(self.marginal)))
+        return self.kind.restore(root(self._variance).to(self.field.dtype))
 
     @cached_property
     def residuals(self) -> tuple[Array, ...]:
@@ -105,6 +104,10 @@ class Posterior:
         raise NotImplementedError
 
     @cached_property
+    def _variance(self) -> Tensor:
+        return self.problem.layout.unflatten(self._unless_absent(self.marginal))
+
+    @cached_property
     def _residuals(self) -> list[Tensor]:
         returned = torch.where(self.problem.absent, 0.0, self._flatten(self.field))
         return [residual.to(self._summary_dtype) for residual in self.problem.residuals(returned)]
@@ -132,13 +135,13 @@ class GaussianPosterior(Posterior):
     def __init__(self, prior: Gaussian, laws: Sequence[Law], ndim: int, field: Tensor | None = None) -> None:
         self.prior, self.laws, self.ndim, self.kind = prior, laws, ndim, prior.kind
         self.field = self.problem.restore(self.solution.field) if field is None else field
-        self.fused = [] if field is None else [law for law in laws if isinstance(law, Integral)]
+        self.fused = [] if field is None else [law for law in laws if isinstance(law, LinearLaw)]
 
     @cached_property
-    def variance(self) -> Array:
-        if len(self.fused) != 1:
-            return super().variance
-        return self.kind.restore(fused_variance(self.field, self.prior.own, *self.fused).to(self.field.dtype))
+    def _variance(self) -> Tensor:
+        if len(self.fused) != 1 or not isinstance(law := self.fused[0], Integral):
+            return super()._variance
+        return fused_variance(self.field, self.prior.own, law)
 
     @cached_property
     def problem(self) -> Problem:  # type: ignore[override]
@@ -211,7 +214,9 @@ class GaussianPosterior(Posterior):
 
         def noise(size: int) -> Tensor:
             shape = (count, *layout.batch, size)
-            return torch.randn(shape, generator=generator, dtype=torch.float64, device=layout.device)
+            return torch.randn(
+                shape, generator=generator, dtype=self._summary_dtype, device=layout.device
+            ).double()
 
         draws = self.problem.mean + self.covariance.draw(noise)
         return self._correct(draws, equations.total + root(equations.noise) * noise(equations.m))
@@ -258,8 +263,9 @@ class GaussianPosterior(Posterior):
     def _correct_in_loop(self, fields: Tensor, totals: Tensor) -> Tensor | None:
         layout, dtype = self.problem.layout, self.prior.dtype
         laws: list[Law] = [Bounds(*law.representable(dtype)) for law in self.laws if isinstance(law, Bounds)]
-        for law, total in zip(self.fused, totals.unbind(-1), strict=True):
-            laws.append(aimed := copy.copy(law))
-            aimed.total, aimed.ndim = total, layout.ndim
+        for law, total in zip(self.fused, totals.split(self.problem.equations.sizes, -1), strict=True):
+            laws.append(aimed := law.with_total(total))
+            if isinstance(aimed, Integral):
+                aimed.total, aimed.ndim = total[..., 0], layout.ndim
         found = fused_mean(layout.unflatten(fields), self.prior.own, laws)
         return None if found is None else found.flatten(-layout.ndim)

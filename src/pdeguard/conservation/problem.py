@@ -9,13 +9,15 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
+from .arrays import settled
 from .bounded import confine
 from .covariance import Diagonal
+from .default import even_variance, height, in_own_units
 from .equations import Equations, Sums
 from .invariant import Invariant
-from .laws import Integral, Law, LinearLaw
+from .laws import Law, LinearLaw
 from .layout import Layout
-from .linear import Metric, condition, settled
+from .linear import Metric, condition
 from .region import Bounds, Monotone, Region
 
 _MASK_ADVICE = "Leave those cells out of the law with `mask=`, or give them zero weight."
@@ -47,7 +49,7 @@ class Problem:
             )
         self.layout = layout = Layout(field, ndim, strict=strict)
         self.given = layout.flatten(field, "mean")
-        self.absent = ~self.given.isfinite()
+        self.absent = layout.missing(self.given)
 
         parts = [law.equations(layout, span) for law, span in self.laws if isinstance(law, LinearLaw)]
         self.equations = sum(parts[1:], parts[0]) if parts else self._no_equations()
@@ -61,39 +63,14 @@ class Problem:
         self.mean = layout.finite(self.given, "mean", self.idle, _MASK_ADVICE)
 
     def even_variance(self) -> Tensor:
-        """1 / cell size, under which a total is corrected by the same amount in every cell."""
-        size = self.mean.new_zeros([1] * len(self.layout.batch) + [self.layout.n])
-        for law, _ in self.laws:
-            if isinstance(law, Integral | Invariant) and law.weights is not None:
-                own = self.layout.flatten(law.weights, "weights").nan_to_num(0.0, 0.0, 0.0).abs()
-                size = torch.maximum(size, own / own.amax(-1, keepdim=True).clamp(min=1e-300))
-        return 1 / torch.where(size > 0, size.clamp(min=1e-20), 1.0)
+        return even_variance((law for law, _ in self.laws), self.layout)
 
     def default_prior(self) -> Diagonal:
         """An even correction or, above a lower bound, one in proportion to the height above it."""
-        if self.region is None:
-            return self._in_own_units(self.even_variance())
-        bounded = self.region.lower > -math.inf
-        height = self.region.rising((self.mean - self.region.lower.nan_to_num(neginf=0.0)).relu() * bounded)
-        highest = height.amax(-1, keepdim=True)
-        return self._in_own_units(
-            self.even_variance() * torch.where(bounded, height, torch.where(highest > 0, highest, 1.0))
-        )
-
-    def _in_own_units(self, variance: Tensor) -> Diagonal:
-        """`variance`, scaled so that the units of a field do not decide how far a noisy law moves it.
-
-        Its mean becomes the mean square of the field, plus the square of the level that the totals imply.
-        """
-        exact = (self.equations.noise == 0).all(-1, keepdim=True)
-        if settled(exact):
-            return Diagonal(variance)
-        extent = self.equations.absolute().apply(torch.ones_like(self.mean))
-        level = (self.equations.total / torch.where(extent > 0, extent, math.inf)).square()
-        square = self.mean.square().mean(-1, keepdim=True) + level.amax(-1, keepdim=True)
-        typical = variance.mean(-1, keepdim=True)
-        scaled = torch.where(typical > 0, variance / torch.where(typical > 0, typical, 1.0), 1.0) * square
-        return Diagonal(torch.where(exact, variance, scaled))
+        variance, region = self.even_variance(), self.region
+        if region is not None:
+            variance = variance * height(self.mean, region.lower, region.rising)
+        return Diagonal(in_own_units(variance, self.mean, self.equations))
 
     def solve(self, centre: Tensor, metric: Metric, total: Tensor | None = None) -> Solution:
         """The field nearest to `centre` that meets every law. Certain cells move only if they have to."""

@@ -35,13 +35,15 @@ def _reason(problem: Problem, field: Tensor, index: tuple[int, ...]) -> str:
         return rows.expand(*field.shape[:-1], -1)[index]
 
     equations, region = problem.equations, problem.region
+    sides = (
+        field.new_tensor([-math.inf, math.inf]).unbind() if region is None else (region.lower, region.upper)
+    )
     totals = equations.total.split(equations.sizes, -1)
     for part, total, noise in zip(
         equations.parts, totals, equations.noise.split(equations.sizes, -1), strict=True
     ):
         if not isinstance(part, Sums):
             continue
-        sides = (-math.inf, math.inf) if region is None else (region.lower, region.upper)
         low, high = (
             pick(part.apply(torch.where(part.weights > 0, a, torch.where(part.weights < 0, b, 0.0))))
             for a, b in (sides, sides[::-1])

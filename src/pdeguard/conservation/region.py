@@ -1,5 +1,6 @@
 """Inequality laws, and the nearest point of the region that they allow."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from pdeguard.errors import InputError, unknown
 
-from .arrays import Array, as_real, broadcast, carry_gradient, needs_gradient, summary
+from .arrays import Array, as_real, broadcast, carry_gradient, needs_gradient, settled, summary
 from .laws import Law
-from .layout import Layout
+from .layout import Layout, pick
 
 __all__ = ["Bounds", "Monotone"]
 
@@ -91,15 +92,16 @@ class Region:
         dtype: torch.dtype,
         absent: Tensor,
     ) -> None:
-        lower = torch.full((), -math.inf, dtype=torch.float64, device=layout.device)
+        lower = layout.flatten(torch.full((), -math.inf, device=layout.device), "lower")
         upper = -lower
         for law in bounds:
             low, high = law.representable(dtype)
             lower = torch.maximum(lower, layout.flatten(low, "lower"))
             upper = torch.minimum(upper, layout.flatten(high, "upper"))
         self.chains = chains
-        lower = self.rising(torch.where(absent, -math.inf, lower))
-        upper = -self.rising(torch.where(absent, -math.inf, -upper), backwards=True)
+        if not settled(~absent):
+            lower, upper = torch.where(absent, -math.inf, lower), torch.where(absent, math.inf, upper)
+        lower, upper = torch.broadcast_tensors(self.rising(lower), -self.rising(-upper, backwards=True))
         room = (lower <= upper) & (lower < math.inf) & (upper > -math.inf)
         if layout.strict and not room.all():
             raise InputError(
@@ -115,6 +117,13 @@ class Region:
         if self.chains is not None or not all((side == side[..., :1]).all() for side in sides):
             return None
         return Bounds(*(side[..., :1] for side in sides))
+
+    def among(self, chosen: Tensor) -> "Region":
+        """The region of the chosen problems, along one axis."""
+        region = copy.copy(self)
+        region.lower, region.upper = pick(self.lower, chosen), pick(self.upper, chosen)
+        vars(region).pop("box", None)
+        return region
 
     def rising(self, x: Tensor, *, backwards: bool = False) -> Tensor:
         """The running maximum of `x` along the chains."""
@@ -155,5 +164,7 @@ def _pool(x: Tensor, labels: Tensor, reduction: str) -> Tensor:
 
 def _round_up(bound: Tensor, dtype: torch.dtype) -> Tensor:
     near = bound.detach().to(dtype)
+    if settled(near == bound):
+        return bound
     above = torch.where(near < bound, near.nextafter(torch.full_like(near, math.inf)), near).double()
     return carry_gradient(above, bound.nan_to_num()) if needs_gradient(bound) else above

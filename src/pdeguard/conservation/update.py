@@ -8,11 +8,11 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
-from .arrays import Array, Kind, as_tensor, carry_gradient
+from .arrays import Array, Kind, as_tensor, carry_gradient, settled
 from .fused import fused_mean
 from .invariant import Invariant
 from .laws import Law, on_present_cells
-from .linear import Metric, choose_metric, settled
+from .linear import Metric, choose_metric
 from .mixture import MixturePosterior
 from .posterior import GaussianPosterior
 from .priors import Gaussian, Mixture, as_field, diagonal_plus_low_rank
@@ -63,10 +63,8 @@ def project(
     A problem that is not met gets a finite best effort, and passes its gradient straight to `field`.
     The other arguments are as for `Gaussian`. With no `variance` or `factor`, the prior is a plain array's.
     """
-    known = (
-        fused_mean(as_field(field, "field"), variance, laws, ndim) if _is_variance(variance, factor) else None
-    )
-    if known is not None:
+    diagonal = factor is None and (variance is None or settled(variance >= 0))
+    if diagonal and (known := fused_mean(as_field(field, "field"), variance, laws, ndim)) is not None:
         span = max(law.span(field) for law in laws)
         return Projected(known, torch.ones(field.shape[:-span], dtype=torch.bool))
     problem = Problem(field, laws, field.dtype, ndim, strict=False)
@@ -84,11 +82,6 @@ def project(
         effort = u.nan_to_num(0.0).clamp(-largest, largest)
         u = torch.where(met[..., None], u, carry_gradient(effort, problem.mean))
     return Projected(problem.restore(u), met)
-
-
-def _is_variance(variance: Tensor | None, factor: Tensor | None) -> bool:
-    """Whether these make a diagonal prior with no negative variance."""
-    return factor is None and (variance is None or settled(variance >= 0))
 
 
 def _plain(field: Tensor, laws: Sequence[Law], masked: bool = False) -> Tensor:

@@ -1,0 +1,135 @@
+"""The compiled loops against the general path, which shares no arithmetic with them."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from dense_reference import relative_residual
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from torch.testing import assert_close
+
+from pdeguard.conservation import Bounds, Gaussian, Integral, Linear, conserve, loops
+from pdeguard.conservation.grids import trapezoid
+
+N = 40
+X = np.linspace(0, 1, N) ** 2
+W = trapezoid(X)
+PINNED = np.where(np.arange(N) == 3, 0.7, np.nan)
+
+LAWS = {
+    "integral": lambda w, b: [Integral(weights=w, total=b[:, 0])],
+    "two integrals": lambda w, b: [Integral(weights=w * torch.tensor(X) ** j, total=b[:, j]) for j in (0, 1)],
+    "one row": lambda w, b: [Linear(w, b[:, :1])],
+    "matrix": lambda w, b: [Linear(torch.stack([w, w * torch.tensor(X)]), b)],
+    "both kinds": lambda w, b: [Linear(w * torch.tensor(X), b[:, 1:]), Integral(weights=w, total=b[:, 0])],
+}
+BOUNDS = {
+    "none": [],
+    "constant": [Bounds(0.1, 0.9)],
+    "by problem": [Bounds([[0.0], [-np.inf], [0.2]], 0.9)],
+    "by cell": [Bounds(0.2 * X, 0.9 + 0.1 * X * [[0], [1], [2]])],
+    "in some cells": [Bounds(np.where(X > 0.3, 0.1, -np.inf), np.where(X < 0.6, 0.9, np.inf))],
+    "pinned": [Bounds(np.nan_to_num(PINNED, nan=0.0), np.nan_to_num(PINNED, nan=np.inf))],
+}
+
+
+@contextmanager
+def only_loops():
+    with patch("pdeguard.conservation.problem.Problem.solve", side_effect=AssertionError("a loop declined")):
+        yield
+
+
+@contextmanager
+def no_loops():
+    with (
+        patch.object(loops.SingleLoop, "run", return_value=False),
+        patch.object(loops.JointLoop, "run", return_value=False),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("bounds", BOUNDS)
+@pytest.mark.parametrize("laws", LAWS)
+def test_means_and_gradients(laws, bounds, plain):
+    rng = np.random.default_rng(0)
+    totals = np.array([[0.5], [0.45], [0.55]]) * [1, 0.5]
+    given = rng.normal(0.5, 0.4, (3, N)), rng.uniform(0.1, 1, (3, N)), W, totals
+    upstream = torch.tensor(rng.normal(size=(3, N)))
+
+    def run():
+        mean, variance, weights, total = leaves = [torch.tensor(x, requires_grad=True) for x in given]
+        result = conserve(
+            mean if plain else Gaussian(mean, variance), *LAWS[laws](weights, total), *BOUNDS[bounds]
+        )
+        u = result if plain else result.mean
+        return u, torch.autograd.grad(u, leaves, upstream, allow_unused=True, materialize_grads=True)
+
+    with only_loops():
+        compiled = run()
+    with no_loops():
+        assert_close(compiled, run(), atol=1e-9, rtol=1e-8)
+
+
+@pytest.mark.parametrize("bounds", ["none", "by cell"])
+@pytest.mark.parametrize("laws", LAWS)
+def test_the_rest_of_a_posterior(laws, bounds):
+    rng = np.random.default_rng(1)
+    prior = Gaussian(rng.normal(0.5, 0.4, (3, N)), rng.uniform(0.01, 0.1, N))
+    totals = torch.tensor([[0.5, 0.25]]).double().expand(3, 2)
+
+    def run():
+        posterior = conserve(prior, *LAWS[laws](torch.tensor(W), totals), *BOUNDS[bounds])
+        return np.stack([posterior.variance, posterior.std, *posterior.sample(3, seed=0)])
+
+    compiled = run()
+    with no_loops():
+        assert_allclose(compiled, run(), atol=1e-10)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([np.float32, np.float64]), st.booleans(), st.booleans())
+def test_any_units_and_precision(seed, dtype, bounded, plain):
+    rng = np.random.default_rng(seed)
+    unit, area = 10.0 ** rng.integers(-12, 12), 10.0 ** rng.integers(-10, 11) * rng.random(N) * (X > 0.1)
+    field, variance = (
+        (unit * rng.normal(0.5, 1, (3, N))).astype(dtype),
+        (unit**2 * rng.random(N)).astype(dtype),
+    )
+    total = unit * area.sum() * rng.uniform(0.1, 1.5, 3)
+    laws = [Integral(weights=area, total=total), *[Bounds(0, 2 * unit)] * bounded]
+
+    def run():
+        return conserve(field, *laws) if plain else conserve(Gaussian(field, variance), *laws).mean
+
+    compiled, tolerance = run(), 1e-6 if dtype == np.float32 else 1e-12
+    with no_loops():
+        general = run()
+    assert max(relative_residual(u, area, total) for u in (compiled, general)) < tolerance
+    assert_allclose(compiled / unit, general / unit, atol=10 * tolerance)
+
+
+def test_a_matrix_over_two_axes_and_land_under_partial_bounds():
+    rng = np.random.default_rng(2)
+    field, matrix = rng.random((3, 5, 8)), rng.random((3, 2, N))
+    sea = np.where(X > 0.1, field.reshape(3, N), np.nan)
+
+    def run():
+        coast = conserve(sea, Integral(X, mask=X > 0.1, total=0.3), *BOUNDS["in some cells"])
+        return [conserve(field, Linear(matrix, [9.0, 10.0])).reshape(3, N), coast]
+
+    with only_loops():
+        compiled = run()
+    with no_loops():
+        assert_allclose(compiled, run(), atol=1e-12)
+
+
+@pytest.mark.parametrize("laws", ["integral", "matrix"])
+@pytest.mark.parametrize("fault", [2.0, np.nan])
+def test_one_cell_with_no_room_is_refused(laws, fault):
+    laws = LAWS[laws](torch.tensor(W), torch.tensor([[0.5, 0.25]]).double())
+    with pytest.raises(ValueError, match="no room in 1 of"):
+        conserve(Gaussian(np.full((1, N), 0.4), 1.0), *laws, Bounds(np.where(np.arange(N) == 5, fault, 0), 1))
