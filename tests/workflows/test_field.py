@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,8 @@ from scipy.integrate import trapezoid
 from pdeguard.bench.fields.tables import score_field, stefan_section
 from pdeguard.errors import InputError
 from pdeguard.fields import predict
+from pdeguard.fields.belief import Belief
+from pdeguard.fields.model import Units
 from pdeguard.fields.noise import noise_level
 from pdeguard.problems.families import FAMILIES
 from pdeguard.workflows.field import load_field, predict_field, train_field
@@ -167,6 +171,26 @@ def test_noisy_measurements_widen_the_error_bars_of_their_case_alone(folder):
     np.testing.assert_allclose(out["variance"][:20], predict_field(model, clean)["variance"][:20], rtol=1e-3)
     last = noisy | {name: noisy[name][-1:, ::-1] for name in "txu"} | {"total": noisy["total"][-1:]}
     np.testing.assert_allclose(predict_field(model, last)["variance"][0], out["variance"][-1], rtol=1e-2)
+
+
+def test_heavy_noise_averages_out_and_the_error_bars_still_hold(folder):
+    rng, model = np.random.default_rng(0), load_field(folder)
+    contexts = STEFAN.contexts(rng.uniform(0.56, 0.69, 24), seed=5)
+    contexts["u"] += 0.1 * rng.normal(size=contexts["u"].shape)
+    out, behind = predict_field(model, contexts), contexts["truth"] > 0
+    errors = np.abs(out["mean"] - contexts["truth"])[behind]
+    assert np.median(errors) < 0.1 / 20**0.5  # about 20 of a case's points lie behind the front
+    assert (errors < 1.96 * np.sqrt(out["variance"][behind])).mean() > 0.9
+
+
+def test_an_absurd_spread_does_not_hide_noise():
+    def lost(context, points):
+        zero = 0 * points[..., 0]
+        return Belief.gaussian(zero, zero + 200, zero[..., None])
+
+    model = SimpleNamespace(belief=lost, units=Units([0, 0, 0], [1, 1, 1]))
+    context = 0.3 * torch.from_numpy(np.random.default_rng(0).normal(size=(1, 1000, 3)))
+    assert noise_level(model, context).item() == pytest.approx(0.3, rel=0.1)
 
 
 @pytest.mark.parametrize("lower", [None, 0])

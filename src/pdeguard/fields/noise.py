@@ -2,50 +2,73 @@
 
 Half of a case's points are predicted from the other half. Misses far past the model's own spread give a noise
 level σ. The prediction is then repeated with fresh noise of that size (a parametric bootstrap), and how far
-it moves is added to its uncertainty. A case whose points agree with the model is left as it is.
+it moves is added to its uncertainty. Noise that would bias a network is first taken out of every copy, by
+`denoised`. A case whose points agree with the model is left as it is.
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from pdeguard.fields.belief import Belief
+from pdeguard.fields.denoise import denoised
 from pdeguard.fields.model import FieldModel
 
-__all__ = ["cautious_belief", "noise_level"]
+__all__ = ["Measurements", "noise_level"]
 
 FEWEST = 8  # points, from which a noise level can be told
 SHARE, REACH = 0.8, 1.2816  # that share of a normal's draws lies within so many standard deviations
 TOLERANCE = 2.0  # misses up to this multiple of the model's spread are not put down to noise
+LOST = 3.0  # a spread, in standard deviations of the field, that no model of it should give
 REPEATS = 8
-BIAS = 8.0  # times σ²/points: noise also biases a network, which the repeats do not show in full
+HARMLESS = 0.01  # noise that does not bias a network, as a share of the field's standard deviation
+BIAS = 8.0  # times σ²/points: the error that all the repeats may share
 
 
-def cautious_belief(model: FieldModel, context: Tensor, points: Tensor) -> Belief:
-    """As `model.belief`, and less sure for each case whose measurements are noisy."""
-    belief, noise = model.belief(context, points), noise_level(model, context)
-    noisy, count = noise > 0, context.shape[1]
-    if not noisy.any():
-        return belief
-    # The same draws for every case, so that a prediction does not depend on its batch.
-    draws = torch.randn(REPEATS, 1, count, 1, generator=torch.Generator().manual_seed(0))
-    shaken = _in_order(context[noisy]) + functional.pad(noise[noisy, None, None] * draws, (2, 0))
-    repeats = [model.belief(copy, points[noisy]) for copy in shaken]
+@dataclass(frozen=True)
+class Measurements:
+    """Some cases' points, as they are shown to a model."""
 
-    noise, noisy = noise.to(model.device), noisy.to(model.device)
-    logits = torch.stack([repeat.logit for repeat in repeats])
-    logits = torch.cat([logits, 2 * belief.logit[noisy] - logits])  # the truth may lie the other way
-    lower, upper = functional.logsigmoid(torch.stack([-logits, logits])).logsumexp(1)
-    moves = belief.mean.new_zeros(*belief.mean.shape, REPEATS)
-    moves[:, noisy] = torch.stack([repeat.mean - belief.mean[:, noisy] for repeat in repeats], -1)
-    return Belief(
-        belief.logit.index_put((noisy,), upper - lower),
-        belief.mean,
-        belief.variance + BIAS / count * noise[:, None, None].square(),
-        torch.cat([belief.factor, moves / math.sqrt(REPEATS)], -1),
-    )
+    model: FieldModel
+    context: Tensor  # (cases, m, 3)
+    noise: Tensor  # σ of each case, or zero
+    repeats: Tensor  # (REPEATS, noisy cases, m, 3)
+
+    @classmethod
+    def of(cls, model: FieldModel, context: Tensor) -> "Measurements":
+        noise = noise_level(model, context)
+        noisy = noise > 0
+        # The same draws for every case, so that a prediction does not depend on its batch.
+        draws = torch.randn(REPEATS, 1, context.shape[1], 1, generator=torch.Generator().manual_seed(0))
+        draws = functional.pad(draws, (2, 0, 0, 0, 0, 0, 1, 0))  # to u alone, and none to the first copy
+        copies = _in_order(context[noisy]) + noise[noisy, None, None] * draws
+        biased = noise[noisy] > HARMLESS * model.units.scale[2]
+        if biased.any() and model.kind != "gp":  # whose mean is linear in the values
+            copies[:, biased] = denoised(model, copies[:, biased], noise[noisy][biased])
+        return cls(model, context.index_put((noisy,), copies[0]), noise, copies[1:])
+
+    def belief(self, points: Tensor) -> Belief:
+        """As `model.belief`, and less sure for each case whose measurements are noisy."""
+        belief, noisy = self.model.belief(self.context, points), self.noise > 0
+        if not noisy.any():
+            return belief
+        repeats = [self.model.belief(copy, points[noisy]) for copy in self.repeats]
+
+        noise, noisy = self.noise.to(self.model.device), noisy.to(self.model.device)
+        logits = torch.stack([repeat.logit for repeat in repeats])
+        logits = torch.cat([logits, 2 * belief.logit[noisy] - logits])  # the truth may lie the other way
+        lower, upper = functional.logsigmoid(torch.stack([-logits, logits])).logsumexp(1)
+        moves = belief.mean.new_zeros(*belief.mean.shape, REPEATS)
+        moves[:, noisy] = torch.stack([repeat.mean - belief.mean[:, noisy] for repeat in repeats], -1)
+        return Belief(
+            belief.logit.index_put((noisy,), upper - lower),
+            belief.mean,
+            belief.variance + BIAS / self.context.shape[1] * noise[:, None, None].square(),
+            torch.cat([belief.factor, moves / math.sqrt(REPEATS)], -1),
+        )
 
 
 def noise_level(model: FieldModel, context: Tensor) -> Tensor:
@@ -54,7 +77,10 @@ def noise_level(model: FieldModel, context: Tensor) -> Tensor:
         return context.new_zeros(len(context))
     context = _in_order(context)
     shown, held = context[:, ::2], context[:, 1::2]
-    mean, variance = (part[:, 0].cpu() for part in model.belief(shown, held[:, None, :, :2]).moments())
+    belief = model.belief(shown, held[:, None, :, :2])
+    mean, variance = (part[:, 0].cpu() for part in belief.moments())
+    # Noise can throw a network so far that it claims to know less than nothing, which would excuse any miss.
+    variance = variance.where(variance - belief.doubt()[:, 0].cpu() < (LOST * model.units.scale[2]) ** 2, 0)
     needed = ((held[..., 2] - mean) / REACH).square()
     noisy = (needed - TOLERANCE**2 * variance).quantile(SHARE, -1) > 0
     return torch.where(noisy, (needed - variance).quantile(SHARE, -1), 0).sqrt()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pdeguard.conservation import Bounds, Integral, conserve
 from pdeguard.fields.model import FieldModel
-from pdeguard.fields.noise import cautious_belief
+from pdeguard.fields.noise import Measurements
 from pdeguard.fields.shock import shock_position
 from pdeguard.fields.update import conserved_moments, conserved_samples
 from pdeguard.progress import announce
@@ -48,8 +48,10 @@ def predict(
         conserve(torch.zeros_like(total)[..., None], Integral(weights=x[-1:] - x[:1], total=total), bounds)
     for index, (i, j) in enumerate(pieces):
         piece = slice(i, i + cases), slice(j, j + times)
+        if j == 0:
+            measured = Measurements.of(model, context[piece[0]])
         grid = torch.stack(torch.meshgrid(t[piece[1]], x, indexing="ij"), -1)
-        belief = cautious_belief(model, context[piece[0]], grid.expand(len(context[piece[0]]), -1, -1, -1))
+        belief = measured.belief(grid.expand(len(measured.context), -1, -1, -1))
         known = None if total is None else total[piece].to(model.device)
         for prefix, laws in (("prior_", (None, None)), ("", (known, bounds))):
             mean, variance = conserved_moments(belief, nodes, *laws)

@@ -15,7 +15,7 @@ from pdeguard.bench.fields.paper import SHOCKS, published
 from pdeguard.bench.table import Comparison
 from pdeguard.fields.belief import Belief
 from pdeguard.fields.model import FieldModel
-from pdeguard.fields.noise import cautious_belief
+from pdeguard.fields.noise import Measurements
 from pdeguard.fields.shock import shock_position
 from pdeguard.problems.families import FAMILIES
 from pdeguard.report.field_methods import shock_section
@@ -101,4 +101,4 @@ def _pieces(model: FieldModel, group: Group, rows: slice) -> Iterator[tuple[Beli
     grid = torch.stack(torch.broadcast_tensors(arrays["query_t"], arrays["query_x"]), -1)
     x, totals = arrays["query_x"].to(model.device), arrays["total"][rows, None].to(model.device)
     for piece, total in zip(context.split(PIECE), totals.split(PIECE), strict=True):
-        yield cautious_belief(model, piece, grid.expand(len(piece), 1, -1, -1)), x, total
+        yield Measurements.of(model, piece).belief(grid.expand(len(piece), 1, -1, -1)), x, total
