@@ -92,3 +92,23 @@ def test_an_earlier_zarr_output_is_replaced(cli, folder, version):
         assert cli("conserve", "in.zarr", "--var", "q", "--total", total, "-o", "out.zarr").status == 0
     np.testing.assert_allclose((xr.load_dataset("out.zarr").q * globe_area()).sum(("lat", "lon")), 2e15)
     assert sorted(path.name for path in folder.iterdir()) == ["in.nc", "in.zarr", "out.zarr"]
+
+
+def test_a_private_output_stays_private(cli, folder):
+    (folder / "out.nc").touch(0o600)
+    assert cli("conserve", "in.nc", "--var", "q", "-o", "out.nc").status == 0
+    assert (folder / "out.nc").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("heat -n 2 -o a.csv", ".npz"),
+        ("stefn -n 2 -o a.npz", "'stefan'?"),
+        ("heat -n 9999999 -o a.npz", "GiB"),
+    ],
+)
+def test_contexts_that_cannot_be_simulated(cli, line, message):
+    result = cli("simulate", *line.split())
+    assert result.status == 2
+    assert message in result.err

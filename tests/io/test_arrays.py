@@ -75,8 +75,29 @@ def test_a_small_file_that_claims_terabytes_is_refused(tmp_path):
         file.createDimension("u", 2**40)
         file.createVariable("u", "f8", ("u",), chunksizes=(2**16,))
     for path in tmp_path.iterdir():
-        with pytest.raises(InputError, match=r"8,192\.0 GiB"):
+        with pytest.raises(InputError, match=r"8,192\.0 GiB|needs 8,796,093,022,336"):
             read_arrays(path)
+
+
+def test_small_integers_count_as_the_floats_that_they_become(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("u", (2**33,), "i1", chunks=(2**16,))
+    with pytest.raises(InputError, match=r"64\.0 GiB"):
+        read_arrays(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize("version", ["CLASSIC", "64BIT_OFFSET", "64BIT_DATA"])
+@pytest.mark.parametrize("steps", [3, None])
+def test_netcdf_3_that_lacks_its_last_byte_is_refused(tmp_path, version, steps):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w", format=f"NETCDF3_{version}") as file:
+        file.setncatts({"history": "made " * 99, "range": np.int16([1, 2, 3])})
+        file.createDimension("time", steps)
+        file.createVariable("count", "i4")[...] = 7
+        file.createVariable("u", "f8", ("time",), fill_value=-1.0)[:3] = [1, 2, 3]
+    assert read_arrays(path)["u"].tolist() == [1, 2, 3]
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(InputError, match="cut short"):
+        read_arrays(path)
 
 
 def test_checks_give_names_counts_and_places():

@@ -47,6 +47,7 @@ def test_every_way_of_saving_reads_alike(tmp_path, form):
         ("x,X\n1,2\n", "2 columns named 'x'"),
         ("xx,y\n1,2\n", "no column 'x'. The nearest is 'xx'"),
         ("x,y\n", "no rows"),
+        pytest.param("x," * 3000 + "\n" * 10**6 + "1", "GiB of memory", id="short lines under a long one"),
         ("\n", "is empty"),
         ("PK\x03\x04\0\0\0", "not text"),
     ],

@@ -48,11 +48,8 @@ def test_an_interruption_leaves_the_old_file(tmp_path, name):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "old")]
 
 
-@pytest.mark.parametrize(("name", "message", "drawn"), [("a.npz", r"suffix \.h5", 2), ("a.mat", "format", 0)])
-def test_a_refusal_draws_no_further_pieces(tmp_path, monkeypatch, name, message, drawn):
-    monkeypatch.setattr(arrays, "MAX_BYTES", 1000)
+def test_a_refusal_draws_no_pieces(tmp_path):
     pieces = iter([{"state": np.ones((1, 100))}] * 10)
-    with pytest.raises(InputError, match=message):
-        write_pieces(tmp_path / name, pieces)
-    assert len(list(pieces)) == 10 - drawn
-    assert not list(tmp_path.iterdir())
+    with pytest.raises(InputError, match="format"):
+        write_pieces(tmp_path / "a.mat", pieces)
+    assert len(list(pieces)) == 10

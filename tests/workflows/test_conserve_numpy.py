@@ -1,6 +1,7 @@
 """`.npz` and `.npy`, whose axes have no names."""
 
 import math
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -10,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pdeguard as pg
+from pdeguard.io.gridded import blocks
+from pdeguard.io.gridded.layouts import npy, npz
 
 X, Y, T = np.linspace(0, 1, 9), np.linspace(0, 2, 7) ** 2, np.arange(5.0)
 
@@ -106,6 +109,53 @@ def test_npy_keeps_its_order_and_a_type_that_holds_the_correction(tmp_path, dtyp
     assert new.dtype == {"<f2": "<f4", "<i4": "<f8"}.get(dtype, dtype)
 
 
+@given(st.permutations(range(3)), st.sampled_from("CF"), st.sampled_from([4, 30, 100]))
+def test_a_stored_array_is_corrected_in_blocks_whatever_its_order(correct, order, memory, block):
+    u = drifting(5, 9, 7)
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in [(blocks, "BLOCK_VALUES"), (blocks, "MOST_HELD"), (npz, "PIECE")]:
+            patch.setattr(module, name, block)
+        patch.setattr(npy, "RUN", 3)
+        new = correct(
+            {"u": u.transpose(order).copy(memory), "t": T}, dims=np.array(["t", "y", "x"])[order].tolist()
+        )
+    shift = (u[0].sum() - u.sum((1, 2), keepdims=True)) / u[0].size
+    np.testing.assert_allclose(new.transpose(np.argsort(order)), u + shift, rtol=1e-12)
+
+
+def test_a_large_archive_is_never_held_whole_but_its_checksum_is_tested(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_VALUES", 2**15)
+    np.savez(source := tmp_path / "in.npz", u=drifting(500, 4000))
+    pg.conserve_file(source, tmp_path / "out.npz")
+    tracemalloc.start()
+    pg.conserve_file(source, tmp_path / "out.npz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < source.stat().st_size / 3
+    with source.open("r+b") as file:
+        file.seek(10**6)
+        file.write(b"oops")
+    with pytest.raises(pg.InputError, match="damaged"):
+        pg.conserve_file(source, tmp_path / "out.npz")
+
+
+@pytest.mark.parametrize("dims", ["b,t,h,w", "batch,time,Height,Width"])
+def test_the_axes_of_an_image_are_space_and_no_others(correct, dims):
+    u = drifting(3, 5, 4, 6, time=1)
+    assert_held(correct({"u": u}, dims=dims).sum((2, 3)), u.sum((2, 3)), axis=1)
+
+
+@pytest.mark.parametrize("times", [[1, 2, 0, 3, 4], np.datetime64("2024-01-31") + np.array([4, 3, 0, 1, 2])])
+def test_the_first_time_is_the_earliest(correct, times):
+    u = drifting(5, 9)
+    np.testing.assert_allclose(correct({"u": u, "t": np.array(times)}).sum(1), u[2].sum())
+
+
+def test_months_may_wrap_around(correct):
+    u = drifting(5, 9)
+    assert_held(correct({"u": u, "month": np.array([10, 11, 12, 1, 2])}).sum(1), u.sum(1))
+
+
 def test_float32_over_millions_of_cells(tmp_path):
     u = 1 + np.random.default_rng(0).random((1, 2_000_000), np.float32) * np.float32([[1], [1.001]])
     np.save(tmp_path / "in.npy", u)
@@ -137,6 +187,8 @@ def test_pickled_members_and_compression_are_kept(tmp_path):
         (drifting(5, 9), {"var": "uu"}, "Did you mean 'u'"),
         (drifting(5, 9), {"over": "z"}, "Choose from: time, x"),
         (drifting(5, 9), {"dims": "t"}, "2 different names"),
+        (drifting(2, 5, 9), {"dims": "k,time,r"}, "Name them with --over"),
+        (drifting(5, 2, 9), {"dims": "time,z,r"}, "Name them with --over"),
         (drifting(5, 9), {"upper": 0.5}, "Cannot correct `u`"),
     ],
 )

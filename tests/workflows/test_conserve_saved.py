@@ -1,8 +1,11 @@
-"""Grids and headings as people really save them."""
+"""Grids, headings and missing values as people really save them."""
 
+import h5py
+import netCDF4
 import numpy as np
 import pytest
-from gridded import drifting
+import zarr
+from gridded import assert_held, drifting
 
 import pdeguard as pg
 
@@ -48,3 +51,53 @@ def test_no_setting_is_offered_that_the_command_lacks(tmp_path):
     (tmp_path / "in.csv").write_text("t;x;u\n0;0;1.000\n0;1;2.000\n1;0;1.500\n1;1;2.500\n")
     with pytest.raises(pg.InputError, match=r"commas between cells\.$"):
         pg.conserve_file(tmp_path / "in.csv", tmp_path / "out.csv")
+
+
+U = np.ma.masked_array((1000 * drifting(4, 7)).round(), np.arange(28).reshape(4, 7) == 17)
+
+
+def save_netcdf(path, kind, values, **attrs):
+    with netCDF4.Dataset(path, "w") as file:
+        file.createDimension("time"), file.createDimension("x", 7)
+        file.createVariable("u", kind, ("time", "x"))[:] = values
+        file["u"].setncatts(attrs)
+
+
+@pytest.mark.parametrize("name", ["default.nc", "text.nc", "fill.h5", "fill.zarr"])
+def test_a_marker_outside_the_usual_attributes_is_no_value(tmp_path, name):
+    source, output = tmp_path / name, tmp_path / f"out-{name}"
+    if name == "default.nc":
+        save_netcdf(source, "i2", U)
+    elif name == "text.nc":
+        save_netcdf(source, "f8", U.filled(-999), missing_value="-999")
+    elif name == "fill.h5":
+        with h5py.File(source, "w") as file:
+            file.create_dataset("u", data=U.filled(-999), fillvalue=-999)
+    else:
+        zarr.open_group(source, mode="w").create_array("u", data=U.filled(-999), fill_value=-999)
+    pg.conserve_file(source, output)
+    new = (zarr.open if output.is_dir() else h5py.File)(output, mode="r")["u"][:]
+    assert_held(np.ma.masked_array(new, U.mask).sum(1), U.sum(1))
+    np.testing.assert_equal(new[U.mask], np.nan if name == "default.nc" else -999)
+
+
+def test_an_array_that_started_from_ones_has_no_marker(tmp_path):
+    zarr.ones((4, 7), store=tmp_path / "in.zarr")[:, 1:] = U.data[:, 1:]
+    assert pg.conserve_file(tmp_path / "in.zarr", tmp_path / "out.zarr")[0].after.missing == 0
+
+
+def test_a_rebuilt_netcdf_file_keeps_unwritten_flags_and_any_compression(tmp_path):
+    save_netcdf(tmp_path / "in.nc", "i2", U)
+    with netCDF4.Dataset(tmp_path / "in.nc", "r+") as file:
+        file.createVariable("sky", file.createEnumType("u1", "cloud", {"clear": 0}), ("x",))[:2] = [0, 0]
+        file.createDimension("n", 4000)
+        for name in ("szip", "blosc_lz4", "zstd"):
+            file.createVariable(name, "f4", ("n",), compression=name)[:] = 1
+    pg.conserve_file(tmp_path / "in.nc", tmp_path / "out.nc", var="u")
+    with netCDF4.Dataset(tmp_path / "in.nc") as old, netCDF4.Dataset(tmp_path / "out.nc") as new:
+        assert new["sky"].datatype.enum_dict == {"clear": 0}
+        for name in old.variables.keys() - {"u"}:
+            assert (new[name][:].tolist(), new[name].filters()) == (
+                old[name][:].tolist(),
+                old[name].filters(),
+            )

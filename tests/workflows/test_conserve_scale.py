@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
@@ -116,17 +117,62 @@ LIMITED = """
 import resource, sys
 from pdeguard.cli import main
 resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
-main(["conserve", sys.argv[1], "--total", "1", "-o", sys.argv[2]])
+for line in sys.argv[1:]:
+    try:
+        main(line.split())
+    except SystemExit as stop:
+        assert stop.code == 2
 """
 
 
 def test_a_write_that_the_system_refuses_is_an_error_message(tmp_path):
-    data = xr.Dataset({"q": (("time", "x"), np.ones((100, 1000), np.int8))})  # which grows as floats
-    data.to_netcdf(tmp_path / "in.nc")
-    line = [sys.executable, "-c", LIMITED, tmp_path / "in.nc", tmp_path / "out.nc"]
-    done = subprocess.run(line, capture_output=True, text=True)
-    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
-    assert [path.name for path in tmp_path.iterdir()] == ["in.nc"]
+    values = np.ones((100, 1000), np.int8)  # which grow as floats
+    xr.Dataset({"q": (("time", "x"), values)}).to_netcdf(tmp_path / "in.nc")
+    np.save(tmp_path / "in.npy", values)
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file.create_dataset("q", data=values, chunks=(10, 1000))
+    before = set(tmp_path.iterdir())
+    lines = [f"conserve in.{suffix} --total 1 -o out.{suffix}" for suffix in ("nc", "npy", "h5")]
+    lines += [f"simulate burgers -n 50 -o out.{suffix}" for suffix in ("nc", "h5")]
+    done = subprocess.run(
+        [sys.executable, "-c", LIMITED, *lines], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert (done.returncode, "Traceback" in done.stderr, done.stderr.count("disk full?")) == (0, False, 5)
+    assert set(tmp_path.iterdir()) == before
+
+
+TERMINATED = """
+import os, signal
+from zarr.storage import LocalStore
+from pdeguard.cli import main
+store = LocalStore.set
+def set_and_signal(self, key, value):
+    if key == "q/c/1/0/0":
+        os.kill(os.getpid(), signal.SIGTERM)
+    return store(self, key, value)
+LocalStore.set = set_and_signal
+main()
+"""
+
+
+def test_a_command_that_is_told_to_end_leaves_no_draft(tmp_path):
+    source = save(tmp_path / "in.zarr", (1, 2, 2))
+    line = [sys.executable, "-c", TERMINATED, "conserve", source, "-o", tmp_path / "out.zarr"]
+    assert subprocess.run(line).returncode == 128 + signal.SIGTERM
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_block_holds_only_so_many_chunks():
+    rows, columns = next(blocks.blocks((10**4, 10**4), grain=(1, 2)))
+    assert rows.stop * columns.stop == 2 * blocks.MOST_CHUNKS
+
+
+def test_bounds_that_claim_terabytes_are_refused(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["u"], file["x"] = np.ones((3, 5)), np.arange(5.0)
+        file.create_dataset("x_bnds", (5, 2**38), "f4", chunks=(1, 1000))
+    with pytest.raises(pg.InputError, match="`x_bnds` would take"):
+        pg.conserve_file(tmp_path / "in.h5", tmp_path / "out.h5")
 
 
 def test_a_header_that_claims_a_huge_chunk_is_refused(tmp_path):

@@ -1,6 +1,5 @@
 """Named arrays in `.npz`, HDF5 and NetCDF files. The suffix chooses the format."""
 
-import csv
 import math
 import zipfile
 import zlib
@@ -15,12 +14,15 @@ from numpy.typing import ArrayLike
 
 from pdeguard.errors import InputError
 from pdeguard.io.atomic import PathLike, check_output, replacing
+from pdeguard.io.headers import check_netcdf, npz_headers
 
 Arrays = dict[str, np.ndarray]
 
-ARRAY_SUFFIXES = (".npz", ".h5", ".hdf5", ".nc")
+HDF5_SUFFIXES = (".h5", ".hdf5")
+ARRAY_SUFFIXES = (".npz", *HDF5_SUFFIXES, ".nc")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 MAX_BYTES = 16 * 2**30
+HDF5_WRITING = {"rdcc_nbytes": 0}  # HDF5 crashes if its cached chunks meet a full disk
 _PACKAGES = {".npz": (), ".h5": ("h5py",), ".hdf5": ("h5py",), ".nc": ("xarray", "netCDF4")}
 _UNREADABLE = (
     OSError,
@@ -28,7 +30,8 @@ _UNREADABLE = (
     KeyError,
     EOFError,
     RuntimeError,
-    csv.Error,
+    TypeError,
+    AttributeError,
     zipfile.BadZipFile,
     zlib.error,
 )
@@ -73,8 +76,8 @@ def reading(path: PathLike) -> Iterator[None]:
     except _UNREADABLE as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"Cannot read {path} as a {Path(path).suffix} file ({cause}). "
-            "If it is damaged or in another format, export it again."
+            f"Cannot read {path} ({cause}). If it is damaged, or not in the format that its name says, "
+            "export it again."
         ) from None
 
 
@@ -153,25 +156,27 @@ def _native(array: np.ndarray) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
+def _check_claims(path: PathLike, arrays: Iterable[Any]) -> None:
+    """Any type but float32 counts as the float64 that it becomes, at least."""
+    sizes = ((math.prod(array.shape), np.dtype(array.dtype)) for array in arrays)
+    check_size(
+        path, sum(count * (4 if dtype.char == "f" else max(dtype.itemsize, 8)) for count, dtype in sizes)
+    )
+
+
 def _read_npz(path: PathLike) -> Arrays:
-    npy = np.lib.format
     with zipfile.ZipFile(path) as archive:
-        members = [name for name in archive.namelist() if name.endswith(".npy")]
-        size = 0
-        for member in members:
-            with archive.open(member) as file:
-                header = (
-                    npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-                )
-                shape, _, dtype = header(file)
-            if dtype.hasobject:
-                raise InputError(
-                    f"{member[:-4]!r} in {path} holds pickled Python objects, which are never loaded. "
-                    "Save it as numbers or text of one shape."
-                )
-            size += abs(math.prod(shape)) * dtype.itemsize
-        check_size(path, size)
-        return {member[:-4]: npy.read_array(archive.open(member), allow_pickle=False) for member in members}
+        headers = npz_headers(archive)
+        if pickled := [name for name, header in headers.items() if header.dtype.hasobject]:
+            raise InputError(
+                f"{pickled[0]!r} in {path} holds pickled Python objects, which are never loaded. "
+                "Save it as numbers or text of one shape."
+            )
+        _check_claims(path, headers.values())
+        return {
+            name: np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False)
+            for name in headers
+        }
 
 
 def _write_npz(path: Path, arrays: Arrays) -> None:
@@ -188,7 +193,7 @@ def _read_hdf5(path: PathLike) -> Arrays:
         items: dict[str, Any] = {}
         file.visititems(items.__setitem__)
         datasets = {name: item for name, item in items.items() if getattr(item, "shape", None) is not None}
-        check_size(path, sum(math.prod(item.shape) * item.dtype.itemsize for item in datasets.values()))
+        _check_claims(path, datasets.values())
         return {name: np.asarray(item[()]) for name, item in datasets.items()}
 
 
@@ -205,8 +210,8 @@ def _open_netcdf(path: PathLike) -> Any:
     import xarray
 
     with netCDF4.Dataset(path) as header:  # xarray reads the coordinates as it opens a file
-        itemsize = {name: np.dtype(item.dtype).itemsize or 8 for name, item in header.variables.items()}
-        check_size(path, sum(math.prod(header[name].shape) * size for name, size in itemsize.items()))
+        check_netcdf(path, header)
+        _check_claims(path, header.variables.values())
     return xarray.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False)
 
 

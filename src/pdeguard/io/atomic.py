@@ -1,14 +1,17 @@
 """Writes that leave the old file or the new one, never half of either."""
 
 import os
-import tempfile
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from pdeguard.errors import InputError
 
 PathLike = str | os.PathLike[str]
+
+_NO_ROOM = re.compile("NetCDF|errno = |No space|File too large|quota exceeded")
 
 
 def check_output(path: PathLike, *inputs: PathLike) -> Path:
@@ -34,10 +37,18 @@ def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path with the same name; what the block writes there then takes the place of `path`."""
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
+    mode = path.stat().st_mode if path.exists() else None  # a private file stays private
+    with TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.", ignore_cleanup_errors=True) as scratch:
         draft = Path(scratch, path.name)
-        yield draft
+        try:
+            yield draft
+        except (OSError, RuntimeError) as error:  # which is how NetCDF and HDF5 report a failed write
+            if not _NO_ROOM.search(str(error)):
+                raise
+            raise OSError(f"Cannot write {path} ({str(error)[:120]}). Is the disk full?") from None
         if draft.is_file():
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
+        if mode is not None:
+            draft.chmod(mode)
         draft.replace(path)

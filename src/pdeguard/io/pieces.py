@@ -8,9 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from pdeguard.errors import InputError
-from pdeguard.io import arrays
-from pdeguard.io.arrays import Arrays, check_destination, check_size, reading, write_arrays
+from pdeguard.io.arrays import (
+    HDF5_SUFFIXES,
+    HDF5_WRITING,
+    Arrays,
+    check_destination,
+    check_size,
+    joined,
+    reading,
+    write_arrays,
+)
 from pdeguard.io.atomic import PathLike, replacing
 
 CHUNK_BYTES = 2**16  # a chunk holds whole runs: one, or as many as fit in this
@@ -22,17 +29,17 @@ def write_pieces(path: PathLike, pieces: Iterable[Arrays]) -> None:
 
     The file is replaced whole or not at all.
     """
-    if check_destination(path) in (".h5", ".hdf5"):
+    if check_destination(path) in HDF5_SUFFIXES:
         with replacing(path) as draft:
             _stream(draft, pieces)
     else:
-        write_arrays(path, _gathered(path, pieces))
+        write_arrays(path, joined(pieces))
 
 
 def _stream(path: Path, pieces: Iterable[Arrays]) -> None:
     import h5py
 
-    with h5py.File(path, "w") as file:
+    with h5py.File(path, "w", **HDF5_WRITING) as file:
         for piece in pieces:
             for name, array in piece.items():
                 run = array.shape[1:]
@@ -47,26 +54,11 @@ def _stream(path: Path, pieces: Iterable[Arrays]) -> None:
                 dataset[written:] = array
 
 
-def _gathered(path: PathLike, pieces: Iterable[Arrays]) -> Arrays:
-    parts: dict[str, list[np.ndarray]] = {}
-    size = 0
-    for piece in pieces:
-        for name, array in piece.items():
-            parts.setdefault(name, []).append(array)
-            size += array.nbytes
-        if size > arrays.MAX_BYTES:
-            raise InputError(
-                f"{path} would take more than {arrays.MAX_BYTES / 2**30:g} GiB of memory to write. "
-                "Use the suffix .h5, which is written in pieces, or ask for fewer runs."
-            )
-    return {name: np.concatenate(parts.pop(name)) for name in list(parts)}
-
-
 @contextmanager
 def opened(path: PathLike) -> Iterator[dict[str, Any] | None]:
     """The arrays of a large HDF5 file of runs, left on disk to be read in pieces; else None."""
     if (
-        Path(path).suffix.lower() not in (".h5", ".hdf5")
+        Path(path).suffix.lower() not in HDF5_SUFFIXES
         or not Path(path).is_file()
         or Path(path).stat().st_size < LARGE
     ):

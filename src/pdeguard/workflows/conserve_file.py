@@ -84,15 +84,12 @@ def conserve_file(
         _check_paths([path, *([other_file] if other_file else [])], output, report)
         others = inputs.enter_context(open_variables(other_file)) if other_file else variables
 
-        fields, stated = (
-            _choose(variables, var, [total, variance, weights_name]),
-            parse_total(total, variables),
-        )
+        fields = _choose(variables, var, [total, variance, weights_name])
         jobs = []
         for field in fields:
             sizes = _weights(variables, others, field, weights_name) if weights else None
             hints = Hints(names(dims), names(over), time, sizes, names(periodic), points)
-            own = find(variables, str(total), field) if isinstance(stated, Variable) else stated
+            own = parse_total(total, variables, field)
             jobs.append(_prepare(variables, field, hints, own, (lower, upper), variance, scheduler))
 
         with replacing_any(output) as folder_or_file:
@@ -123,12 +120,8 @@ def _choose(
     variables: Variables, var: str | Sequence[str] | None, spoken_for: list[object]
 ) -> list[Variable]:
     others = [found for name in spoken_for if isinstance(name, str) and (found := lookup(variables, name))]
-    wanted = [var] if isinstance(var, str) else var
-    fields = (
-        [choose_field(variables, name, others) for name in wanted]
-        if wanted
-        else [choose_field(variables, None, others)]
-    )
+    wanted: Sequence[str | None] = [var] if isinstance(var, str) else var or [None]
+    fields = [choose_field(variables, name, others) for name in wanted]
     return list({field.name: field for field in fields}.values())
 
 
@@ -144,10 +137,10 @@ def _split_weights(weights: PathLike | None, variables: Variables) -> tuple[Path
 
 def _weights(variables: Variables, others: Variables, field: Variable, name: str | None) -> Variable:
     if others is variables:
-        return EQUAL if name == "equal" and not lookup(variables, name) else find(variables, str(name), field)
-    sizes = (None if name else stated_measure(others, replace(field, dims=None))) or choose_field(
-        others, name
-    )
+        equal = name == "equal" and not lookup(variables, name)
+        return EQUAL.sizes if equal else find(variables, str(name), field)
+    usual = None if name else stated_measure(others, replace(field, dims=None))
+    sizes = usual or choose_field(others, name)
     for dim in set(sizes.axes) & set(field.axes):
         here, there = coordinate(variables, field, dim), coordinate(others, sizes, dim)
         if not (here and there and here.shape == there.shape and here.numeric and there.numeric):

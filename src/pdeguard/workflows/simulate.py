@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from pdeguard.errors import InputError
-from pdeguard.io.arrays import Arrays, check_destination, check_size, joined
+from pdeguard.errors import InputError, unknown
+from pdeguard.io.arrays import ARRAY_SUFFIXES, HDF5_SUFFIXES, Arrays, check_destination, check_size, joined
 from pdeguard.io.atomic import PathLike, check_output
 from pdeguard.io.pieces import write_pieces
 from pdeguard.io.plans import read_plans, write_plans
 from pdeguard.io.run_layout import SUFFIXES
-from pdeguard.problems.catalogue import plant_named
+from pdeguard.problems.catalogue import PLANTS, plant_named
 from pdeguard.problems.families import FAMILIES
+from pdeguard.problems.plant import Plant
 from pdeguard.workflows.cluster import fan_out
 
 __all__ = ["replay", "simulate", "write_simulated"]
@@ -32,8 +33,10 @@ def simulate(
     _check_count(count)
     if problem in FAMILIES:
         family = FAMILIES[problem]
+        one = family.contexts(family.parameters[0]).values()
+        check_size(f"{count:,} cases", count * sum(array.nbytes for array in one if array.ndim > 1))
         return family.contexts(np.random.default_rng(seed).uniform(*family.parameters, count), seed=seed)
-    plant = plant_named(problem)
+    plant = _plant(problem)
     state, control = int(np.prod(plant.state_shape)), int(np.prod(plant.control_shape))
     values = 2 * state if cases else state + plant.steps * (state + control)
     check_size(f"{count:,} runs, unless they are logs written to an .h5 file,", 4 * count * values)
@@ -51,12 +54,12 @@ def write_simulated(
     scheduler: str | None = None,
 ) -> None:
     """Write what `simulate` returns. Logs go to an `.h5` file in pieces, and need not fit in memory."""
-    streams = check_destination(output, SUFFIXES) in (".h5", ".hdf5")
+    streams = check_destination(output, ARRAY_SUFFIXES if problem in FAMILIES else SUFFIXES) in HDF5_SUFFIXES
     _check_count(count)
     if cases or problem in FAMILIES or not streams:
         write_plans(output, simulate(problem, count, seed=seed, cases=cases, scheduler=scheduler))
     else:
-        write_pieces(output, plant_named(problem).logs(count, seed, partial(fan_out, scheduler=scheduler)))
+        write_pieces(output, _plant(problem).logs(count, seed, partial(fan_out, scheduler=scheduler)))
 
 
 def replay(
@@ -75,6 +78,12 @@ def replay(
     if output is not None:
         write_plans(output, replayed)
     return replayed
+
+
+def _plant(problem: str) -> Plant:
+    if problem not in PLANTS:
+        raise unknown("problem", problem, [*PLANTS, *FAMILIES])
+    return plant_named(problem)
 
 
 def _check_count(count: int) -> None:

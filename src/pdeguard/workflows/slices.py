@@ -4,6 +4,7 @@ A block is made of whole chunks of the file. Where those allow it, it holds whol
 once. Otherwise its sums are joined with those of the other blocks first.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class Stored:
 
     domain: Domain
     variance: Variable | None = None
+    _last_weights: list[tuple[Index, np.ndarray]] = dataclasses.field(default_factory=list)
 
     @property
     def totals_shape(self) -> tuple[int, ...]:
@@ -56,18 +58,27 @@ class Stored:
         return self.along(index, self.domain.batch)
 
     def read(self, index: Index) -> Matrices:
-        sizes = self.domain.weights.sizes
-        weights = self._matrix(sizes, index).astype(np.float64)
-        weights[np.isnan(weights)] = 0  # a cell that has no size is outside the domain
-        if weights.min() < 0 or np.isinf(weights.max()):
-            raise InputError(f"The weights `{sizes.name}` have negative or infinite values. Give cell sizes.")
         variance = None if self.variance is None else self._matrix(self.variance, index)
-        return self._matrix(self.domain.field, index), weights, variance
+        return self._matrix(self.domain.field, index), self._weights(index), variance
 
     def write(self, output: Any, index: Index, matrix: np.ndarray) -> None:
         field, dims = self.domain.field, self.domain.batch + self.domain.space
         values = matrix.reshape(_extent(self.along(index, dims))).transpose([*map(dims.index, field.axes)])
         output[index] = field.encode(values, index)
+
+    def _weights(self, index: Index) -> np.ndarray:
+        """Blocks of whole slices mostly share their weights, so the last are kept."""
+        sizes, space = self.domain.weights.sizes, self.domain.space
+        cuts = self.along(index, space) if set(sizes.axes) <= set(space) else index
+        for known, weights in self._last_weights:
+            if known == cuts:
+                return weights
+        weights = self._matrix(sizes, index).astype(np.float64)
+        weights[np.isnan(weights)] = 0  # a cell that has no size is outside the domain
+        if weights.min() < 0 or np.isinf(weights.max()):
+            raise InputError(f"The weights `{sizes.name}` have negative or infinite values. Give cell sizes.")
+        self._last_weights[:] = [(cuts, weights)]
+        return weights
 
     def _matrix(self, variable: Variable, index: Index) -> np.ndarray:
         """A variable on the field's axes, with a single row if the slices share it."""

@@ -15,15 +15,15 @@ from pdeguard.report.drift import Tally
 Total = Variable | float | None  # None stands for the total at the first time
 
 
-def parse_total(total: str | float, variables: Variables) -> Total:
-    """What `--total` means in this file."""
+def parse_total(total: str | float, variables: Variables, field: Variable) -> Total:
+    """What `--total` means for a field of this file."""
     if isinstance(total, str) and total.strip().lower() == "first":
         return None
     try:
         number = float(total)
     except ValueError:
         try:
-            return find(variables, str(total))
+            return find(variables, str(total), field)
         except InputError as error:
             raise InputError(f"--total must be 'first', a number or a variable. {error}") from None
     if not math.isfinite(number):
@@ -90,9 +90,10 @@ def _per_slice(total: Variable, domain: Domain) -> Variable:
 
 
 def _first_time(variables: Variables, field: Variable, time: str) -> int:
-    """The index of the earliest time, which is the last in a file that runs newest first."""
+    """The index of the earliest time. Months, days and hours may wrap around, as in 11, 12, 1."""
     times = coordinate(variables, field, time)
-    if times is None or not times.numeric:
+    if times is None or not (times.numeric or times.data.dtype.kind in "Mm"):
         return 0
-    values = times.read()[: field.sizes[time]]
-    return len(values) - 1 if (np.diff(values) < 0).all() else 0
+    values = (times.read() if times.numeric else times.data[...])[: field.sizes[time]]
+    cyclic = time.lower().removesuffix("s") in ("month", "day", "hour") and (values[1:] > values[:-1]).any()
+    return 0 if cyclic or np.isnan(values).any() else int(values.argmin())

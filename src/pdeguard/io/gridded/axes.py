@@ -1,11 +1,11 @@
 """Which axes of a field are integrated, and which one is time. Each place on the others has its own total."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, permutations
 
 from pdeguard.errors import InputError, unknown
-from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, mesh, role_of, roles
+from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, Role, mesh, role_of, roles
 from pdeguard.io.gridded.variable import Variable, Variables
 
 
@@ -34,7 +34,7 @@ def space_axes(
         chosen |= set(weights.axes) & set(free)
     elif not globe:
         chosen |= {dim for dim in free if role[dim] == "vertical"}
-    if not chosen and time is None and not set(role.values()) & set(TEMPORAL) and len(free) > 1:
+    if not (weights and chosen) and _in_doubt(field, role, free, chosen, time):
         raise InputError(
             f"Cannot tell which of the axes of `{field.name}` ({', '.join(field.axes)}) are space. "
             "Name them with --over, and the time axis with --time."
@@ -45,6 +45,19 @@ def space_axes(
             "Choose another variable with --var, or name the axes to integrate with --over."
         )
     return space
+
+
+def _in_doubt(
+    field: Variable, role: Mapping[str, Role | None], free: list[str], chosen: set[str], time: str | None
+) -> bool:
+    """Whether an axis of unknown name could be space or not."""
+    others = [dim for dim in free if role[dim] is None and dim not in chosen and field.sizes[dim] > 1]
+    time = time or next((dim for dim in field.axes if role[dim] in TEMPORAL), None)
+    if chosen:  # beside `z` alone, it may be a radius or a list of stations
+        return bool(time and others) and all(role[dim] == "vertical" for dim in chosen)
+    if time is None:  # it may be time
+        return len(free) > 1
+    return len({field.axes.index(dim) < field.axes.index(time) for dim in others}) > 1  # or a batch
 
 
 def time_axis(variables: Variables, field: Variable, space: Sequence[str], *, needed: bool) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from pdeguard.io.gridded.variable import Index
 
 BLOCK_VALUES = 2**22
+MOST_CHUNKS = 2**12  # in a block, since HDF5 and Zarr spend kilobytes on each, however small
 MOST_HELD = 2**25  # values, beyond which whole slices are not gathered into one block
 
 
@@ -16,6 +17,8 @@ def blocks(
     """Slices that cover `shape` once, in storage order. They cut neither the axes `whole` nor a `grain`."""
     least = _least(shape, whole, grain)
     room = BLOCK_VALUES // math.prod(least)
+    if grain:
+        room = min(room, MOST_CHUNKS * math.prod(_least(shape, (), grain)) // math.prod(least))
     cuts = []
     for size, unit in zip(reversed(shape), reversed(least), strict=True):
         units = max(min(math.ceil(size / unit), room), 1)

@@ -17,7 +17,7 @@ from pdeguard.io.gridded.weights import (
     stated_measure,
 )
 
-EQUAL = equal_weights("1 for each cell, as asked").sizes
+EQUAL = equal_weights("1 for each cell, as asked")
 MOST_VALUES, MOST_CELLS, MOST_SLICES = 10**11, 250_000_000, 100_000_000
 
 
@@ -77,9 +77,9 @@ def find_domain(
             f"`{field.name}` has shape {field.shape} and type {field.data.dtype}, and must be an array of "
             "real numbers. Choose another variable with --var."
         )
-    _check_count(field, math.prod(field.shape), MOST_VALUES, "values")
-    _check_count(field, max(field.shape), MOST_CELLS, "points along an axis")
-    _check_count(field, math.prod(field.chunks or ()), MOST_CELLS, "values in a chunk")
+    check_count(field, math.prod(field.shape), MOST_VALUES, "values")
+    check_count(field, max(field.shape), MOST_CELLS, "points along an axis")
+    check_count(field, math.prod(field.chunks or ()), MOST_CELLS, "values in a chunk")
     if hints.points not in (None, "nodes", "cells"):
         raise InputError(f"--points is 'nodes' or 'cells', and not {hints.points!r}.")
     variables = {name: other for name, other in variables.items() if other is not total}
@@ -95,16 +95,16 @@ def find_domain(
     over = {axes.axis_named(field, name) for name in hints.over}
     if time in over:
         raise InputError(f"The axis `{time}` is named by both --time and --over. It can be only one.")
-    if measure is EQUAL:
+    if measure is EQUAL.sizes:
         measure = None
     space = [dim for dim in field.axes if dim in over] or axes.space_axes(variables, field, measure, time)
     cells = math.prod(field.sizes[dim] for dim in space)
-    _check_count(field, cells, MOST_CELLS, "cells in a slice")
-    _check_count(field, math.prod(field.shape) // cells, MOST_SLICES, "slices")
+    check_count(field, cells, MOST_CELLS, "cells in a slice")
+    check_count(field, math.prod(field.shape) // cells, MOST_SLICES, "slices")
     time = time or axes.time_axis(variables, field, space, needed=timed)
 
-    if hints.weights is EQUAL:
-        weights = equal_weights("1 for each cell, as asked")
+    if hints.weights is EQUAL.sizes:
+        weights = EQUAL
     elif hints.weights:
         weights = given_weights(hints.weights, field, space, "as given")
     else:
@@ -114,7 +114,8 @@ def find_domain(
     return Domain(field, tuple(space), time, weights)
 
 
-def _check_count(field: Variable, count: int, limit: int, what: str) -> None:
+def check_count(field: Variable, count: int, limit: int, what: str) -> None:
+    """Refuse a variable that has more than `limit` of `what`."""
     if count > limit:
         raise InputError(
             f"`{field.name}` has {count:,} {what}, and the limit is {limit:,}. Use a part of it."

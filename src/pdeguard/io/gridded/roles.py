@@ -34,6 +34,7 @@ _STANDARD_NAMES: dict[str, Role] = {
     "grid_longitude": "longitude",
     "realization": "batch",
 }
+_IMAGES = (("h", "w"), ("height", "width"))  # only together are these the two axes of a plane
 _AXES: dict[str, Role] = {"T": "time", "X": "plane", "Y": "plane", "Z": "level"}
 _DECORATION = re.compile(
     r"\s*[(\[].*|^grid_|[-_ ](coord\w*|grid|index|idx|id|values?|cent\w+|edges?|s|m|km)$"
@@ -102,6 +103,9 @@ def roles(variables: Variables, field: Variable) -> dict[str, Role | None]:
         positions = coordinate(variables, field, dim)
         by_name, by_coordinate = role_of_name(dim), role_of(positions) if positions else None
         found[dim] = by_name if by_name in ("lead", "batch") else by_coordinate or by_name
+    for image in _IMAGES:
+        if len(sides := [dim for dim in field.axes if dim.lower() in image]) == 2:
+            found |= dict.fromkeys(sides, "plane")
     if pair := mesh(variables, field):
         found |= {dim: "plane" for dim in pair[0].axes if found[dim] in (None, *HORIZONTAL)}
     return found

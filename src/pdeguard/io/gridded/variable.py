@@ -1,7 +1,9 @@
 """A stored array with the labels that say what it means, whatever file or library holds it."""
 
+import math
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, Literal
@@ -10,6 +12,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from pdeguard.errors import InputError, unknown
+from pdeguard.io.arrays import check_size
 
 Index = tuple[slice, ...]
 Variables = Mapping[str, "Variable"]
@@ -17,6 +20,7 @@ Variables = Mapping[str, "Variable"]
 UNNAMED = "field"  # stands for the name of a file's only array, where it has none
 
 _MARKERS = ("_FillValue", "missing_value")
+_LEAST_MARKER = 999  # an array that is filled with 0, 1 or 300 starts from that value
 _UNWRITTEN = 9.969209968386869e36  # what NetCDF holds where nothing was written
 
 
@@ -90,9 +94,11 @@ class Variable:
         return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
 
     def read(self, index: Index = ()) -> np.ndarray:
-        """Physical values, with NaN where one is missing."""
+        """Physical values, with NaN where one is missing. They may share the memory of `data`."""
         if not self.numeric:
             raise InputError(f"`{self.name}` holds values of type {self.data.dtype}, and not real numbers.")
+        if not index:
+            check_size(f"`{self.name}`", math.prod(self.shape) * self.float_dtype.itemsize)
         try:
             stored = np.asarray(self.data[index or ...])
         except InputError:
@@ -104,14 +110,12 @@ class Variable:
         if stored.dtype.kind == "f":
             with np.errstate(over="ignore"):  # a marker is often stored in another precision
                 markers = list(np.array([*markers, _UNWRITTEN]).astype(stored.dtype))
-        for marker in markers:
-            if marker == marker and (marked := stored == marker).any():
-                values[marked] = np.nan
         lower, upper = self.valid_range
-        if lower is not None:
-            values[values < lower] = np.nan
-        if upper is not None:
-            values[values > upper] = np.nan
+        missing = [stored == marker for marker in set(markers) if marker == marker]
+        missing += [] if lower is None else [values < lower]
+        missing += [] if upper is None else [values > upper]
+        for marked in filter(np.any, missing):
+            values = np.where(marked, np.nan, values)
         return values
 
     def read_along(self, dims: tuple[str, ...], index: Index) -> np.ndarray:
@@ -137,10 +141,9 @@ class Variable:
 
     def encode(self, values: np.ndarray, index: Index) -> np.ndarray:
         """Corrected values as they are to be stored. A missing cell keeps the marker that it had."""
-        missing = np.isnan(values)
-        return (
-            np.where(missing, self.data[index], values) if self.keeps_encoding and missing.any() else values
-        )
+        if self.keeps_encoding and np.isnan(values.min()):
+            return np.where(np.isnan(values), self.data[index], values)
+        return values
 
     @property
     def corrected_attrs(self) -> dict[str, Any]:
@@ -162,17 +165,23 @@ class Variable:
         return float(scale[0]) if scale.size else 1.0, float(offset[0]) if offset.size else 0.0
 
     def _unpack(self, stored: np.ndarray) -> np.ndarray:
-        values = np.array(stored, self.float_dtype)
+        values = np.asarray(stored, self.float_dtype)
         if self.text("_Unsigned").lower() == "true" and self.data.dtype.kind == "i":
-            values %= 256**self.data.dtype.itemsize
-        if self.packed:
-            values *= self._packing[0]
-            values += self._packing[1]
-        return values
+            values = values % 256**self.data.dtype.itemsize
+        return np.asarray(values * self._packing[0] + self._packing[1] if self.packed else values)
 
     def _numbers(self, attribute: str) -> np.ndarray:
         numbers = np.ravel(self.attrs.get(attribute, ()))
+        if numbers.dtype.kind in "SUO":  # a number that was saved as text
+            with suppress(ValueError, TypeError):
+                numbers = numbers.astype(np.float64)
         return numbers if numbers.dtype.kind in "iuf" else np.empty(0)
+
+
+def with_fill(attrs: Mapping[str, Any], fill: Any) -> Mapping[str, Any]:
+    """The attributes, with what a file holds in unwritten cells as a marker, if it looks like one."""
+    marks = fill is not None and (fill < 0 or fill >= _LEAST_MARKER)
+    return {"_FillValue": fill, **attrs} if marks else attrs
 
 
 def lookup(variables: Variables, name: str, near: Variable | None = None) -> Variable | None:

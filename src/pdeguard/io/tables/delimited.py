@@ -2,8 +2,9 @@
 
 import io
 import re
-from collections.abc import Iterator, Mapping
-from itertools import islice, takewhile
+from collections.abc import Iterable
+from itertools import groupby, islice, takewhile
+from operator import itemgetter
 from pathlib import Path
 from statistics import median_high
 
@@ -18,26 +19,33 @@ from pdeguard.io.arrays import check_size
 from pdeguard.io.tables.spelling import ANY_NUMBER, all_numbers, matches
 from pdeguard.io.tables.table import FORMULA, Table
 
+Edit = tuple[int, int, float]  # a line, a column and the number to write there
+
 # The first that can decode a file is taken. The last decodes any bytes, and gives them back unchanged.
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 SAMPLE_ROWS = 50  # in which the separator and the header are looked for
 COMMENT = re.compile(r"\s*#(\s|$)")
+_LINE = re.compile(r"[^\r\n]*(\r\n|\r|\n)")
 _CELL = r' *(?:"(?:[^"]|"")*+")?[^{0}\r\n]*'  # for the separator {0}
 
 
 def read_text(path: Path, decimal: str | None) -> Table:
     """The rows under the header, which may have titles and comments above it."""
-    stream = io.StringIO(_decode(path)[0], newline=None)
+    data = _decode(path)[0].encode()
+    stream = io.TextIOWrapper(io.BytesIO(data), "utf-8")
     comments = sum(1 for _ in takewhile(COMMENT.match, stream))
     stream.seek(0)
     sample = [line.rstrip("\n") for line in islice(stream, comments + SAMPLE_ROWS)]
     separator = _separator(sample[comments:])
     header = _header(sample, separator)
-    stream.seek(sum(len(line) + 1 for line in sample[:header]) + _comment_mark(sample[header]))
+    widest = max(len(_split(line, separator)) for line in sample[header:])
+    check_size(path, 8 * widest * max(data.count(b"\n"), data.count(b"\r")))  # short lines are filled out
+    stream.seek(0)
+    stream.read(sum(len(line) + 1 for line in sample[:header]) + _comment_mark(sample[header]))
     frame = pd.read_csv(
         stream,
         sep=separator,
-        names=range(max(len(_split(line, separator)) for line in sample[header:]) + 1),
+        names=range(widest + 1),
         dtype="string[pyarrow]",
         na_filter=False,
         skip_blank_lines=False,
@@ -62,27 +70,24 @@ def read_text(path: Path, decimal: str | None) -> Table:
     return Table(path, names[:width], columns, header + rows + 1, decimal, separator, header + 1)
 
 
-def write_copy(table: Table, draft: Path, numbers: Mapping[int, Mapping[int, float]]) -> None:
-    """Copy a table's file as it is, but for the cells `numbers[line][column]`."""
+def write_copy(table: Table, draft: Path, edits: Iterable[Edit]) -> None:
+    """Copy a table's file as it is, but for some cells. The `edits` come in the order of their lines."""
     text, encoding = _decode(table.path)
-    with draft.open("w", encoding=encoding, newline="") as file:
-        file.writelines(_edited(text, table, numbers))
-
-
-def _edited(text: str, table: Table, numbers: Mapping[int, Mapping[int, float]]) -> Iterator[str]:
     separator, marks = table.separator, table.decimal_marks()
-    titles = "".join(islice(io.StringIO(text, newline=""), table.header_line - 1))
-    yield titles
-    record = re.compile(rf"({_CELL}(?:[{{0}}]{_CELL})*+)(\r\n|\r|\n|\Z)".format(separator))
-    for line, match in enumerate(record.finditer(text, len(titles)), table.header_line):
-        if line not in numbers:
-            yield match[0]
-            continue
-        cells = _split(match[1], separator)
-        for column, number in numbers[line].items():
-            cell = repr(number).replace(".", marks[column])
-            cells[column] = f'"{cell}"' if separator in cell else cell
-        yield separator.join(cells) + match[2]
+    titles = [*islice(_LINE.finditer(text), table.header_line - 1)]
+    record = re.compile(rf"({_CELL}(?:[{{0}}]{_CELL})*+)(?:\r\n|\r|\n|\Z)".format(separator))
+    records = enumerate(record.finditer(text, titles[-1].end() if titles else 0), table.header_line)
+    with draft.open("w", encoding=encoding, newline="") as file:
+        copied = 0
+        for line, of_line in groupby(edits, itemgetter(0)):
+            match = next(match for number, match in records if number == line)
+            cells = _split(match[1], separator)
+            for _, column, value in of_line:
+                cell = repr(float(value)).replace(".", marks[column])
+                cells[column] = f'"{cell}"' if separator in cell else cell
+            file.write(text[copied : match.start()] + separator.join(cells))
+            copied = match.end(1)
+        file.write(text[copied:])
 
 
 def _decode(path: Path) -> tuple[str, str]:

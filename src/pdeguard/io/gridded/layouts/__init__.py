@@ -2,12 +2,11 @@
 
 A layout has two context managers. `read(path)` gives the file's variables without loading them.
 `rewrite(path, draft, fields)` copies the file to `draft` and gives, for each of `fields`, an array there
-into which every corrected slice must be assigned.
+into which every corrected slice must be assigned. The folder of `draft` is scratch space.
 """
 
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -65,16 +64,11 @@ def open_variables(path: PathLike) -> Iterator[Variables]:
         yield variables
 
 
-@contextmanager
-def rewriting(path: PathLike, draft: Path, fields: Sequence[Variable]) -> Iterator[Sequence[Any]]:
+def rewriting(
+    path: PathLike, draft: Path, fields: Sequence[Variable]
+) -> AbstractContextManager[Sequence[Any]]:
     """Copy a file to `draft`, and give the arrays there that take the corrected `fields`."""
-    try:
-        with _module(path).rewrite(Path(path), draft, fields) as arrays:
-            yield arrays
-    except RuntimeError as error:  # which is how NetCDF and HDF5 report a failed write
-        if not re.search("NetCDF|errno|No space|too large", str(error)):
-            raise
-        raise OSError(f"Cannot write the output ({str(error)[:200]}). Is the disk full?") from None
+    return _module(path).rewrite(Path(path), draft, fields)
 
 
 def _zarr_metadata(path: PathLike) -> Path | None:

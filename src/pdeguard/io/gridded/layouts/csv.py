@@ -1,5 +1,6 @@
 """CSV, long (a row for each point) or wide (a column for each). Only the corrected cells are rewritten."""
 
+import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from pdeguard.io.columns import key as plain
 from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, role_of_name
 from pdeguard.io.gridded.variable import Variable, Variables
 from pdeguard.io.gridded.weights import MEASURE_NAMES
-from pdeguard.io.tables.delimited import write_copy
+from pdeguard.io.tables.delimited import Edit, write_copy
 from pdeguard.io.tables.files import read_table
 from pdeguard.io.tables.table import Table
 
@@ -47,6 +48,14 @@ class _Cells:
     def __getitem__(self, index: Any) -> np.ndarray:
         return self.values[index]
 
+    def edits(self, new: np.ndarray) -> Iterator[Edit]:
+        """The cells in which `new` differs, in the order of the file."""
+        lines = self.table.lines[self.rows].reshape(self.rows.shape + (1,) * self.columns.ndim)
+        changed = (new != self.values) & ~np.isnan(new)
+        lines, columns, values = (array[changed] for array in np.broadcast_arrays(lines, self.columns, new))
+        order = np.lexsort((columns, lines))
+        return zip(lines[order].data, columns[order].data, values[order].data, strict=True)
+
 
 @contextmanager
 def read(path: Path) -> Iterator[Variables]:
@@ -78,17 +87,8 @@ def read(path: Path) -> Iterator[Variables]:
 def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[list[np.ndarray]]:
     arrays = [np.empty(field.shape) for field in fields]
     yield arrays
-    table = fields[0].data.table
-    edits: dict[int, dict[int, float]] = {}
-    for field, new in zip(fields, arrays, strict=True):
-        cells = field.data
-        lines = table.lines[cells.rows].reshape(cells.rows.shape + (1,) * cells.columns.ndim)
-        changed = (new != cells.values) & ~np.isnan(new)
-        for line, column, value in zip(
-            *(a[changed].tolist() for a in np.broadcast_arrays(lines, cells.columns, new)), strict=True
-        ):
-            edits.setdefault(line, {})[column] = value
-    write_copy(table, draft, edits)
+    edits = [field.data.edits(new) for field, new in zip(fields, arrays, strict=True)]
+    write_copy(fields[0].data.table, draft, heapq.merge(*edits))
 
 
 def _with_distinct_names(table: Table) -> Table:

@@ -1,14 +1,15 @@
 """HDF5. The root's keys tell PDEBench and The Well from a plain file."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import h5py
 
-from pdeguard.io.gridded.variable import Variable, Variables
+from pdeguard.io.arrays import HDF5_WRITING
+from pdeguard.io.gridded.variable import Variable, Variables, with_fill
 
 from . import pdebench, well
 
@@ -19,7 +20,7 @@ def read(path: Path) -> Iterator[Variables]:
         items: dict[str, Any] = {}
         file.visititems(items.__setitem__)
         variables = {
-            name: Variable(name, item, _dimensions(item), item.attrs)
+            name: Variable(name, item, _dimensions(item), _attributes(item))
             for name, item in items.items()
             if getattr(item, "shape", None) is not None
         }
@@ -29,13 +30,17 @@ def read(path: Path) -> Iterator[Variables]:
 @contextmanager
 def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[list[Any]]:
     shutil.copyfile(path, draft)
-    with h5py.File(draft, "r+") as file:
+    with h5py.File(draft, "r+", **HDF5_WRITING) as file:
         yield [
             pdebench.Stack([_writable(file, field, part.name) for part in field.data.parts])
             if isinstance(field.data, pdebench.Stack)
             else _writable(file, field, field.name)
             for field in fields
         ]
+
+
+def _attributes(dataset: Any) -> Mapping[str, Any]:
+    return with_fill(dataset.attrs, dataset.fillvalue if dataset.dtype.kind in "iuf" else None)
 
 
 def _dimensions(dataset: Any) -> tuple[str, ...] | None:

@@ -1,5 +1,6 @@
 """NetCDF 3 and 4, with groups."""
 
+import math
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,18 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import netCDF4
+import numpy as np
 
-from pdeguard.errors import InputError
 from pdeguard.io.gridded.blocks import blocks
-from pdeguard.io.gridded.variable import Variable, Variables
+from pdeguard.io.gridded.domain import MOST_VALUES, check_count
+from pdeguard.io.gridded.variable import Variable, Variables, with_fill
+from pdeguard.io.headers import check_netcdf
 
 
 @contextmanager
 def read(path: Path) -> Iterator[Variables]:
     with _open(path) as root:
-        _check_length(path, root)
+        check_netcdf(path, root)
         yield {
-            name: Variable(name, stored, stored.dimensions, _attributes(stored))
+            name: Variable(
+                name, stored, stored.dimensions, with_fill(_attributes(stored), _default_fill(stored))
+            )
             for name, stored in _walk(root)
         }
 
@@ -41,12 +46,11 @@ def _open(path: Path, mode: Any = "r") -> Any:
     return root
 
 
-def _check_length(path: Path, root: Any) -> None:
-    """The library reads the lost end of a truncated NetCDF 3 file as zeros."""
-    if root.data_model.startswith("NETCDF3"):
-        needed = sum(stored.size * stored.dtype.itemsize for stored in root.variables.values())
-        if (size := path.stat().st_size) < needed:
-            raise InputError(f"{path} has {size:,} bytes, but its variables need {needed:,}. Copy it again.")
+def _default_fill(stored: Any) -> int | None:
+    """What unwritten or masked cells hold in an array of integers. Bytes have no value to spare for it."""
+    kind = np.dtype(stored.dtype)
+    spare = kind.kind in "iu" and kind.itemsize > 1 and "_Unsigned" not in stored.ncattrs()
+    return int(netCDF4.default_fillvals[kind.str[1:]]) if spare else None
 
 
 def _walk(group: Any) -> Iterator[tuple[str, Any]]:
@@ -89,20 +93,40 @@ def _copy_group(old: Any, new: Any, fields: Mapping[str, Variable], types: Mappi
         else:
             kind = types.get(getattr(stored.datatype, "name", ""), stored.dtype)
             copy = _create(new, stored, kind, _attributes(stored), stored.endian())
-            for index in blocks(stored.shape):
-                copy[index or ...] = stored[index or ...]
+            _copy_values(Variable(stored.name, stored), copy)
     for name, child in old.groups.items():
         _copy_group(child, new.createGroup(name), fields, types)
 
 
+def _copy_values(old: Variable, new: Any) -> None:
+    check_count(old, math.prod(old.shape), MOST_VALUES, "values")
+    if isinstance(kind := new.datatype, netCDF4.EnumType):  # or the library would refuse its own fill value
+        kind.enum_dict = {**kind.enum_dict, "": int(netCDF4.default_fillvals[kind.dtype.str[1:]])}
+    for index in blocks(old.shape, grain=old.chunks):
+        new[index or ...] = old.data[index or ...]
+
+
+def _compression(filters: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that compress a new variable as `filters` says that an old one is."""
+    options = {key: filters[key] for key in ("complevel", "shuffle", "fletcher32") if key in filters}
+    if blosc := filters.get("blosc"):
+        return options | {"compression": blosc["compressor"], "blosc_shuffle": blosc["shuffle"]}
+    if szip := filters.get("szip"):
+        return {
+            "compression": "szip",
+            "szip_coding": szip["coding"],
+            "szip_pixels_per_block": szip["pixels_per_block"],
+        }
+    return options | {"compression": next(filter(filters.get, ("zlib", "zstd", "bzip2")), None)}
+
+
 def _create(group: Any, like: Any, kind: Any, attrs: dict[str, Any], endian: str) -> Any:
-    filters, chunks = like.filters() or {}, like.chunking()
+    chunks = like.chunking()
     stored = group.createVariable(
         like.name,
         kind,
         like.dimensions,
-        compression=next((name for name in ("zlib", "zstd", "bzip2") if filters.get(name)), None),
-        **{key: filters[key] for key in ("complevel", "shuffle", "fletcher32") if key in filters},
+        **_compression(like.filters() or {}),
         chunksizes=chunks if isinstance(chunks, list) else None,
         endian=endian,
         fill_value=attrs.pop("_FillValue", None),

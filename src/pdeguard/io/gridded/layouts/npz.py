@@ -1,63 +1,69 @@
 """A `.npz` archive. The other members are copied as bytes, so pickled ones are kept and never loaded."""
 
 import copy
-import math
 import shutil
-import zipfile
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from zipfile import ZIP_STORED, ZipFile
 
 import numpy as np
 from numpy.lib import format as npy
 
 from pdeguard.io.arrays import check_size
 from pdeguard.io.gridded.variable import Variable, Variables
+from pdeguard.io.headers import NpyHeader, npz_headers
 
-from .npy import empty_like
+from .npy import NpyArray
+
+PIECE = 2**20  # bytes that are copied at a time. A member no larger is held whole
 
 
-class _Member:
-    """An array that is unpacked when first read."""
+class _Member(NpyArray):
+    """A large array is read where it lies in the archive. A compressed one is unpacked when first read."""
 
-    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
-        self.archive, self.name = archive, name
-        with archive.open(name) as file:
-            header = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-            self.shape, _, self.dtype = header(file)
-
-    @cached_property
-    def values(self) -> np.ndarray:
-        with self.archive.open(self.name) as file:
-            return npy.read_array(file, allow_pickle=False)
+    def __init__(self, path: Path, archive: ZipFile, name: str, header: NpyHeader) -> None:
+        self.archive, self.entry = archive, archive.getinfo(f"{name}.npy")
+        with path.open("rb") as file:  # a zip's local header has 30 bytes, which end in two more lengths
+            file.seek(self.entry.header_offset + 26)
+            start = self.entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+        super().__init__(path, header._replace(offset=start + header.offset))
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        return self.values[index]
+        return super().__getitem__(index) if self._unpacked is None else self._unpacked[index]
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return self.values
+    @cached_property
+    def _unpacked(self) -> np.ndarray | None:
+        with self.archive.open(self.entry) as file:
+            if self.entry.compress_type != ZIP_STORED or self.entry.file_size <= PIECE:
+                return npy.read_array(file, allow_pickle=False)
+            while file.read(PIECE):  # which tests its checksum
+                pass
+        return None
 
 
 @contextmanager
 def read(path: Path) -> Iterator[Variables]:
-    with zipfile.ZipFile(path) as archive:
-        members = {name[:-4]: _Member(archive, name) for name in archive.namelist() if name.endswith(".npy")}
-        claimed = sum(abs(math.prod(member.shape)) * member.dtype.itemsize for member in members.values())
-        check_size(path, max(claimed, sum(entry.file_size for entry in archive.infolist())))
-        yield {name: Variable(name, member) for name, member in members.items()}
+    with ZipFile(path) as archive:
+        check_size(path, sum(entry.file_size for entry in archive.infolist() if entry.compress_type))
+        headers = npz_headers(archive)
+        yield {name: Variable(name, _Member(path, archive, name, headers[name])) for name in headers}
 
 
 @contextmanager
-def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[list[np.ndarray]]:
-    arrays = {f"{field.name}.npy": empty_like(field) for field in fields}
+def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[list[NpyArray]]:
+    """Blocks come in any order, so each field is written to a file of its own and then packed."""
+    arrays = {f"{f.name}.npy": NpyArray.like(f, draft.with_suffix(f".{k}.npy")) for k, f in enumerate(fields)}
     yield list(arrays.values())
-    with zipfile.ZipFile(path) as old, zipfile.ZipFile(draft, "w") as new:
+    with ZipFile(path) as old, ZipFile(draft, "w") as new:
+        new.comment = old.comment
         for entry in old.infolist():
-            with new.open(copy.copy(entry), "w", force_zip64=True) as file:
-                if entry.filename in arrays:
-                    npy.write_array(file, arrays[entry.filename])
-                else:
-                    with old.open(entry) as source:
-                        shutil.copyfileobj(source, file)
+            corrected = arrays.get(entry.filename)
+            with (
+                corrected.path.open("rb") if corrected else old.open(entry) as source,
+                new.open(copy.copy(entry), "w", force_zip64=True) as target,
+            ):
+                shutil.copyfileobj(source, target, PIECE)

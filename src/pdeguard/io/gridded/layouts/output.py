@@ -43,7 +43,8 @@ def replacing_any(path: PathLike) -> Iterator[Path]:
         with replacing(path) as draft:
             yield draft
             if path.is_dir():
-                aside = path.replace(tempfile.mkdtemp(dir=path.parent, prefix=f".{path.name}.old."))
+                aside = Path(tempfile.mkdtemp(dir=path.parent, prefix=f".{path.name}.old."))
+                path.replace(aside)
     finally:
         if aside and path.exists():
             shutil.rmtree(aside)

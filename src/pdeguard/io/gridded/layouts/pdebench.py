@@ -79,7 +79,7 @@ def _by_seed(variables: Variables, seeds: Sequence[str]) -> dict[str, Variable]:
         dims = ("t", *space, "channel")[: len(data.shape)]
         labelled |= {variable.name: variable for variable in axes.values()}
         labelled[data.name] = replace(data, dims=dims if len(dims) == len(data.shape) else None)
-        grids.add((data.shape, data.data.dtype, *(axes[axis].data[...].tobytes() for axis in space)))
+        grids.add((data.shape, data.data.dtype, *(axes[axis].read().tobytes() for axis in space)))
     first = labelled[f"{seeds[0]}/data"]
     if len(grids) > 1 or first.dims is None:
         return labelled

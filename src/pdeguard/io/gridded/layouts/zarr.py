@@ -1,5 +1,6 @@
 """Zarr stores of versions 2 and 3, with the attributes that xarray writes."""
 
+import asyncio
 import base64
 import json
 import os
@@ -13,8 +14,9 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.core.sync import sync
 
-from pdeguard.io.gridded.variable import UNNAMED, Variable, Variables
+from pdeguard.io.gridded.variable import UNNAMED, Variable, Variables, with_fill
 
 
 @contextmanager
@@ -38,26 +40,34 @@ def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[lis
             shutil.copyfile(Path(name, file), folder / file)
         if _is_consolidated(folder):
             consolidated.append(folder)
-    yield [_create(draft, field) for field in fields]
+    try:
+        yield [_create(draft, field) for field in fields]
+    except BaseException:
+        sync(_writes_ended())  # or they would go on filling the draft while it is removed
+        raise
     for field in fields:
         for unfinished in (draft / field.data.path).rglob("*.partial"):  # left by a worker that died
             unfinished.unlink()
-    # The warning is that version 3 has no standard for this.
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
+    with warnings.catch_warnings(action="ignore"):  # that version 3 has no standard for what the input did
         for folder in reversed(consolidated):
             zarr.consolidate_metadata(folder)
+
+
+async def _writes_ended() -> None:
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
 
 def _variable(name: str, array: Any) -> Variable:
     attrs = dict(array.attrs)
     dims = getattr(array.metadata, "dimension_names", None) or attrs.get("_ARRAY_DIMENSIONS")
+    fill = array.fill_value if array.dtype.kind in "iuf" else None
     if array.metadata.zarr_format == 2:
-        # Zero is the library's default, and so marks nothing as missing unless the values are packed.
-        if array.fill_value is not None and (array.fill_value != 0 or "scale_factor" in attrs):
-            attrs.setdefault("_FillValue", array.fill_value)
+        # xarray keeps its marker there. Zero is the library's default, unless the values are packed.
+        if fill is not None and (fill != 0 or "scale_factor" in attrs):
+            attrs.setdefault("_FillValue", fill)
     elif isinstance(attrs.get("_FillValue"), str) and array.dtype.kind == "f":
         attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(attrs["_FillValue"]))[0]
-    return Variable(name, array, tuple(dims) if dims and all(dims) else None, attrs)
+    return Variable(name, array, tuple(dims) if dims and all(dims) else None, with_fill(attrs, fill))
 
 
 def _is_consolidated(folder: Path) -> bool:
