@@ -52,5 +52,6 @@ def denoised(model: FieldModel, copies: Tensor, noise: Tensor) -> Tensor:
         spread = noise.square() + pool.variance
         misses = (measured[:, None] - pool.answer).square() / spread
         misfit = ((DEGREES + 1) * (misses / DEGREES).log1p() + spread.log()).sum(-1, keepdim=True)
-        best = Candidates(*(part.take_along_dim(misfit.argmin(1), 0) for part in pool))
+        chosen = misfit.nan_to_num(torch.inf).argmin(1)  # values far out can overflow a network
+        best = Candidates(*(part.take_along_dim(chosen, 0) for part in pool))
     return torch.cat([where, best.shown[..., None]], -1)

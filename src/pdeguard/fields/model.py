@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +19,6 @@ __all__ = ["NETWORKS", "FieldModel", "Units", "new_network"]
 
 NETWORKS: dict[str, type[nn.Module]] = {"anp": NeuralProcess, "gp": GaussianProcess, "ensemble": Ensemble}
 OVERHANG = 0.1  # how far past the training domain a point may lie, as a share of its length
-FARTHEST = 100.0  # and how far past the training values, in their standard deviations
 
 
 def new_network(kind: str) -> nn.Module:
@@ -30,20 +30,31 @@ def new_network(kind: str) -> nn.Module:
 
 @dataclass(frozen=True)
 class Units:
-    """The middle and half the length of the domain in t and x, then the mean and standard deviation of u."""
+    """The middle and half the length of the domain in t and x, then the mean and standard deviation of u.
+
+    Format 1 stored no `reach` or `knots`, and the defaults are what its models had.
+    """
 
     centre: list[float]
     scale: list[float]
+    reach: float = 100.0  # how far u may lie from its mean, in standard deviations
+    knots: list[list[float]] = field(default_factory=list)  # of t and of x; networks see them evenly spaced
 
     def standard(self, values: Tensor) -> Tensor:
         """(t, x) or (t, x, u) along the last axis, as the networks take them."""
         centre, scale = values.new_tensor([self.centre, self.scale])[:, : values.shape[-1]]
-        return ((values - centre) / scale).float()
+        standard = (values - centre) / scale
+        for axis, knots in enumerate(self.knots):
+            if len(knots) > 2:
+                uneven = (np.array(knots) - self.centre[axis]) / self.scale[axis]
+                shift = np.interp(values[..., axis].cpu(), knots, np.linspace(-1, 1, len(knots)) - uneven)
+                standard[..., axis] += values.new_tensor(shift)
+        return standard.float()
 
     def check(self, axis: int, values: Tensor, name: str) -> None:
         """Refuse values of t, x or u (`axis` 0, 1 or 2) that lie far from those of training."""
         centre, scale = self.centre[axis], self.scale[axis]
-        if (values - centre).abs().max() > scale * (FARTHEST if axis == 2 else 1 + 2 * OVERHANG):
+        if (values - centre).abs().max() > scale * (self.reach if axis == 2 else 1 + 2 * OVERHANG):
             seen = (
                 f"values of mean {centre:.4g} and standard deviation {scale:.4g}"
                 if axis == 2

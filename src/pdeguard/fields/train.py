@@ -20,6 +20,7 @@ __all__ = ["train"]
 
 FUNCTIONS, TARGETS = 32, 96  # in a batch
 CHECKS = 20  # times that a network is scored on held-out functions
+FARTHEST = 3.0  # how far from the mean a measurement may lie, beside the farthest value in training
 Batch = tuple[Tensor, Tensor]
 Penalty = Callable[[FieldModel, int], Tensor | float]
 
@@ -61,8 +62,10 @@ def _units(solutions: Solutions) -> Units:
     if not u.std() > 1e-12 * u.abs().max():
         raise InputError(f"The solutions are {u.mean():.6g} almost everywhere, so there is nothing to learn.")
     return Units(
-        centre=[*((low + high) / 2 for low, high in solutions.domain), float(u.mean())],
-        scale=[*((high - low) / 2 for low, high in solutions.domain), float(u.std())],
+        centre=[*((knots[0] + knots[-1]) / 2 for knots in solutions.domain), float(u.mean())],
+        scale=[*((knots[-1] - knots[0]) / 2 for knots in solutions.domain), float(u.std())],
+        reach=FARTHEST * float((u - u.mean()).abs().max() / u.std()),
+        knots=[list(knots) for knots in solutions.domain],
     )
 
 

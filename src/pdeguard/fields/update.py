@@ -21,10 +21,8 @@ from pdeguard.fields.belief import Belief
 
 __all__ = ["conserved_moments", "conserved_samples", "reweight"]
 
-SURPRISE, SURPRISE_WIDTH = (
-    1e-3,
-    8.0,
-)  # the chance that a front lies far out, and how much farther it then reaches
+SURPRISE = 1e-3  # the chance that a front lies far out
+SURPRISE_WIDTH = 8.0  # and how much farther it then reaches
 PLAUSIBLE = 4.0  # standard deviations
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from pdeguard.errors import InputError
 from pdeguard.io.atomic import PathLike, check_output, replacing
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 TENSORS = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
 
