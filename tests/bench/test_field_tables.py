@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from scipy.integrate import trapezoid
 from scipy.stats import sem
 
 from pdeguard.baselines.fields import anp
+from pdeguard.bench import options
 from pdeguard.bench.catalogue import run_benchmark
 from pdeguard.bench.fields.cases import read_groups
 from pdeguard.bench.options import Options
@@ -51,6 +53,17 @@ def test_finished_training_is_reused_and_ours_alone_gives_the_targets(cache, mon
     assert [row for row in again.rows if row.key != "peak_memory_gb"] == [
         row for row in first.rows if row.key != "peak_memory_gb"
     ]
+
+
+def test_work_is_kept_for_the_same_source_alone(tmp_path, monkeypatch):
+    places, package = [Options(cache=tmp_path).folder("heat", "anp")], options.PACKAGE
+    for name, added in ("moved", ""), ("changed", "FLOOR = 1.0"):
+        shutil.copytree(package, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+        with (tmp_path / name / "fields" / "anp.py").open("a") as file:
+            file.write(added)
+        monkeypatch.setattr(options, "PACKAGE", tmp_path / name)
+        places.append(Options(cache=tmp_path).folder("heat", "anp"))
+    assert places[0] == places[1] != places[2]
 
 
 def test_a_files_contexts_are_scored_by_the_papers_formulas(cli, cache, tmp_path):

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import pdeguard
 from pdeguard.errors import unknown
 from pdeguard.io.store import digest
 
 QUICK_STEPS = 20
+PACKAGE = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,12 @@ class Options:
         ]
 
     def folder(self, problem: str, name: str) -> Path | None:
-        """Where one piece of finished work is kept. Other budgets, seeds and versions have other places."""
-        key = digest([pdeguard.__version__, self.training(), self.quick])[:10]
+        """Where one piece of finished work is kept. Other code, budgets and seeds have other places."""
+        key = digest([_source(PACKAGE), self.training(), self.quick])[:10]
         return None if self.cache is None else self.cache / f"{problem}-{key}" / name
+
+
+@cache
+def _source(package: Path) -> str:
+    """A hash of all the code, since any of it may bear on a figure."""
+    return digest([file.read_text(encoding="utf-8") for file in sorted(package.rglob("*.py"))])
