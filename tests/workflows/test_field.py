@@ -1,11 +1,14 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from scipy.integrate import trapezoid
+from scipy.special import erfc
 
-from pdeguard.bench.fields.tables import score_field, stefan_section
+from pdeguard.bench.demo import stefan_section
+from pdeguard.bench.fields.scores import noise_rows, score_field
 from pdeguard.errors import InputError
 from pdeguard.fields import predict
 from pdeguard.fields.belief import Belief
@@ -40,6 +43,17 @@ def waves(t_unit=1.0, x_unit=1.0, u_unit=1.0):
     return {"t": t, "x": x, "u": u[4:]}, contexts | {"total": trapezoid(u[:4, 5], x)}, u[:4, 5]
 
 
+def layers():
+    """Boundary layers on logarithmic grids, and contexts on four others at a time when they are thin."""
+    rng = np.random.default_rng(0)
+    t, x = np.geomspace(1, 1000, 12), np.r_[0, np.geomspace(1e-4, 1, 40)]
+    height, diffusivity = rng.uniform(0.5, 2, (2, 64, 1, 1))
+    u = height * erfc(x / np.sqrt(4e-6 * diffusivity * t[:, None]))
+    i, j = rng.integers(12, size=60), rng.integers(41, size=60)
+    contexts = {"t": t[i], "x": x[j], "u": u[:4, i, j], "query_t": t[2], "query_x": x}
+    return {"t": t, "x": x, "u": u[4:]}, contexts, u[:4, 2]
+
+
 def test_a_few_seconds_of_training_beat_the_paper(folder, golden):
     data = golden("stefan_contexts")
     contexts = {name: data[name] for name in "txu"}
@@ -53,6 +67,8 @@ def test_the_benchmark_scores_a_trained_model(folder):
     assert rows["conservation_error"] < 1e-12
     assert rows["shock_error_range"] < 1
     assert rows["coverage_range"] > 0.9
+    noisy = {row.key: row.value for row in noise_rows(load_field(folder), "stefan", 6, seed=0)}
+    assert rows["mse_range"] < noisy["noisy_mse_0.3"] < 0.02
     assert stefan_section(load_field(folder)).table[2][1] == "0.1859462"
 
 
@@ -64,6 +80,13 @@ def test_each_model_learns_a_users_solutions_in_any_units(tmp_path, kind, steps)
     assert np.mean((out["mean"] - truth) ** 2) < 0.1 * truth.var()
     assert np.mean(np.abs(out["mean"] - truth) < 1.96 * np.sqrt(out["variance"])) > 0.8
     np.testing.assert_allclose(trapezoid(out["mean"], contexts["query_x"]), contexts["total"], rtol=1e-12)
+
+
+def test_detail_is_learned_where_the_grid_is_crowded(tmp_path):
+    solutions, contexts, truth = layers()
+    train_field(solutions, tmp_path, steps=80)
+    for model in tmp_path, Path(__file__).parents[1] / "stored" / "field-2":
+        assert np.mean((predict_field(model, contexts)["mean"] - truth) ** 2) < 0.05 * truth.var()
 
 
 def test_steps_and_seed_fix_the_model(cli, tmp_path):
@@ -119,6 +142,7 @@ def test_shock_draws_are_seeded_and_lie_at_the_front(folder):
         ("u", lambda u: u[:, :99], "(3, 99)"),
         ("u", lambda u: np.where(u == u.max(), np.nan, u), "NaN"),
         ("u", lambda u: 1000 * u, "Check the units"),
+        ("u", lambda u: u - 5, "Check the units"),
         ("query_t", lambda t: 60 * t, "trained on 0 to 0.1"),
         ("query_x", lambda x: x.round(1), "11 distinct"),
         ("query_x", lambda x: x[:1], "at least 2"),

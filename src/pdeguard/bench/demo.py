@@ -5,17 +5,20 @@ from pathlib import Path
 import numpy as np
 
 from pdeguard.bench.control.burgers import LOGS, NOTES, score_burgers
-from pdeguard.bench.fields.tables import score_field, stefan_section
+from pdeguard.bench.fields.scores import score_field
 from pdeguard.bench.table import Table
+from pdeguard.fields.model import FieldModel
 from pdeguard.io.arrays import joined
 from pdeguard.io.atomic import PathLike, check_page
 from pdeguard.problems.burgers import FRAME, LIMIT, Burgers, X
+from pdeguard.problems.families import FAMILIES, stefan_front
 from pdeguard.problems.plant import CASES
+from pdeguard.report.field import field_section
 from pdeguard.report.page import Section, write_page
 from pdeguard.report.waves import comparison
 from pdeguard.training.budget import Budget
 from pdeguard.workflows.control import train_planner
-from pdeguard.workflows.field import train_field
+from pdeguard.workflows.field import predict_field, train_field
 
 REPORT = "report.html"
 MINUTES, TEST_CASES = 2.5, 200
@@ -67,3 +70,26 @@ def demo(
     ]
     write_page(folder / REPORT, "pdeguard: predictions that conserve, controls that stay safe", sections)
     return [stefan, burgers]
+
+
+def stefan_section(model: FieldModel, *, seed: int = 0) -> Section:
+    """The paper's Stefan case, for the context that leaves the model least sure among 50."""
+    threshold = FAMILIES["stefan"].test_values[0]
+    contexts = FAMILIES["stefan"].contexts(np.full(50, threshold), seed=seed + 1)
+    case = int(predict_field(model, contexts)["prior_variance"].sum(-1).argmax())
+    chosen = contexts | {name: contexts[name][[case]] for name in ("t", "x", "u", "total")}
+    story = (
+        f"Heat melts its way in from the left, and the temperature drops from {threshold:g} to 0 at the "
+        "front. The network sees 10 sensors read 10 times. Of 50 random placings of the sensors, this one "
+        "leaves it least sure where the front is. The known total then settles the matter."
+    )
+    return field_section(
+        "A Stefan problem that conserves",
+        contexts["query_x"],
+        predict_field(model, chosen, shock_draws=2000, seed=seed),
+        total=contexts["total"][case],
+        truth=contexts["truth"][case],
+        true_shock=float(stefan_front(threshold, contexts["query_t"])),
+        paragraphs=(story,),
+        shown=(0, 0.5),  # the rest is still cold
+    )

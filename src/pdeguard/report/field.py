@@ -17,14 +17,13 @@ def field_section(
     x: np.ndarray,
     prediction: Mapping[str, np.ndarray],
     *,
-    case: int = 0,
     total: float | None = None,
     truth: np.ndarray | None = None,
     true_shock: float | None = None,
     paragraphs: tuple[str, ...] = (),
     shown: tuple[float, float] | None = None,
 ) -> Section:
-    """Show one case of what `predict_field` gave for a single time, with `shock_draws`.
+    """Show the first case of what `predict_field` gave for a single time, with `shock_draws`.
 
     `total`, `truth` and `true_shock` belong to that case. `shown` limits the profiles to a range of x.
     """
@@ -33,13 +32,13 @@ def field_section(
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     *panels, histogram = figure.subplots(1, 3)
     panels[1].sharey(panels[0])
-    shocks = [prediction[f"{prefix}shock"][case] for prefix, _, _ in STAGES]
+    shocks = [prediction[f"{prefix}shock"][0] for prefix, _, _ in STAGES]
     shocks = [draws[np.isfinite(draws)] for draws in shocks]
     bins = np.histogram_bin_edges(np.concatenate(shocks), 40)
 
     table = [["", "integral", "shock position"] + ([] if truth is None else ["mean squared error"])]
     for panel, draws, (prefix, label, colour) in zip(panels, shocks, STAGES, strict=True):
-        mean, variance = (prediction[prefix + name][case][order] for name in ("mean", "variance"))
+        mean, variance = (prediction[prefix + name][0][order] for name in ("mean", "variance"))
         band = 1.96 * np.sqrt(variance)
         panel.fill_between(x, mean - band, mean + band, color=colour, alpha=0.25, lw=0, label="95% band")
         panel.plot(x, mean, color=colour, lw=2, label="mean")
