@@ -134,7 +134,7 @@ def test_refused_empty_and_violent_cases_leave_the_others_alone():
     replay, alone = Smoke().replay(plans), Smoke().replay({name: plans[name][:1] for name in plans})
     np.testing.assert_array_equal(replay["state"][:1], alone["state"])
     assert not replay["output"][2].any()
-    np.testing.assert_allclose(Smoke().mass(plans)[:3], [100, np.nan, 0], rtol=0.05)
+    np.testing.assert_allclose(Smoke().replay(plans)["mass"][:3], [100, np.nan, 0], rtol=0.05)
 
 
 def test_a_control_of_the_wrong_shape_is_refused():

@@ -92,7 +92,7 @@ def test_episodes_are_rebuilt_from_their_seeds(plant, golden):
 
 
 def test_paper_cases_hide_q95(plant, golden):
-    cases = plant.paper_cases()
+    cases = plant.paper_cases(50)
     assert {name: array.shape for name, array in cases.items()} == {
         "initial": (50, 3),
         "target": (50, 122, 3),

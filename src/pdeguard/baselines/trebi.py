@@ -26,9 +26,8 @@ class Budgeted(Judge):
     def penalty(self, situation: Situation, code: Tensor) -> Tensor:
         model, forecast = self.model, self.model.surrogate.predict_code(situation, code)
         total = model.margin.shortfall(model.criteria.cost(forecast)) + model.actuators.strain(forecast, None)
-        for side, size in zip(
-            model.criteria.sides, model.margin.size, strict=True
-        ):  # each step adds its cost
+        for side, size in zip(model.criteria.sides, model.margin.size, strict=True):
+            # Each step adds its cost.
             total = total + (side.excess(forecast).amax(2) / size + self.cushion).relu().sum(1)
         return total
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pdeguard.io.arrays import Arrays
 from pdeguard.problems.differentiable import DifferentiablePlant, wander
-from pdeguard.problems.plant import Arrays
 
 CELLS = 20
 WIDTH = 100.0  # of a cell, m

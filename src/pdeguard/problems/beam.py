@@ -15,8 +15,8 @@ import torch
 from scipy.linalg import expm
 from torch import Tensor
 
+from pdeguard.io.arrays import Arrays
 from pdeguard.problems.differentiable import DifferentiablePlant, wander
-from pdeguard.problems.plant import Arrays
 
 POINTS = 15
 LENGTH = 2.0  # L, m

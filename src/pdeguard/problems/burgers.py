@@ -6,7 +6,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from pdeguard.problems.plant import Arrays, Plant
+from pdeguard.io.arrays import Arrays
+from pdeguard.problems.plant import Plant
 
 NODES, STEPS = 128, 10
 X = np.arange(1, NODES + 1) / (NODES + 1)  # the walls, where u = 0, are not stored

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr
 from torch import Tensor
 
-from pdeguard.problems.plant import Arrays, Plant
+from pdeguard.io.arrays import Arrays
+from pdeguard.problems.plant import Plant
 
 CHUNK_VALUES = 2**15  # states simulated together stay in the processor's cache
 

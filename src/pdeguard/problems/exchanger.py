@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdeguard.io.arrays import Arrays
 from pdeguard.problems.differentiable import DifferentiablePlant, runge_kutta, wander
-from pdeguard.problems.plant import Arrays
 
 CELLS = 24
 HOT_MASS, PRODUCT_MASS = 30.0, 40.0  # M, kg

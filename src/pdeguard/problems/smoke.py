@@ -45,7 +45,7 @@ class Smoke(Plant):
         return {name: array[:count] for name, array in joined(parts).items()}
 
     def respond(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        """`state`, `output`, and the `mass` that g is a share of at the end."""
+        """`state`, `output`, and the `mass` that g is a share of at the end, which starts as 100."""
         return in_blocks(_respond, LANES, inputs["initial"], inputs["control"])
 
     def steer(self, initial: np.ndarray, policy: Policy) -> Arrays:
@@ -64,13 +64,6 @@ class Smoke(Plant):
 
     def pose(self, runs: Arrays) -> Arrays:
         return {"initial": runs["initial"]}
-
-    def mass(self, plans: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The smoke that is free or in a bucket after each plan, or NaN for a refused case.
-
-        A puff starts with 100. The simulator can lose or create smoke, and either can flatter g.
-        """
-        return self.replay(plans)["mass"]
 
     def _pieces(self, count: int, seed: int, stream: int, run: Mapper) -> Iterator[Arrays]:
         """A small piece is the start of a large one, so a few runs need not pay for a whole piece."""

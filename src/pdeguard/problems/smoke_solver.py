@@ -118,12 +118,8 @@ def _substitute(
     p: np.ndarray, cells: np.ndarray, scales: np.ndarray, starts: np.ndarray, other: np.ndarray, a: np.ndarray
 ) -> None:
     """Forward and back substitution. Four terms at a time, so that each need not wait for the last."""
-    one, two, three, four = (
-        np.uint64(1),
-        np.uint64(2),
-        np.uint64(3),
-        np.uint64(4),
-    )  # unsigned indices are faster
+    # Unsigned indices are faster.
+    one, two, three, four = np.uint64(1), np.uint64(2), np.uint64(3), np.uint64(4)
     for row, cell in enumerate(cells):
         value = scales[row] * lanes(p, cell)
         k, end = np.uint64(starts[row]), np.uint64(starts[row + 1])

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pdeguard.io.arrays import Arrays
 from pdeguard.problems.differentiable import DifferentiablePlant, runge_kutta, wander
-from pdeguard.problems.plant import Arrays
 
 AREA = (1000.0, 700.0, 1200.0, 800.0)  # litres for each metre of level
 ORIFICE = (10.0, 10.0, 15.0, 15.0)  # c, litres per second at a level of one metre

@@ -85,9 +85,9 @@ class Tokamak(Plant):
         draws = [np.random.RandomState(k).uniform(*SETPOINT_RANGE, (4, 3)) for k in numbers]
         return self._follow(np.array(draws))
 
-    def paper_cases(self) -> Arrays:
-        """The 50 test cases of SafeDiffCon."""
-        return self.pose(self.episodes(PAPER_TEST))
+    def paper_cases(self, count: int) -> Arrays:
+        """The first of SafeDiffCon's 50 test cases."""
+        return self.pose(self.episodes(PAPER_TEST[:count]))
 
     def _follow(self, setpoints: np.ndarray) -> Arrays:
         """The policy's runs through four set-points each."""

@@ -14,10 +14,8 @@ def comparison(
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     left, right, peaks = figure.subplots(1, 3)
     right.sharey(left)
-    times, top = (
-        interval * np.arange(len(logged)),
-        1.1 * max(np.abs(logged).max(), np.abs(planned).max(), limit),
-    )
+    times = interval * np.arange(len(logged))
+    top = 1.1 * max(np.abs(logged).max(), np.abs(planned).max(), limit)
     runs = (
         (left, logged, "Logged run", "Oranges", BEFORE),
         (right, planned, "Our plan, replayed", "Blues", AFTER),

@@ -72,10 +72,8 @@ def _oracle(planner: Planner, plant: DifferentiablePlant, trial: Trial) -> float
     criteria, actuators = planner.model.criteria, planner.model.actuators
     inputs = plant.tensors(trial.replay | {"control": trial.replay["best_effort"]})
     start, target = inputs["control"], torch.from_numpy(trial.replay["target"])
-    size, stiffness = (
-        actuators.size.cpu(),
-        100 * float(planner.model.margin.cost_size) / planner.model.margin.size.cpu() ** 2,
-    )
+    size = actuators.size.cpu()
+    stiffness = 100 * float(planner.model.margin.cost_size) / planner.model.margin.size.cpu() ** 2
     in_force = torch.from_numpy(trial.replay["current_control"]) if planner.task.control.rate else None
 
     def runs(x: Tensor) -> Runs:

@@ -54,16 +54,12 @@ class SmokeStudy(Study):
         return super().measure(replay, criteria) | {"mass": replay["mass"]}
 
     def rows(self, method: str, trial: Trial, cases: Arrays) -> list[Row]:
-        rows, ours = (
-            trial.rows(method, method, paper=("-0.355", "0 of 50"), **TARGETS[method]),
-            method == "default",
-        )
+        rows = trial.rows(method, method, paper=("-0.355", "0 of 50"), **TARGETS[method])
+        ours = method == "default"
         for name, side in _sides(cases).items():
             part, key = trial[side], f"{method}_{name}"
-            most, mass = (
-                ("≤", -0.9) if ours and name == "left" else None,
-                float(np.median(part.replay["mass"])),
-            )
+            most = ("≤", -0.9) if ours and name == "left" else None
+            mass = float(np.median(part.replay["mass"]))
             rows += [
                 Row(
                     f"{key}_J", f"  J on the {side.sum()} starts on the {name}", part.cost.mean(), target=most

@@ -49,8 +49,7 @@ class TokamakStudy(Study):
 
     def cases(self, seed: int) -> Arrays:
         """Fresh cases, then the paper's."""
-        published = self.plant.pose(self.plant.episodes(PAPER_TEST[: self.count]))
-        return joined([super().cases(seed), published])
+        return joined([super().cases(seed), self.plant.paper_cases(self.count)])
 
     def groups(self, cases: Arrays) -> dict[str, Group]:
         return {
