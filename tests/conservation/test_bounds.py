@@ -68,7 +68,7 @@ def test_an_ensemble_of_sparse_rain():
 
 @pytest.mark.parametrize("falling", [False, True])
 def test_each_problem_of_a_batch_reaches_its_own_optimum(falling):
-    """They need unequal numbers of steps, so that the slower ones finish on their own."""
+    """They need unequal numbers of steps, and with `Monotone` the slower ones then finish on their own."""
     rng = np.random.default_rng(0)
     mean, factor = rng.normal(0.4, 0.5, (4, 6, N)), 0.3 * rng.normal(size=(6, N, 3))
     variance = 10.0 ** -rng.uniform(1, 4, (4, 6, 1))

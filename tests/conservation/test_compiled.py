@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from torch.testing import assert_close
 
-from pdeguard.conservation import Bounds, Gaussian, Integral, Linear, conserve, loops
+from pdeguard.conservation import Bounds, Gaussian, Integral, Linear, conserve
 from pdeguard.conservation.grids import trapezoid
 
 N = 40
@@ -46,9 +46,10 @@ def only_loops():
 @contextmanager
 def no_loops():
     with (
-        patch.object(loops.SingleLoop, "run", return_value=False),
-        patch.object(loops.JointLoop, "run", return_value=False),
+        patch("pdeguard.conservation.fused.solved") as one,
+        patch("pdeguard.conservation.bounded.solved") as other,
     ):
+        one.return_value = other.return_value = None
         yield
 
 
@@ -110,6 +111,35 @@ def test_any_units_and_precision(seed, dtype, bounded, plain):
         general = run()
     assert max(relative_residual(u, area, total) for u in (compiled, general)) < tolerance
     assert_allclose(compiled / unit, general / unit, atol=10 * tolerance)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_row_that_starts_with_every_cell_held(plain):
+    """As an untrained network's output can."""
+    given = np.stack([-0.1 - X, np.cos(9 * X)])
+
+    def run():
+        mean = torch.tensor(given, requires_grad=True)
+        result = conserve(mean if plain else Gaussian(mean, 0.1 + X), Integral(X, total=0.2), Bounds(0))
+        u = result if plain else result.mean
+        return u, torch.autograd.grad(u.square().sum(), mean)
+
+    with only_loops():
+        compiled = run()
+    with no_loops():
+        assert_close(compiled, run(), atol=1e-9, rtol=1e-8)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([None, 1e-6, 0.1]), st.sampled_from([0, 0.01]))
+def test_an_ensemble_within_bounds(seed, variance, noise):
+    rng = np.random.default_rng(seed)
+    members = (np.sin(9 * X) + rng.normal(0.2, 0.3, (6, 3, N))).clip(rng.choice([0, -np.inf]))
+    prior = Gaussian.from_samples(members, variance=variance)
+    laws = Integral(X, total=0.4), Linear(W * X, 0.2, noise_std=noise), *BOUNDS["by cell"]
+    with patch("pdeguard.conservation.bounded._best_shift", side_effect=AssertionError("a loop declined")):
+        compiled = conserve(prior, *laws).mean
+    with no_loops():
+        assert_allclose(compiled, conserve(prior, *laws).mean, atol=1e-7)
 
 
 def test_a_matrix_over_two_axes_and_land_under_partial_bounds():

@@ -9,6 +9,7 @@ gradients, gives the derivatives of the implicit function theorem.
 """
 
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -16,15 +17,16 @@ from torch import Tensor
 
 from .arrays import carry_gradient, loopable, needs_gradient
 from .covariance import Diagonal, columns, identity, product
-from .equations import Equations, Sums
+from .equations import Equations
 from .layout import pick
 from .linear import AIM, Gauge, Metric, Solver, condition
-from .loops import MOST_SUMS, solved
-from .region import Face, Region
+from .loops import MOST_SUMS, Loop, solved
+from .region import Bounds, Face, Region
 from .smoothing import Smoothed
 
 State = TypeVar("State")
 _NEWTON_STEPS = 200
+_LOOPED_RANK = 64  # past which torch's matrix products are faster than the compiled loop
 
 
 class Dual(NamedTuple):
@@ -99,7 +101,9 @@ class Projection:
 
             return _line_search(trial, (step * dual.left).sum(-1))
 
-        start = self._from_loop(centre, torch.zeros_like(equations.total) if start is None else start)
+        if loop := self.by_loop(centre):  # the search has then only to check it
+            start = loop.solution()
+        start = torch.zeros_like(equations.total) if start is None else start
         dual = at(centre - v * equations.adjoint(start), start)
         stalls = torch.zeros_like(dual.error)
         for _ in range(_NEWTON_STEPS):
@@ -121,28 +125,31 @@ class Projection:
         last = at(dual.face.point - dual.face.tangent(v * equations.adjoint(step)), dual.multiplier + step)
         return last._replace(y=dual.y, face=Face(last.face.point, dual.face.free, dual.face.pools))
 
-    def _from_loop(self, centre: Tensor, otherwise: Tensor) -> Tensor:
-        """λ from the compiled loop, where that applies. The search then has only to check it."""
-        equations, box = self.equations, self.region.box
-        sums = [part for part in equations.parts if isinstance(part, Sums) and part.m == 1]
-        if box is None or not len(sums) == equations.m <= MOST_SUMS or not loopable(centre):
-            return otherwise
-        inputs = [centre, self.variance]
-        for j, part in enumerate(sums):
-            inputs += part.weights, equations.total[..., j], equations.noise[..., j].sqrt()
-        loop = solved(inputs, False, box, 1)
-        return otherwise if loop is None else torch.from_numpy(loop.multipliers).reshape(*loop.batch, -1)
+    def by_loop(self, centre: Tensor, factor: Tensor | None = None) -> Loop | None:
+        """The compiled loop once it has run, where it applies."""
+        equations, region = self.equations, self.region
+        if region.chains is not None or equations.m > MOST_SUMS or not loopable(centre):
+            return None
+        if factor is not None and factor.shape[-1] > _LOOPED_RANK:
+            return None
+        sums = equations.rows(), equations.total.unbind(-1), equations.noise.sqrt().unbind(-1)
+        inputs = [centre, self.variance, *chain.from_iterable(zip(*sums, strict=True))]
+        return solved(inputs, False, Bounds(region.lower, region.upper), 1, factor)
+
+    def needs_gradient(self, *others: Tensor) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        equations, region = self.equations, self.region
+        given = self.variance, equations.total, equations.noise, region.lower, region.upper
+        return needs_gradient(*others, *given, *(part.tensor for part in equations.parts))
 
     def differentiable(self, centre: Tensor, dual: Dual) -> Tensor:
         """The field of `dual`, with its dependence on the centre, the variance and the laws."""
-        if not torch.is_grad_enabled():
+        if not self.needs_gradient(centre):
             return dual.face.point
         equations, v = self.equations, self.variance
         multiplier = torch.where(dual.error[..., None] < 1e-2, dual.multiplier, 0.0)
-        y = centre - v * equations.adjoint(multiplier)
-        if not needs_gradient(y, equations.total, equations.noise, self.region.lower, self.region.upper):
-            return dual.face.point
-        face = self.region.nearest(carry_gradient(dual.y, y), v)
+        face = self.region.nearest(carry_gradient(dual.y, centre - v * equations.adjoint(multiplier)), v)
         left = equations.apply(face.point) - equations.total - equations.noise * multiplier
         step = Solver(self.curvature(face).detach())(left - left.detach())
         return carry_gradient(dual.face.point, face.point - face.tangent(v * equations.adjoint(step)))
@@ -150,27 +157,29 @@ class Projection:
 
 def _correlated(centre: Tensor, factor: Tensor, project: Projection) -> tuple[Tensor, Tensor]:
     """Minimises ½|z|² + ½ (distance from centre + U z to the feasible set)², which is strongly convex."""
-    variance = project.variance
+    loop, wanted = project.by_loop(centre, factor), project.needs_gradient(centre, factor)
+    if loop and not wanted:
+        return loop.result(), torch.zeros_like(centre[..., 0])
     with torch.no_grad():
-        z, dual = centre.new_zeros(*centre.shape[:-1], factor.shape[-1]), None
-        # A small v makes a stiff penalty, which Newton's method reaches best through softer ones.
-        softness = float((factor.square().sum(-1) / variance.clamp(min=1e-300)).mean(-1).amax()) / 100
-        while True:
-            softness = max(softness, 1.0)
-            outer = _Outer(centre, factor, Projection(softness * variance, project.equations, project.region))
-            z, dual = outer.minimise(z, 1e-10 if softness == 1 else 1e-3)
-            if softness == 1:
-                break
-            softness /= 20
-    if not torch.is_grad_enabled():
+        z = loop.solution() if loop else _best_shift(centre, factor, project)
+        dual = project.search(centre + product(factor, z))
+    if not wanted:
         return dual.face.point, dual.error
     outer = _Outer(centre, factor, project)
     y = centre + product(factor, z)
     gradient = outer.gradient(z, y, project.differentiable(y, dual))
-    if not needs_gradient(gradient):
-        return dual.face.point, dual.error
     z = z - outer.newton(dual.face)(gradient - gradient.detach())
     return project.differentiable(centre + product(factor, z), dual), dual.error
+
+
+def _best_shift(centre: Tensor, factor: Tensor, project: Projection) -> Tensor:
+    """A small v makes a stiff penalty, which Newton's method reaches best through softer ones."""
+    z, variance = centre.new_zeros(*centre.shape[:-1], factor.shape[-1]), project.variance
+    softness = float((factor.square().sum(-1) / variance.clamp(min=1e-300)).mean(-1).amax()) / 100
+    while softness > 1:
+        softer = Projection(softness * variance, project.equations, project.region)
+        z, softness = _Outer(centre, factor, softer).minimise(z, 1e-3), softness / 20
+    return _Outer(centre, factor, project).minimise(z, 1e-10)
 
 
 class _Outer:
@@ -191,7 +200,7 @@ class _Outer:
         through_bounds = self.scaled.mT @ (directions - along).movedim(0, -1)
         return Solver(identity(self.factor) + through_bounds + through_laws)
 
-    def minimise(self, z: Tensor, tolerance: float, steps: int = _NEWTON_STEPS) -> tuple[Tensor, Dual]:
+    def minimise(self, z: Tensor, tolerance: float, steps: int = _NEWTON_STEPS) -> Tensor:
         def at(z: Tensor) -> tuple[Tensor, Dual, Tensor]:
             y = self.centre + product(self.factor, z)
             dual = self.project.search(y)
@@ -218,12 +227,11 @@ class _Outer:
                 rest = _Outer(
                     pick(self.centre, working), pick(self.factor, working, 2), self.project.among(working)
                 )
-                z = z.index_put((working,), rest.minimise(z[working], tolerance, steps - taken)[0])
-                return at(z)[:2]
+                return z.index_put((working,), rest.minimise(z[working], tolerance, steps - taken))
             step, before = step * working[..., None], dual.face
             z, dual, gradient = advance(z, step, (step * gradient).sum(-1))
             working = working & ~(_same(before, dual.face) & (size < 1e-6 * reach))
-        return z, dual
+        return z
 
 
 def _same(a: Face, b: Face) -> Tensor:

@@ -25,7 +25,8 @@ class Rows(Protocol):
     """One law's part of G."""
 
     m: int
-    axes: int  # of its tensor, behind those of the batch
+    axes: int  # of `tensor`, behind those of the batch
+    tensor: Tensor  # its entries
 
     def apply(self, u: Tensor) -> Tensor: ...
     def adjoint(self, y: Tensor) -> Tensor: ...
@@ -38,25 +39,25 @@ class Sums:
     axes = 1
 
     def __init__(self, weights: Tensor, m: int) -> None:
-        self.weights, self.m = weights, m
+        self.tensor, self.m = weights, m
 
     def apply(self, u: Tensor) -> Tensor:
-        if self.m == 1 and self.weights.numel() == u.shape[-1] <= _SHORT and u.ndim >= self.weights.ndim:
-            return (u @ self.weights.flatten())[..., None]
-        return (self.weights * u).unflatten(-1, (self.m, -1)).sum(-1)
+        if self.m == 1 and self.tensor.numel() == u.shape[-1] <= _SHORT and u.ndim >= self.tensor.ndim:
+            return (u @ self.tensor.flatten())[..., None]
+        return (self.tensor * u).unflatten(-1, (self.m, -1)).sum(-1)
 
     def adjoint(self, y: Tensor) -> Tensor:
-        return (self.weights.unflatten(-1, (self.m, -1)) * y[..., None]).flatten(-2)
+        return (self.tensor.unflatten(-1, (self.m, -1)) * y[..., None]).flatten(-2)
 
     def mapped(self, function: Entrywise) -> "Sums":
-        return Sums(function(self.weights), self.m)
+        return Sums(function(self.tensor), self.m)
 
     def cross(self, other: "Sums", variance: Tensor) -> Tensor:
         """G diag(variance) G_otherᵀ. Each run of the finer law lies within one run of the coarser."""
         if self.m < other.m:
             return other.cross(self, variance).mT
         owner = torch.eye(other.m, dtype=variance.dtype, device=variance.device)
-        return self.apply(variance * other.weights)[..., None] * owner.repeat_interleave(self.m // other.m, 0)
+        return self.apply(variance * other.tensor)[..., None] * owner.repeat_interleave(self.m // other.m, 0)
 
 
 class DenseRows:
@@ -65,18 +66,18 @@ class DenseRows:
     axes = 3
 
     def __init__(self, matrix: Tensor) -> None:
-        self.matrix, self.m = matrix, matrix.shape[-3] * matrix.shape[-2]
+        self.tensor, self.m = matrix, matrix.shape[-3] * matrix.shape[-2]
 
     def apply(self, u: Tensor) -> Tensor:
-        runs = u.unflatten(-1, (-1, self.matrix.shape[-1]))
-        return torch.einsum("...grc,...gc->...gr", self.matrix, runs).flatten(-2)
+        runs = u.unflatten(-1, (-1, self.tensor.shape[-1]))
+        return torch.einsum("...grc,...gc->...gr", self.tensor, runs).flatten(-2)
 
     def adjoint(self, y: Tensor) -> Tensor:
-        runs = y.unflatten(-1, (-1, self.matrix.shape[-2]))
-        return torch.einsum("...grc,...gr->...gc", self.matrix, runs).flatten(-2)
+        runs = y.unflatten(-1, (-1, self.tensor.shape[-2]))
+        return torch.einsum("...grc,...gr->...gc", self.tensor, runs).flatten(-2)
 
     def mapped(self, function: Entrywise) -> "DenseRows":
-        return DenseRows(function(self.matrix))
+        return DenseRows(function(self.tensor))
 
 
 class SparseRows:
@@ -85,7 +86,7 @@ class SparseRows:
     axes = 1
 
     def __init__(self, indices: Tensor, values: Tensor, shape: Sequence[int], runs: int) -> None:
-        self.indices, self.values, self.shape, self.runs = indices, values, shape, runs
+        self.indices, self.tensor, self.shape, self.runs = indices, values, shape, runs
         self.m = runs * shape[0]
 
     def apply(self, u: Tensor) -> Tensor:
@@ -95,10 +96,10 @@ class SparseRows:
         return self._product(y, 0, 1)
 
     def mapped(self, function: Entrywise) -> "SparseRows":
-        return SparseRows(self.indices, function(self.values), self.shape, self.runs)
+        return SparseRows(self.indices, function(self.tensor), self.shape, self.runs)
 
     def _product(self, x: Tensor, source: int, target: int) -> Tensor:
-        terms = x.unflatten(-1, (self.runs, -1)).index_select(-1, self.indices[source]) * self.values
+        terms = x.unflatten(-1, (self.runs, -1)).index_select(-1, self.indices[source]) * self.tensor
         result = terms.new_zeros(*terms.shape[:-1], self.shape[target])
         return result.index_add(-1, self.indices[target], terms).flatten(-2)
 

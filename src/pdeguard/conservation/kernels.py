@@ -1,4 +1,7 @@
-"""Loops compiled by Numba. Importing this module is slow, so it is imported where it is first needed."""
+"""Loops compiled by Numba. Importing this module is slow, so it is imported where it is first needed.
+
+Numba's cache watches a loop's own file only. After changing one that others call, delete `__pycache__`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,14 +26,26 @@ def _compiled_exactly(loop: Callable) -> Callable:
     return compiled(loop, {"nogil": True})
 
 
-@njit(inline="always", **_OPTIONS)
-def _gain(mu: float, v: float, w: float, lower: float, plain: bool) -> float:
-    """v w. A plain array's v is 1 / |w|, times its height above any lower bound."""
-    height = max(mu - lower, 0.0) if lower > -np.inf else 1.0
+inlined = njit(inline="always", **_OPTIONS)
+
+
+@inlined
+def _gain(mu: float, v: float, w: float, lower: float, plain: bool, dry: bool) -> float:
+    """v w. A plain array's v is 1 / |w|, times its height above any lower bound, unless the row is dry."""
+    height = max(mu - lower, 0.0) if lower > -np.inf and not dry else 1.0
     return (height if w > 0 else -height if w < 0 else 0.0) if plain else v * w
 
 
-@njit(inline="always", **_OPTIONS)
+@inlined
+def _is_dry(mean: np.ndarray, row: int, floor: Any) -> bool:
+    """Whether no cell is above its lower bound."""
+    for i in range(mean.shape[1]):  # noqa: SIM110 (Numba has no generators here)
+        if mean[row, i] > of_cell(floor, i):
+            return False
+    return True
+
+
+@inlined
 def clip(y: float, lower: float, upper: float) -> float:
     return lower if y < lower else upper if y > upper else y
 
@@ -43,7 +58,7 @@ def of_row(bound: np.ndarray | None, row: int, otherwise: float) -> Any:
     return otherwise if bound is None else bound[min(row, len(bound) - 1)]
 
 
-def of_cell(bound: Any, i: int) -> float:
+def of_cell(bound: Any, i: int | np.uint64) -> float:
     return bound[i] if np.ndim(bound) else bound
 
 
@@ -85,7 +100,7 @@ def correct_rows(
         v_row, w_row = min(row, len(v) - 1), min(row, len(weights) - 1)
         b, std = total[min(row, len(total) - 1), 0], noise_std[min(row, len(noise_std) - 1), 0]
         floor, ceiling = of_row(lowers, row, -np.inf), of_row(uppers, row, np.inf)
-        multiplier, low, high = 0.0, -np.inf, np.inf
+        multiplier, low, high, dry = 0.0, -np.inf, np.inf, plain and _is_dry(mean, row, floor)
         for _ in range(40):
             value, size, slope, poison = 0.0, 0.0, std * std, 0.0
             for start in range(0, n, BLOCK):
@@ -93,7 +108,7 @@ def correct_rows(
                 for i in range(np.uint64(start), np.uint64(min(start + BLOCK, n))):
                     mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
                     lower, upper = of_cell(floor, i), of_cell(ceiling, i)
-                    gain = _gain(mu, v[v_row, i], w, lower, plain)
+                    gain = _gain(mu, v[v_row, i], w, lower, plain, dry)
                     y = mu - multiplier * gain
                     u = clip(y, lower, upper)
                     term = w * u if w != 0 else 0.0  # a cell without weight may hold NaN
@@ -109,7 +124,13 @@ def correct_rows(
             if abs(left) <= aim * size:
                 break
             low, high = (multiplier, high) if left > 0 else (low, multiplier)
-            multiplier += left / slope
+            if slope > 0:
+                multiplier += left / slope
+            else:  # every cell is held, so the step is the one with none held, or else a doubling
+                for i in range(n):
+                    mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
+                    slope += w * _gain(mu, v[v_row, i], w, of_cell(floor, i), plain, dry) if w != 0 else 0.0
+                multiplier += np.sign(left) * max(abs(left) / slope, abs(multiplier))
             if not low < multiplier < high:
                 multiplier = (low + high) / 2
             if not np.isfinite(multiplier):
@@ -121,7 +142,7 @@ def correct_rows(
         unusable = False
         for i in range(n):
             mu, lower, upper = np.float64(mean[row, i]), of_cell(floor, i), of_cell(ceiling, i)
-            gain = _gain(mu, v[v_row, i], np.float64(weights[w_row, i]), lower, plain)
+            gain = _gain(mu, v[v_row, i], np.float64(weights[w_row, i]), lower, plain, dry)
             out[row, i] = clip(mu - multiplier * gain, lower, upper)
             unusable |= (abs(out[row, i]) == np.inf) | (not lower <= upper)
         if unusable:
@@ -155,11 +176,12 @@ def pull_back_rows(
     for row in range(len(mean)):
         v_row, w_row, multiplier = min(row, len(v) - 1), min(row, len(weights) - 1), multipliers[row]
         floor, ceiling = of_row(lowers, row, -np.inf), of_row(uppers, row, np.inf)
+        dry = plain and _is_dry(mean, row, floor)
         seen, slope = 0.0, noise_std[min(row, len(noise_std) - 1), 0] ** 2
         for i in range(mean.shape[1]):
             mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
             lower, upper = of_cell(floor, i), of_cell(ceiling, i)
-            gain = _gain(mu, v[v_row, i], w, lower, plain)
+            gain = _gain(mu, v[v_row, i], w, lower, plain, dry)
             y = mu - multiplier * gain
             gain = gain if (lower < y) & (y < upper) else 0.0
             seen += gain * c[row, i]
@@ -168,7 +190,7 @@ def pull_back_rows(
         for i in range(mean.shape[1]):
             mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
             lower, upper = of_cell(floor, i), of_cell(ceiling, i)
-            y = mu - multiplier * _gain(mu, v[v_row, i], w, lower, plain)
+            y = mu - multiplier * _gain(mu, v[v_row, i], w, lower, plain, dry)
             r = 0.0 if (y <= lower) | (y >= upper) else c[row, i] - nu * w
             rescaled = plain and mu > lower > -np.inf  # the default v then grows with μ
             d_mean[row, i] = r * (1 - multiplier * np.sign(w)) if rescaled else r

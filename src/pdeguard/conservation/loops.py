@@ -18,10 +18,15 @@ Limits = tuple[np.ndarray, np.ndarray] | tuple[None, None]
 MOST_SUMS = 16
 
 
-def solved(inputs: Sequence[Tensor], plain: bool, bounds: Bounds | None, span: int) -> "Loop | None":
+def solved(
+    inputs: Sequence[Tensor], plain: bool, bounds: Bounds | None, span: int, factor: Tensor | None = None
+) -> "Loop | None":
     """The loop for these inputs once it has run, or None if it declines them."""
     try:
-        loop = (SingleLoop if len(inputs) == 5 else JointLoop)(inputs, plain, bounds, span)
+        if factor is not None:
+            loop: Loop = CorrelatedLoop(inputs, bounds, factor)
+        else:
+            loop = (SingleLoop if len(inputs) == 5 else JointLoop)(inputs, plain, bounds, span)
     except (ValueError, RuntimeError):  # shapes that do not fit, or tensors that hold no data
         return None
     return loop if loop.run() else None
@@ -50,6 +55,10 @@ class Loop:
 
     def result(self) -> Tensor:
         return torch.from_numpy(vars(self).pop("out"))
+
+    def solution(self) -> Tensor:
+        """The `multipliers` of each problem."""
+        return torch.from_numpy(self.multipliers).reshape(*self.batch, -1)
 
     def gradients(self, upstream: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list:
         found = self.pull_back(_rows(upstream, self.batch, self.event), wanted)
@@ -118,6 +127,22 @@ class JointLoop(Loop):
                 d_noise = 2 * noise * own * nu[:, j]
             found += d_weights, nu[:, j], d_noise
         return found
+
+
+class CorrelatedLoop(Loop):
+    """For float64 fields over one axis. Its `multipliers` are the z of μ + U z, and it has no gradients."""
+
+    def __init__(self, inputs: Sequence[Tensor], bounds: Bounds | None, factor: Tensor) -> None:
+        super().__init__(inputs, False, bounds, 1)
+        shape = (*self.event, factor.shape[-1])
+        self.factor = _rows(factor, self.batch, shape).reshape(-1, *shape)
+
+    def run(self) -> bool:
+        self.multipliers = np.zeros((len(self.mean), self.factor.shape[-1]))
+        return _module("low_rank_kernel").correct_correlated_rows(
+            *(self.mean, self.v, self.factor, _stacked(self.weights), self.total, self.noise, *self.limits),
+            *(self.out.reshape(self.mean.shape), self.multipliers),
+        )
 
 
 @lru_cache

@@ -45,7 +45,7 @@ def _reason(problem: Problem, field: Tensor, index: tuple[int, ...]) -> str:
         if not isinstance(part, Sums):
             continue
         low, high = (
-            pick(part.apply(torch.where(part.weights > 0, a, torch.where(part.weights < 0, b, 0.0))))
+            pick(part.apply(torch.where(part.tensor > 0, a, torch.where(part.tensor < 0, b, 0.0))))
             for a, b in (sides, sides[::-1])
         )
         total = pick(total)

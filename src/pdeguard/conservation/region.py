@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -110,19 +109,10 @@ class Region:
             )
         self.lower, self.upper = (layout.admit(side, room, "bounds", "crossed") for side in (lower, upper))
 
-    @cached_property
-    def box(self) -> Bounds | None:
-        """The region as bounds that are constant within each problem, if it is that."""
-        sides = [side.detach() for side in (self.lower, self.upper)]
-        if self.chains is not None or not all((side == side[..., :1]).all() for side in sides):
-            return None
-        return Bounds(*(side[..., :1] for side in sides))
-
     def among(self, chosen: Tensor) -> "Region":
         """The region of the chosen problems, along one axis."""
         region = copy.copy(self)
         region.lower, region.upper = pick(self.lower, chosen), pick(self.upper, chosen)
-        vars(region).pop("box", None)
         return region
 
     def rising(self, x: Tensor, *, backwards: bool = False) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,11 +14,33 @@ from pdeguard.bench.options import Options
 from pdeguard.bench.speed.clock import fastest
 from pdeguard.bench.table import Row
 
-Arrays = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # μ, v, G and b
+Solve = Callable[[], np.ndarray]
+
+
+class _Case:
+    """A wave that dips below zero, with its total and up to two more moments."""
+
+    def __init__(self, n: int, m: int, seed: int, kind: str = "bounds") -> None:
+        random, x = np.random.default_rng(seed), np.linspace(0, 1, n)
+        weights, wave = np.r_[0.5, np.ones(n - 2), 0.5] / (n - 1), np.sin(9 * x) + 0.3
+        self.mean, self.variance = wave + 0.1 * random.normal(size=n), 0.1 + random.random(n)
+        self.factor = 0.3 * random.normal(size=(n, 5)) if kind == "rank 5" else None
+        self.matrix = weights * x ** np.arange(m)[:, None]
+        self.total = self.matrix @ (0.9 * wave.clip(0))
+        self.lower, self.monotone = -0.1 * x if kind == "bounds by cell" else 0.0, kind == "monotone"
+        self.sums = [
+            pg.Integral(weights=row, total=b) for row, b in zip(self.matrix, self.total, strict=True)
+        ]
+        self.laws = [*self.sums, pg.Bounds(lower=self.lower), *[pg.Monotone()] * self.monotone]
+
+    def solve(self, mean: Any = None) -> Any:
+        prior = pg.Gaussian(self.mean if mean is None else mean, self.variance, factor=self.factor)
+        return pg.conserve(prior, *self.laws).mean
 
 
 def dense_rows(options: Options) -> list[Row]:
-    mean, variance, matrix, total = problem = _problem(2001, 1, options.seed)
+    case = _Case(2001, 1, options.seed)
+    mean, variance, matrix, total = case.mean, case.variance, case.matrix, case.total
 
     def dense() -> tuple[np.ndarray, np.ndarray]:
         """Equation 5 as it is written, but with no inverse of Σ."""
@@ -28,9 +49,9 @@ def dense_rows(options: Options) -> list[Row]:
         return mean - gain @ (matrix @ mean - total), (covariance - gain @ (matrix @ covariance)).diagonal()
 
     def ours() -> Any:
-        return pg.conserve(pg.Gaussian(mean, variance), *laws)
+        return pg.conserve(pg.Gaussian(mean, variance), *case.sums)
 
-    laws, theirs = _laws(problem), fastest(dense, options)
+    theirs = fastest(dense, options)
     gap = max(np.abs(a - b).max() for a, b in zip(dense(), (ours().mean, ours().variance), strict=True))
     mean_only, both = fastest(lambda: ours().mean, options), fastest(lambda: ours().variance, options)
     return [
@@ -42,107 +63,76 @@ def dense_rows(options: Options) -> list[Row]:
 
 def solver_rows(options: Options) -> list[Row]:
     """Bounds and totals beside Clarabel, and with their gradient beside cvxpylayers."""
-    rows = []
-    cases = [(201, 1), (201, 3)] if options.quick else [(201, 1), (2001, 1), (20001, 1), (201, 3), (2001, 3)]
-    peers: list[tuple[str, Callable, Callable, str]] = [
-        ("clarabel", _clarabel, _bounded, "bounds"),
-        ("cvxpylayers", _cvxpylayers, _bounded_gradient, "bounds and gradient"),
+    sizes = [201] if options.quick else [201, 2001]
+    kinds = [(1, "bounds"), (3, "bounds"), (1, "bounds by cell"), (1, "rank 5"), (1, "monotone")]
+    shapes = [(n, m, kind) for m, kind in kinds for n in sizes]
+    large = [] if options.quick else [(20001, 1, kind) for m, kind in kinds if m == 1]
+    return [
+        *_beside("clarabel", _clarabel, lambda case: case.solve, shapes + large, options),
+        *_beside("cvxpylayers", _cvxpylayers, lambda case: _gradient(case.solve, case), shapes, options),
     ]
-    for name, peer, ours, what in peers:
-        if find_spec(name) is None:
-            rows.append(Row(name, f"{what}: not compared, since {name} is not installed", math.nan))
-            continue
-        gaps = []
-        for n, m in (case for case in cases if case[0] < 20000 or name == "clarabel"):
-            problem = _problem(n, m, options.seed)
-            theirs, own = peer(problem), partial(ours, problem, [*_laws(problem), pg.Bounds(lower=0)])
-            ratio = fastest(theirs, options) / fastest(own, options)
-            label = f"{what}, {n:,} points, {m} total{'s' * (m > 1)}: times faster than {name}"
-            rows.append(Row(f"{name}_{n}_{m}", label, ratio, target=("≥", 20)))
-            gaps.append(float(np.linalg.norm(theirs() - own()) / np.linalg.norm(own())))
-        rows.append(Row(f"{name}_gap", "their largest relative difference", max(gaps), target=("≤", 1e-3)))
-    return rows
 
 
-def layer_rows(options: Options) -> list[Row]:
-    """What a conserving layer adds to the training step of a Fourier neural operator."""
-    if find_spec("neuralop") is None:
-        return [
-            Row("layer", "a conserving layer: not timed, since neuraloperator is not installed", math.nan)
-        ]
-    from neuralop.models import FNO
-
-    torch.manual_seed(options.seed)
-    batch, side = (2, 16) if options.quick else (16, 64)
-    model = FNO(n_modes=(16, 16), in_channels=1, out_channels=1, hidden_channels=32)
-    optimiser, state = torch.optim.Adam(model.parameters()), torch.rand(batch, 1, side, side)
-    output = model(state).detach().requires_grad_()
-
-    def step() -> None:
-        optimiser.zero_grad()
-        (model(state) - state).square().mean().backward()
-        optimiser.step()
-
-    def added(layer: Any) -> None:  # timed alone, since it is below the noise of a whole step
-        layer.correct(state, output).backward(state)
-
-    bare, rows = fastest(step, options), []
-    for key, what, lower in (("layer", "a conserving layer", None), ("layer_bounded", "with a bound", 0.0)):
-        layer = pg.Conserving(model, pg.Total(np.ones((side, side)), lower=lower))
-        share = 100 * fastest(partial(added, layer), options) / bare
-        rows.append(Row(key, f"{what}: % added to an FNO's training step", share, target=("≤", 5)))
-    return rows
+def _beside(
+    name: str,
+    peer: Callable[[_Case], Solve],
+    ours: Callable[[_Case], Solve],
+    shapes: list[tuple[int, int, str]],
+    options: Options,
+) -> list[Row]:
+    if find_spec(name) is None:
+        return [Row(name, f"not compared with {name}, which is not installed", math.nan)]
+    rows, gaps = [], []
+    for n, m, kind in shapes:
+        case = _Case(n, m, options.seed, kind)
+        theirs, own = peer(case), ours(case)
+        ratio = fastest(theirs, options) / fastest(own, options)
+        label = f"{kind}, {n:,} points, {m} total{'s' * (m > 1)}: times faster than {name}"
+        rows.append(Row(f"{name}_{n}_{m}_{kind.replace(' ', '_')}", label, ratio, target=("≥", 20)))
+        gaps.append(float(np.linalg.norm(theirs() - own()) / np.linalg.norm(own())))
+    return [*rows, Row(f"{name}_gap", "their largest relative difference", max(gaps), target=("≤", 1e-3))]
 
 
-def _problem(n: int, m: int, seed: int) -> Arrays:
-    """A wave that dips below zero, with its total and up to two more moments."""
-    random, x = np.random.default_rng(seed), np.linspace(0, 1, n)
-    weights = np.r_[0.5, np.ones(n - 2), 0.5] / (n - 1)
-    matrix, wave = weights * x ** np.arange(m)[:, None], np.sin(9 * x) + 0.3
-    return wave + 0.1 * random.normal(size=n), 0.1 + random.random(n), matrix, matrix @ (0.9 * wave.clip(0))
+def _gradient(solve: Callable[[torch.Tensor], torch.Tensor], case: _Case) -> Solve:
+    """Of ½ Σ u², in the prior's mean."""
+
+    def run() -> np.ndarray:
+        mean = torch.from_numpy(case.mean).requires_grad_()
+        field = solve(mean)
+        return torch.autograd.grad(field, mean, field.detach())[0].numpy()
+
+    return run
 
 
-def _laws(problem: Arrays) -> list[Any]:
-    return [pg.Integral(weights=row, total=total) for row, total in zip(*problem[2:], strict=True)]
-
-
-def _bounded(problem: Arrays, laws: list[Any]) -> np.ndarray:
-    return pg.conserve(pg.Gaussian(*problem[:2]), *laws).mean
-
-
-def _bounded_gradient(problem: Arrays, laws: list[Any]) -> np.ndarray:
-    mean = torch.from_numpy(problem[0]).requires_grad_()
-    return _gradient(pg.conserve(pg.Gaussian(mean, problem[1]), *laws).mean, mean)
-
-
-def _gradient(field: torch.Tensor, mean: torch.Tensor) -> np.ndarray:
-    """Of ½ Σ u²."""
-    return torch.autograd.grad(field, mean, field.detach())[0].numpy()
-
-
-def _clarabel(problem: Arrays) -> Callable[[], np.ndarray]:
+def _clarabel(case: _Case) -> Solve:
+    """Minimises ½ |z|² + ½ Σ (u - U z - μ)² / v over (u, z), which keeps the problem sparse."""
     import clarabel
 
-    mean, variance, matrix, total = problem
+    n, cells = len(case.mean), sparse.identity(len(case.mean), format="csr")
+    factor = np.empty((n, 0)) if case.factor is None else case.factor
+    error = sparse.hstack([cells, sparse.csr_matrix(-factor)])
+    curvature = error.T @ sparse.diags(1 / case.variance) @ error
+    curvature += sparse.diags(np.r_[np.zeros(n), np.ones(factor.shape[1])])
+    rises = (cells[1:] - cells[:-1])[: n * case.monotone]
+    rows = sparse.vstack([sparse.csr_matrix(case.matrix), -cells, rises]) @ sparse.eye(n, error.shape[1])
+    sides = np.r_[case.total, -case.lower * np.ones(n), np.zeros(rises.shape[0])]
+    cones = [clarabel.ZeroConeT(len(case.total)), clarabel.NonnegativeConeT(len(sides) - len(case.total))]
+    data = sparse.triu(curvature, format="csc"), -error.T @ (case.mean / case.variance), rows.tocsc(), sides
     settings = clarabel.DefaultSettings()
     settings.verbose = False
-    stacked = sparse.vstack([sparse.csc_matrix(matrix), -sparse.identity(len(mean))], "csc")
-    cones = [clarabel.ZeroConeT(len(total)), clarabel.NonnegativeConeT(len(mean))]
-    data = (sparse.diags(1 / variance, format="csc"), -mean / variance, stacked, np.r_[total, 0 * mean])
-    return lambda: np.array(clarabel.DefaultSolver(*data, cones, settings).solve().x)
+    return lambda: np.array(clarabel.DefaultSolver(*data, cones, settings).solve().x)[:n]
 
 
-def _cvxpylayers(problem: Arrays) -> Callable[[], np.ndarray]:
+def _cvxpylayers(case: _Case) -> Solve:
     import cvxpy
     from cvxpylayers.torch import CvxpyLayer
 
-    mean, variance, matrix, total = problem
-    u, centre = cvxpy.Variable(len(mean)), cvxpy.Parameter(len(mean))
-    distance = cvxpy.sum_squares(cvxpy.multiply(variance**-0.5, u - centre))
-    layer = CvxpyLayer(cvxpy.Problem(cvxpy.Minimize(distance), [matrix @ u == total, u >= 0]), [centre], [u])
-
-    def run() -> np.ndarray:
-        given = torch.from_numpy(mean).requires_grad_()
-        return _gradient(layer(given)[0], given)
-
-    return run
+    u, centre = cvxpy.Variable(len(case.mean)), cvxpy.Parameter(len(case.mean))
+    error, distance = u - centre, 0.0
+    if case.factor is not None:
+        z = cvxpy.Variable(case.factor.shape[1])
+        error, distance = error - case.factor @ z, cvxpy.sum_squares(z)
+    distance += cvxpy.sum_squares(cvxpy.multiply(case.variance**-0.5, error))
+    laws = [case.matrix @ u == case.total, u >= case.lower, *[cvxpy.diff(u) <= 0] * case.monotone]
+    layer = CvxpyLayer(cvxpy.Problem(cvxpy.Minimize(distance), laws), [centre], [u])
+    return _gradient(lambda mean: layer(mean)[0], case)
