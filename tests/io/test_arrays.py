@@ -100,6 +100,17 @@ def test_netcdf_3_that_lacks_its_last_byte_is_refused(tmp_path, version, steps):
         read_arrays(path)
 
 
+@pytest.mark.parametrize("suffix", [".nc", ".h5"])
+def test_packed_and_unwritten_values_are_decoded(tmp_path, suffix):
+    with netCDF4.Dataset(path := tmp_path / f"a{suffix}", "w") as file:
+        file.createDimension("run", 3)
+        file.createVariable("packed", "i2", ("run",), fill_value=-1).scale_factor = 0.5
+        file.createVariable("plain", "f4", ("run",))
+        file["packed"][:2] = file["plain"][:2] = [1.5, 2]
+    for name in ("packed", "plain"):
+        np.testing.assert_array_equal(read_arrays(path)[name], [1.5, 2, np.nan])
+
+
 def test_checks_give_names_counts_and_places():
     with pytest.raises(InputError, match=r"no array 'control'.*'state'"):
         require({"state": 0}, ["state", "control"], "runs.npz")

@@ -68,6 +68,13 @@ def test_a_cluster_that_loses_a_worker_equals_one_process(tmp_path, small_blocks
     xr.testing.assert_identical(*(xr.load_dataset(tmp_path / (name + suffix)) for name in ("here", "there")))
 
 
+def test_a_refusal_names_its_block(tmp_path, small_blocks):
+    data = globe(12)[["q"]].assign(mass=("time", np.where(np.arange(12) == 7, -1e14, 1e14)))
+    data.to_netcdf(tmp_path / "in.nc")
+    with pytest.raises(pg.InputError, match="starts at time 7: "):
+        pg.conserve_file(tmp_path / "in.nc", tmp_path / "out.nc", total="mass", lower=0)
+
+
 def test_the_command_takes_a_device(cli, tmp_path):
     source = save(tmp_path / "in.nc")
     assert cli("conserve", source, "--device", "cpu", "-o", tmp_path / "out.nc").status == 0

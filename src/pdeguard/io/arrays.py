@@ -23,6 +23,7 @@ ARRAY_SUFFIXES = (".npz", *HDF5_SUFFIXES, ".nc")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 MAX_BYTES = 16 * 2**30
 HDF5_WRITING = {"rdcc_nbytes": 0}  # HDF5 crashes if its cached chunks meet a full disk
+CF_ENCODING = ("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value")
 _PACKAGES = {".npz": (), ".h5": ("h5py",), ".hdf5": ("h5py",), ".nc": ("xarray", "netCDF4")}
 _UNREADABLE = (
     OSError,
@@ -156,6 +157,14 @@ def _native(array: np.ndarray) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
+def _decoded(name: str, values: np.ndarray, attrs: Mapping[str, Any]) -> np.ndarray:
+    """Packed values unpacked, and NaN where one is marked as missing or was never written."""
+    from pdeguard.io.gridded.variable import Variable
+
+    variable = Variable(name, values, attrs={key: attrs[key] for key in CF_ENCODING if key in attrs})
+    return variable.read() if values.dtype.kind == "f" or (variable.numeric and variable.attrs) else values
+
+
 def _check_claims(path: PathLike, arrays: Iterable[Any]) -> None:
     """Any type but float32 counts as the float64 that it becomes, at least."""
     sizes = ((math.prod(array.shape), np.dtype(array.dtype)) for array in arrays)
@@ -194,7 +203,7 @@ def _read_hdf5(path: PathLike) -> Arrays:
         file.visititems(items.__setitem__)
         datasets = {name: item for name, item in items.items() if getattr(item, "shape", None) is not None}
         _check_claims(path, datasets.values())
-        return {name: np.asarray(item[()]) for name, item in datasets.items()}
+        return {name: _decoded(name, np.asarray(item[()]), item.attrs) for name, item in datasets.items()}
 
 
 def _write_hdf5(path: Path, arrays: Arrays) -> None:
@@ -212,12 +221,14 @@ def _open_netcdf(path: PathLike) -> Any:
     with netCDF4.Dataset(path) as header:  # xarray reads the coordinates as it opens a file
         check_netcdf(path, header)
         _check_claims(path, header.variables.values())
-    return xarray.open_dataset(path, engine="netcdf4", decode_times=False, decode_timedelta=False)
+    return xarray.open_dataset(
+        path, engine="netcdf4", mask_and_scale=False, decode_times=False, decode_timedelta=False
+    )
 
 
 def _read_netcdf(path: PathLike) -> Arrays:
     with _open_netcdf(path) as dataset:
-        return {name: variable.values for name, variable in dataset.variables.items()}
+        return {name: _decoded(name, item.values, item.attrs) for name, item in dataset.variables.items()}
 
 
 def _write_netcdf(path: Path, arrays: Arrays) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pdeguard.io.arrays import (
+    CF_ENCODING,
     HDF5_SUFFIXES,
     HDF5_WRITING,
     Arrays,
@@ -73,6 +74,7 @@ def opened(path: PathLike) -> Iterator[dict[str, Any] | None]:
         if (
             not {"state", "control"} <= arrays.keys()
             or arrays["state"].shape[1:2] == arrays["control"].shape[1:2]
+            or any(key in item.attrs for item in arrays.values() for key in CF_ENCODING)
         ):
             yield None  # another layout, which is read whole
             return

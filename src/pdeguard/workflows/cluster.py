@@ -1,5 +1,6 @@
 """Run one function over many pieces of work, here or on a Dask cluster."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -34,15 +35,21 @@ def fan_out(
         return
     with _connected(scheduler) as client:
         # A task, not scattered data: the scheduler can then restore it when its worker is lost.
-        shared = client.submit(_Sealed.open, _Sealed(function), pure=False)
+        shared = _submit(client, _Sealed.open, _Sealed(function))
         window = AHEAD * max(1, sum(client.nthreads().values()))
         under_way: deque[Future] = deque()
         for piece in pieces:
-            under_way.append(client.submit(_call, shared, _Sealed(piece), pure=False))
+            under_way.append(_submit(client, _call, shared, _Sealed(piece)))
             if len(under_way) >= window:
                 yield under_way.popleft().result()
         while under_way:
             yield under_way.popleft().result()
+
+
+def _submit(client: "Client", function: Callable, *arguments: object) -> "Future":
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")  # a piece carries its data on purpose
+        return client.submit(function, *arguments, pure=False)
 
 
 @contextmanager

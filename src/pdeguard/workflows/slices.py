@@ -134,8 +134,14 @@ def correct(
     else:
         work = partial(_on_piece, pieces.apply, bounds, device)
         given = pieces.solve(target, summed, stored.domain.field.float_dtype)
-    for _ in _each(stored, work, indexes, "Correcting", scheduler, given, output):
-        pass
+    done = 0
+    try:
+        for _ in _each(stored, work, indexes, "Correcting", scheduler, given, output):
+            done += 1
+    except InputError as error:  # whose counts and indexes are those of its block
+        cuts = zip(stored.domain.batch, stored.place(indexes[done]), strict=True)
+        corner = ", ".join(f"{dim} {cut.start}" for dim, cut in cuts if cut.start)
+        raise InputError(f"In the block that starts at {corner}: {error}" if corner else str(error)) from None
 
 
 def _each(

@@ -68,7 +68,7 @@ def _parse(table: Table, columns: Columns) -> pd.Series:
     table.refuse(filled & best.isna().to_numpy(), columns.time, "is not a date in a known format", REMEDY)
     for rival in rivals:
         differ = filled & (best != rival).to_numpy()
-        table.refuse(differ, columns.time, "may have the day or the month first", REMEDY)
+        table.refuse(differ, columns.time, "may have the day or the month first, or a short year", REMEDY)
     return best
 
 
@@ -87,7 +87,7 @@ def _formats(stamp: str) -> list[str]:
     forms = sorted(form for form in guesses if form and not form.startswith("%Y"))
     if short:  # which may also come first
         forms = [form.replace("%Y", "%y") for form in forms]
-        forms += [re.sub("^%d(.*)%y", r"%y\1%d", form) for form in forms if form.startswith("%d")]
+        forms += [re.sub("^%d(.*)%y", r"%y\1%d", form) for form in forms if re.match("%d.%m", form)]
     return forms or ["ISO8601"]
 
 

@@ -32,7 +32,7 @@ _CELL = r' *(?:"(?:[^"]|"")*+")?[^{0}\r\n]*'  # for the separator {0}
 def read_text(path: Path, decimal: str | None) -> Table:
     """The rows under the header, which may have titles and comments above it."""
     data = _decode(path)[0].encode()
-    stream = io.TextIOWrapper(io.BytesIO(data), "utf-8")
+    stream = io.TextIOWrapper(io.BytesIO(data), "utf-8")  # a quarter of the memory of a StringIO
     comments = sum(1 for _ in takewhile(COMMENT.match, stream))
     stream.seek(0)
     sample = [line.rstrip("\n") for line in islice(stream, comments + SAMPLE_ROWS)]

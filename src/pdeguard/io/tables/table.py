@@ -46,7 +46,7 @@ class Table:
             nearest = get_close_matches(name, self.names, n=1)
             hint = f" The nearest is {nearest[0]!r}." if nearest else ""
             listed = ", ".join(map(repr, self.names[:20])) + (", ..." if len(self.names) > 20 else "")
-            if self.separator and not (name.isascii() or nearest or "".join(self.names).isascii()):
+            if self.separator and not (name.isascii() or "".join(self.names).isascii()):
                 listed += ". If those look garbled, save the table as CSV in UTF-8"
             raise InputError(f"{self.path} has no column {name!r}.{hint} Its columns: {listed}.")
         return self.columns[positions[0]]

@@ -11,12 +11,11 @@ from torch import Tensor
 from pdeguard.conservation import Integral, Law
 from pdeguard.conservation.arrays import Array, as_real
 from pdeguard.errors import InputError
+from pdeguard.io.arrays import CF_ENCODING
 
 from .deferred import is_deferred
 
 Dims = tuple[Hashable, ...]
-
-_PACKING = ("scale_factor", "add_offset", "_Unsigned", "dtype", "_FillValue", "missing_value")
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def as_field(values: Array, dims: Dims, like: Any, leading: Dims = ()) -> Any:
     """As `relabelled`, with the attributes of `like` and such of its encoding as would not round them."""
     array = relabelled(values, dims, like, leading).assign_attrs(like.attrs)
     packed = np.dtype(like.encoding.get("dtype", float)).kind != "f"
-    dropped = ("least_significant_digit", *(_PACKING if packed else ()))
+    dropped = ("least_significant_digit", *(("dtype", *CF_ENCODING) if packed else ()))
     array.encoding = (
         {} if leading else {key: value for key, value in like.encoding.items() if key not in dropped}
     )
