@@ -76,6 +76,51 @@ def test_means_and_gradients(laws, bounds, plain):
         assert_close(compiled, run(), atol=1e-9, rtol=1e-8)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("prior", ["plain", "diagonal", "low rank"])
+@pytest.mark.parametrize("bounds", [[], [Bounds(-0.2, 1.2)], [Bounds([[[0]], [[-1]], [[0.1]]], 2)]])
+@pytest.mark.parametrize("shape", [(3, 4), (3, 3, 4)])
+def test_second_derivatives_noise_and_inputs_that_a_batch_shares(count, prior, bounds, shape):
+    rng = np.random.default_rng(1)
+    weights = (1 + rng.random((count, *shape))) / 12
+    total = (weights * rng.uniform(0.3, 0.9, (3, 4))).sum((-2, -1))
+    given = rng.normal(0.5, 1, (3, 3, 4)), 0.1 + rng.random(shape), rng.normal(0, 0.5, (*shape, 2))
+
+    def run():
+        leaves = [
+            torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (*given, weights, total, 0.05)
+        ]
+        mean, variance, factor, w, b, noise = leaves
+        noise = 0.0 if prior == "plain" else noise
+        laws = [Integral(weights=w[j], total=b[j], noise_std=noise, ndim=2) for j in range(count)] + bounds
+        gaussian = Gaussian(mean, variance + mean**2, factor=factor if prior == "low rank" else None)
+        u = conserve(mean, *laws) if prior == "plain" else conserve(gaussian, *laws).mean
+        loss = (u**3).sum()
+        first = torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
+        (again,) = torch.autograd.grad(loss, mean, create_graph=True)
+        return u, first, again, torch.autograd.grad(again.square().sum(), mean)
+
+    compiled = run()
+    with no_loops():
+        assert_close(compiled, run(), atol=1e-9, rtol=1e-8)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_low_rank_prior_within_bounds(dtype):
+    rng = np.random.default_rng(0)
+    mean, factor = (rng.normal(0.5, 0.5, shape).astype(dtype) for shape in [(3, N), (3, N, 4)])
+
+    def run():
+        return conserve(Gaussian(mean, 0.05, factor=factor), Integral(X, total=0.5), Bounds(0.1, 0.7))
+
+    with only_loops():
+        compiled = run()
+    assert compiled.mean.dtype == dtype and compiled.mean.astype(float).max() <= 0.7
+    with no_loops():
+        general = run()
+        assert_allclose([compiled.mean, compiled.variance], [general.mean, general.variance], atol=1e-7)
+
+
 @pytest.mark.parametrize("bounds", ["none", "by cell"])
 @pytest.mark.parametrize("laws", LAWS)
 def test_the_rest_of_a_posterior(laws, bounds):

@@ -1,4 +1,4 @@
-"""The compiled loop against the general path, and inputs that once gave a wrong result in silence."""
+"""Inputs that could easily give a wrong result in silence."""
 
 import pickle
 
@@ -9,44 +9,11 @@ from numpy.testing import assert_allclose
 from torch.autograd import forward_ad
 
 import pdeguard as pg
-from pdeguard.conservation import bounded, grids, update
+from pdeguard.conservation import grids
 
 X = np.linspace(0, 1, 12)
 W = grids.trapezoid(X)
 FIELD = np.random.default_rng(0).normal(0.5, 1, (3, 12))
-
-
-@pytest.mark.parametrize("count", [1, 3])
-@pytest.mark.parametrize("plain", [False, True])
-@pytest.mark.parametrize("bounds", [None, (0, None), (-0.2, 1.2), (np.array([[0], [-1], [0.1]]), 2)])
-@pytest.mark.parametrize("shared", [False, True])
-def test_the_loop_has_the_gradients_of_the_general_path(monkeypatch, count, plain, bounds, shared):
-    random = np.random.default_rng(1)
-    shape = (12,) if shared else (3, 12)
-    weights = W * (1 + random.random((count, *shape)))
-    total = (weights * (0.3 + 0.6 * random.random(12))).sum(-1)
-    arrays = (FIELD, 0.1 + random.random(shape), weights, total, 0.0 if plain else 0.05)
-    inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
-
-    def results():
-        mean, variance, weights, total, noise = inputs
-        laws = [
-            pg.Integral(weights=w, total=b, noise_std=noise, ndim=1)
-            for w, b in zip(weights, total, strict=True)
-        ]
-        laws += [pg.Bounds(*bounds)] if bounds else []
-        posterior = None if plain else pg.conserve(pg.Gaussian(mean, variance + mean**2), *laws)
-        u = pg.conserve(mean, *laws) if plain else posterior.mean
-        loss, used = (u**3).sum(), [mean, weights, total] if plain else inputs
-        first = torch.autograd.grad(loss, used, retain_graph=True)
-        again = torch.autograd.grad(loss, mean, create_graph=True)[0]
-        second = torch.autograd.grad(again.square().sum(), mean)
-        return [u, *first, again, *second, *([] if plain else [posterior.variance])]
-
-    found = results()
-    monkeypatch.setattr(update, "fused_mean", lambda *_: None)
-    monkeypatch.setattr(bounded, "solved", lambda *_: None)
-    torch.testing.assert_close(found, results(), rtol=1e-8, atol=1e-9)
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.script")

@@ -10,23 +10,22 @@ gradients, gives the derivatives of the implicit function theorem.
 
 from collections.abc import Callable
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .arrays import carry_gradient, loopable, needs_gradient
+from .compiled.loops import MOST_SUMS, solved
 from .covariance import Diagonal, columns, identity, product
 from .equations import Equations
 from .layout import pick
 from .linear import AIM, Gauge, Metric, Solver, condition
-from .loops import MOST_SUMS, Loop, solved
 from .region import Bounds, Face, Region
 from .smoothing import Smoothed
 
 State = TypeVar("State")
 _NEWTON_STEPS = 200
-_LOOPED_RANK = 64  # past which torch's matrix products are faster than the compiled loop
 
 
 class Dual(NamedTuple):
@@ -102,7 +101,7 @@ class Projection:
             return _line_search(trial, (step * dual.left).sum(-1))
 
         if loop := self.by_loop(centre):  # the search has then only to check it
-            start = loop.solution()
+            start = torch.from_numpy(loop.multipliers).reshape(*loop.batch, -1)
         start = torch.zeros_like(equations.total) if start is None else start
         dual = at(centre - v * equations.adjoint(start), start)
         stalls = torch.zeros_like(dual.error)
@@ -125,16 +124,14 @@ class Projection:
         last = at(dual.face.point - dual.face.tangent(v * equations.adjoint(step)), dual.multiplier + step)
         return last._replace(y=dual.y, face=Face(last.face.point, dual.face.free, dual.face.pools))
 
-    def by_loop(self, centre: Tensor, factor: Tensor | None = None) -> Loop | None:
-        """The compiled loop once it has run, where it applies."""
+    def by_loop(self, centre: Tensor, factor: Tensor | None = None) -> Any:
+        """The compiled loop once it has run, or None where it does not apply."""
         equations, region = self.equations, self.region
         if region.chains is not None or equations.m > MOST_SUMS or not loopable(centre):
             return None
-        if factor is not None and factor.shape[-1] > _LOOPED_RANK:
-            return None
         sums = equations.rows(), equations.total.unbind(-1), equations.noise.sqrt().unbind(-1)
         inputs = [centre, self.variance, *chain.from_iterable(zip(*sums, strict=True))]
-        return solved(inputs, False, Bounds(region.lower, region.upper), 1, factor)
+        return solved(inputs, Bounds(region.lower, region.upper), 1, factor=factor)
 
     def needs_gradient(self, *others: Tensor) -> bool:
         if not torch.is_grad_enabled():
@@ -161,7 +158,11 @@ def _correlated(centre: Tensor, factor: Tensor, project: Projection) -> tuple[Te
     if loop and not wanted:
         return loop.result(), torch.zeros_like(centre[..., 0])
     with torch.no_grad():
-        z = loop.solution() if loop else _best_shift(centre, factor, project)
+        z = (
+            torch.from_numpy(loop.shifts).reshape(*loop.batch, -1)
+            if loop
+            else _best_shift(centre, factor, project)
+        )
         dual = project.search(centre + product(factor, z))
     if not wanted:
         return dual.face.point, dual.error

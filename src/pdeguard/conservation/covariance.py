@@ -12,6 +12,9 @@ from .equations import Equations
 
 Noise = Callable[[int], Tensor]  # gives standard normal draws of shape (count, *batch, size)
 
+THIN = 1e-3  # the share of all variance below which the cells' own cannot be relied on to reach a total
+NEGLIGIBLE = 1e-8  # the share of one cell's variance below which its own counts as none
+
 
 class Covariance:
     """Σ, known through the few operations that the update needs."""
@@ -97,7 +100,7 @@ class LowRank(Covariance):
     def split(self) -> tuple[Tensor, Tensor]:
         # k members seldom span a field that is within bounds, so each cell gets a little freedom of its own.
         v, marginal = self.own.variance, self.diagonal()
-        return torch.where(v > 1e-8 * marginal, v, 1e-3 * marginal), self.factor
+        return torch.where(v > NEGLIGIBLE * marginal, v, 1e-3 * marginal), self.factor
 
     def energy(self, x: Tensor, absent: Tensor) -> Tensor:
         own = self.own.energy(x, absent)

@@ -1,7 +1,7 @@
-"""The commonest updates, in one compiled loop on the CPU: a few sums, a diagonal prior, and bounds.
+"""The commonest updates, in one compiled loop on the CPU: a few sums, and bounds.
 
-The loop reads each array in its own precision and makes no temporaries. It only ever reports success or
-declines: the general path handles, or explains, whatever it declines.
+Under a diagonal prior the loop reads each array in its own precision and makes no temporaries. It only ever
+reports success or declines: the general path handles, or explains, whatever it declines.
 """
 
 import math
@@ -12,17 +12,20 @@ import torch
 from torch import Tensor
 
 from .arrays import loopable, needs_gradient
-from .covariance import Diagonal
+from .compiled.loops import MOST_SUMS, Loop, solved
+from .covariance import THIN, Covariance
 from .default import even_variance, height
 from .laws import Integral, Law, Linear
 from .layout import Layout
 from .linear import Metric
-from .loops import MOST_SUMS, Loop, solved
+from .priors import diagonal_plus_low_rank
 from .problem import Problem
 from .region import Bounds
 
 
-def fused_mean(field: Tensor, variance: Tensor | None, laws: Sequence[Law], ndim: int = 1) -> Tensor | None:
+def fused_mean(
+    field: Tensor, variance: Tensor | None, laws: Sequence[Law], ndim: int = 1, factor: Tensor | None = None
+) -> Tensor | None:
     """The corrected field, or None. With no `variance`, the prior is that of a plain array."""
     inputs, bounds, spans = [field, field if variance is None else variance], None, set()
     for law in laws:
@@ -39,15 +42,17 @@ def fused_mean(field: Tensor, variance: Tensor | None, laws: Sequence[Law], ndim
     sides = () if bounds is None else (bounds.lower, bounds.upper)
     if len(spans) != 1 or len(inputs) > 2 + 3 * MOST_SUMS or not ndim <= (span := spans.pop()) <= field.ndim:
         return None
-    if not loopable(*inputs, *sides) or needs_gradient(*sides):
+    patterns = () if factor is None else (factor,)
+    if not loopable(*inputs, *patterns, *sides) or needs_gradient(*sides):
         return None
     plain = variance is None and len(inputs) == 5 and _loop_knows_default(laws, bounds)
     if variance is None and not plain:
         if any(noise.any() for noise in inputs[4::3]):  # which would make the scale of the default matter
             return None
         inputs[1] = _default_variance(field, laws, bounds, span)
-    if (loop := solved(inputs, plain, bounds, span)) is None:
+    if (loop := solved(inputs, bounds, span, plain=plain, factor=factor, thin=THIN)) is None:
         return None
+    inputs += patterns
     return _WithGradient.apply(loop, *inputs) if needs_gradient(*inputs) else loop.result()
 
 
@@ -95,14 +100,17 @@ class _WithGradient(torch.autograd.Function):
 def _graph_gradients(loop: Loop, upstream: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list:
     """The gradients through the general path, so that they can be differentiated again."""
     field, variance, *rest = apart = [x.view_as(x) for x in inputs]  # one may be computed from another
+    factor = rest.pop() if len(rest) % 3 else None
     laws: list[Law] = [
         Integral(weights=weights, total=total, noise_std=noise, ndim=len(loop.event))
         for weights, total, noise in zip(rest[::3], rest[1::3], rest[2::3], strict=True)
     ]
     problem = Problem(field, laws if loop.bounds is None else [*laws, loop.bounds], field.dtype)
-    own = problem.layout.flatten(variance, "variance").nan_to_num()
-    metric = Metric(problem.default_prior() if loop.plain else Diagonal(own))
-    u = problem.restore(problem.solve(problem.mean, metric).field)
+    if loop.plain:
+        prior: Covariance = problem.default_prior()
+    else:
+        prior = diagonal_plus_low_rank(variance, factor, problem.layout, problem.idle)
+    u = problem.restore(problem.solve(problem.mean, Metric(prior)).field)
     chosen = [x for x, needed in zip(apart, wanted, strict=True) if needed]
     found = iter(torch.autograd.grad(u, chosen, upstream, create_graph=True, allow_unused=True))
     return [next(found) if needed else None for needed in wanted]

@@ -24,7 +24,7 @@ def trapezoid(nodes: Array) -> Array:
     """Weights of the trapezoid rule, from the first node to the last."""
     x = as_real(nodes, "coordinates")
     if x.ndim == 1 and len(x) >= _LONG and loopable(x) and not x.requires_grad:
-        from .kernels import share_gaps
+        from .compiled.quadrature import share_gaps
 
         if share_gaps(x.contiguous().numpy(), sizes := np.empty(len(x))):
             return Kind.of(nodes).restore(torch.from_numpy(sizes))

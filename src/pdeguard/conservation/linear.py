@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .arrays import settled
-from .covariance import Covariance, Diagonal, identity
+from .covariance import THIN, Covariance, Diagonal, identity
 from .equations import Equations
 from .iterative import ConjugateGradients
 
@@ -94,7 +94,7 @@ def choose_metric(mean: Tensor, prior: Covariance, equations: Equations) -> Metr
     if isinstance(prior, Diagonal):
         return Metric(prior)
     marginal = prior.diagonal()
-    thin = prior.independent().sum(-1) <= 1e-3 * marginal.sum(-1)
+    thin = prior.independent().sum(-1) <= THIN * marginal.sum(-1)
     if settled(~thin):
         return Metric(prior)
     with torch.no_grad():

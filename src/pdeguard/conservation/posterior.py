@@ -135,7 +135,8 @@ class GaussianPosterior(Posterior):
     def __init__(self, prior: Gaussian, laws: Sequence[Law], ndim: int, field: Tensor | None = None) -> None:
         self.prior, self.laws, self.ndim, self.kind = prior, laws, ndim, prior.kind
         self.field = self.problem.restore(self.solution.field) if field is None else field
-        self.fused = [] if field is None else [law for law in laws if isinstance(law, LinearLaw)]
+        looped = field is not None and prior.is_diagonal
+        self.fused = [law for law in laws if isinstance(law, LinearLaw)] if looped else []
 
     @cached_property
     def _variance(self) -> Tensor:

@@ -126,7 +126,7 @@ class Region:
         """Minimises Σ (uᵢ - yᵢ)² / varianceᵢ over the region."""
         if self.chains is None:
             return Face(y.clamp(self.lower, self.upper), (y > self.lower) & (y < self.upper))
-        from .kernels import pool_adjacent
+        from .compiled.pooling import pool_adjacent
 
         relative = variance / variance.detach().amax(-1, keepdim=True).clamp(min=1e-300)
         y, weight, lower, upper = torch.broadcast_tensors(

@@ -41,7 +41,8 @@ def conserve(prior: Array, *laws: Law) -> Array:
         first = prior.components[0]
         return MixturePosterior(prior, on_present_cells(laws, first.field, masked=first.kind.masked))
     if isinstance(prior, Gaussian):
-        known = fused_mean(prior.field, prior.own, laws, prior.ndim) if prior.is_diagonal else None
+        simple = prior.matrix is None and prior.rho is None and prior.field.dtype == prior.dtype
+        known = fused_mean(prior.field, prior.own, laws, prior.ndim, prior.factor) if simple else None
         kept = laws if known is not None else on_present_cells(laws, prior.field, masked=prior.kind.masked)
         return GaussianPosterior(prior, kept, prior.ndim, known)
     if not laws:
@@ -63,8 +64,8 @@ def project(
     A problem that is not met gets a finite best effort, and passes its gradient straight to `field`.
     The other arguments are as for `Gaussian`. With no `variance` or `factor`, the prior is a plain array's.
     """
-    diagonal = factor is None and (variance is None or settled(variance >= 0))
-    if diagonal and (known := fused_mean(as_field(field, "field"), variance, laws, ndim)) is not None:
+    usable = factor is None if variance is None else settled(variance >= 0)
+    if usable and (known := fused_mean(as_field(field, "field"), variance, laws, ndim, factor)) is not None:
         span = max(law.span(field) for law in laws)
         return Projected(known, torch.ones(field.shape[:-span], dtype=torch.bool))
     problem = Problem(field, laws, field.dtype, ndim, strict=False)

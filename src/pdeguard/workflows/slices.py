@@ -191,7 +191,7 @@ def _in_store(stored: Stored, work: Callable[..., Any], output: Any, arrays: lis
 
 
 def _tally(matrices: Matrices, _: None) -> tuple[np.ndarray, float, float]:
-    from pdeguard.conservation.kernels import tally_rows
+    from pdeguard.conservation.compiled.quadrature import tally_rows
 
     values, weights = (np.require(matrix, requirements=["C", "W"]) for matrix in matrices[:2])
     tally_rows(values, weights, sums := np.zeros((len(values), 3)))

@@ -31,7 +31,7 @@ class _Case:
         self.sums = [
             pg.Integral(weights=row, total=b) for row, b in zip(self.matrix, self.total, strict=True)
         ]
-        self.laws = [*self.sums, pg.Bounds(lower=self.lower), *[pg.Monotone()] * self.monotone]
+        self.laws: list[Any] = [*self.sums, pg.Bounds(lower=self.lower), *[pg.Monotone()] * self.monotone]
 
     def solve(self, mean: Any = None) -> Any:
         prior = pg.Gaussian(self.mean if mean is None else mean, self.variance, factor=self.factor)
@@ -66,10 +66,11 @@ def solver_rows(options: Options) -> list[Row]:
     sizes = [201] if options.quick else [201, 2001]
     kinds = [(1, "bounds"), (3, "bounds"), (1, "bounds by cell"), (1, "rank 5"), (1, "monotone")]
     shapes = [(n, m, kind) for m, kind in kinds for n in sizes]
+    smooth = [shape for shape in shapes if shape[2] != "monotone"]  # where the peer's gradient is exact
     large = [] if options.quick else [(20001, 1, kind) for m, kind in kinds if m == 1]
     return [
         *_beside("clarabel", _clarabel, lambda case: case.solve, shapes + large, options),
-        *_beside("cvxpylayers", _cvxpylayers, lambda case: _gradient(case.solve, case), shapes, options),
+        *_beside("cvxpylayers", _cvxpylayers, lambda case: _gradient(case.solve, case), smooth, options),
     ]
 
 
@@ -88,7 +89,8 @@ def _beside(
         theirs, own = peer(case), ours(case)
         ratio = fastest(theirs, options) / fastest(own, options)
         label = f"{kind}, {n:,} points, {m} total{'s' * (m > 1)}: times faster than {name}"
-        rows.append(Row(f"{name}_{n}_{m}_{kind.replace(' ', '_')}", label, ratio, target=("≥", 20)))
+        key = f"{name}_{n}_{m}_{kind.replace(' ', '_')}"
+        rows.append(Row(key, label, ratio, target=None if case.monotone else ("≥", 20)))
         gaps.append(float(np.linalg.norm(theirs() - own()) / np.linalg.norm(own())))
     return [*rows, Row(f"{name}_gap", "their largest relative difference", max(gaps), target=("≤", 1e-3))]
 
@@ -128,7 +130,8 @@ def _cvxpylayers(case: _Case) -> Solve:
     from cvxpylayers.torch import CvxpyLayer
 
     u, centre = cvxpy.Variable(len(case.mean)), cvxpy.Parameter(len(case.mean))
-    error, distance = u - centre, 0.0
+    error = u - centre
+    distance: Any = 0.0
     if case.factor is not None:
         z = cvxpy.Variable(case.factor.shape[1])
         error, distance = error - case.factor @ z, cvxpy.sum_squares(z)

@@ -100,6 +100,7 @@ def _interfaces(case: _Case) -> dict[str, Work]:
         "torch, bounds and gradient": partial(on_tensors, case.bounds, gradient=True),
         "xarray": partial(_mean, labelled, case.law),
         "xarray on Dask": lambda: _mean(chunked, case.law).compute(),
+        "a pass on Dask, to compare": lambda: (chunked[0] + 0.5 * chunked[1]).compute(),
     }
 
 
@@ -115,16 +116,24 @@ def _features(options: Options) -> Part:
 def _other_uses(case: _Case) -> dict[str, Work]:
     law, bounds, prior = case.law, case.bounds, pg.Gaussian(case.mean, case.variance)
     members = case.mean + 0.1 * case.random.standard_normal((10, *case.mean.shape), np.float32)
-    moment = pg.Integral(case.x, weights=case.x, total=0.2)
+    moment, by_cell = (
+        pg.Integral(case.x, weights=case.x, total=0.2),
+        pg.Bounds(0.05 * case.x, 1 - 0.1 * case.x),
+    )
+    factor = 0.3 * case.random.standard_normal((*case.mean.shape, 5), np.float32)
+    low_rank = pg.Gaussian(case.mean, case.variance, factor=factor)
     return {
         "variances": lambda: pg.conserve(prior, law).variance,
         "10 samples": lambda: pg.conserve(prior, law).sample(10, seed=0),
         "10 samples, bounds": lambda: pg.conserve(prior, law, bounds).sample(10, seed=0),
         "two totals": lambda: pg.conserve(prior, law, moment),
         "two totals, bounds": lambda: pg.conserve(prior, law, moment, bounds),
+        "bounds by cell": lambda: pg.conserve(prior, law, by_cell),
         "monotone": lambda: pg.conserve(prior, law, pg.Monotone()),
         "smoothed": lambda: pg.conserve(pg.smooth(prior), law),
         "energy": lambda: pg.conserve(prior, law, pg.Invariant.quadratic(case.x, total=0.27)),
+        "rank 5": lambda: pg.conserve(low_rank, law),
+        "rank 5, bounds": lambda: pg.conserve(low_rank, law, bounds),
         "ensemble of 10": lambda: pg.conserve(pg.Gaussian.from_samples(members), law),
         "ensemble of 10, bounds": lambda: pg.conserve(pg.Gaussian.from_samples(members), law, bounds),
     }

@@ -1,12 +1,13 @@
-"""The compiled loop for bounds under diag(v) + U Uᵀ. `bounded` describes the method.
+"""Sums and bounds under diag(v) + U Uᵀ, by the method that `conservation.bounded` describes.
 
 Array expressions would be shorter than these loops, and take Numba several times as long to compile.
 """
 
 import numpy as np
 
-from .joint_kernel import laws_of_row, project, solve
-from .kernels import compiled, of_cell
+from ..covariance import NEGLIGIBLE
+from .common import compiled, of_cell
+from .joint import laws_of_row, project, solve
 
 
 @compiled
@@ -19,40 +20,51 @@ def correct_correlated_rows(
     noise_std: np.ndarray,
     lowers: np.ndarray,
     uppers: np.ndarray,
+    thin: float,
     out: np.ndarray,
+    multipliers: np.ndarray,
+    curvatures: np.ndarray,
     shifts: np.ndarray,
+    hessians: np.ndarray,
 ) -> bool:
-    """Writes the projection of μ + U z for each row, and the best z. False if any row needs more care."""
+    """Writes the projection of μ + U z for each row, at the best z. False if any row needs more care.
+
+    So does one in which v is no more than the share `thin` of the whole variance, or negligible in some cell.
+    """
     n = mean.shape[1]
     soft = np.empty(n)
     for row in range(len(mean)):
         laws = laws_of_row(weights, total, noise_std, lowers, uppers, row)
-        own, patterns, softness = v[min(row, len(v) - 1)], factor[min(row, len(factor) - 1)], 0.0
+        found = out[row], multipliers[row], curvatures[row], shifts[row], hessians[row]
+        own, patterns = v[min(row, len(v) - 1)], factor[min(row, len(factor) - 1)]
+        softness, spare = 0.0, 0.0
         for i in range(n):
-            softness += _dot(patterns[i], patterns[i]) / own[i] / (100 * n) if own[i] > 0 else 0.0
-        for _ in range(20):
-            for i in range(n):
-                soft[i] = max(softness, 1.0) * own[i]
-            if not _shift(
-                mean[row], soft, patterns, laws, out[row], shifts[row], 1e-3 if softness > 1 else 1e-10
-            ):
+            shared = _dot(patterns[i], patterns[i])
+            if shared > 0 and not own[i] > NEGLIGIBLE * (own[i] + shared):
                 return False
-            if softness <= 1:
-                break
+            softness += shared / own[i] / (100 * n) if shared > 0 else 0.0
+            spare += own[i] - thin * (own[i] + shared)
+        if not spare > 0:
+            return False
+        while softness > 1:
+            for i in range(n):
+                soft[i] = softness * own[i]
+            if not _shift(mean[row], soft, patterns, laws, found, 1e-3):
+                return False
             softness /= 20
-        else:
+        if not _shift(mean[row], own, patterns, laws, found, 1e-10):
             return False
     return True
 
 
 @compiled
 def _shift(
-    mean: np.ndarray, v: np.ndarray, factor: np.ndarray, laws: tuple, u: np.ndarray, z: np.ndarray, aim: float
+    mean: np.ndarray, v: np.ndarray, factor: np.ndarray, laws: tuple, found: tuple, aim: float
 ) -> bool:
     """Minimises |z|² + (distance from μ + U z to the feasible set)², by damped Newton steps."""
     std, (n, k) = laws[2], factor.shape
-    centre, multiplier, h = np.empty(n), np.empty(len(std)), np.empty((len(std), len(std)))
-    step, known = np.zeros(k), np.zeros(len(std))
+    u, multiplier, h, z, _ = found
+    centre, step, known = np.empty(n), np.zeros(k), np.zeros(len(std))
     share, least, promised = 0.0, np.inf, 0.0
     for _ in range(400):
         for i in range(n):
@@ -65,8 +77,9 @@ def _shift(
         for j in range(len(std)):
             value += (std[j] * multiplier[j]) ** 2
         if value <= least * (1 + 1e-11) - 0.1 * share * promised:
-            least, known, multiplier = value, multiplier, known
-            promised, share = _newton(z, centre, u, v, factor, laws, h, step), 1.0
+            for j in range(len(std)):
+                known[j] = multiplier[j]
+            least, promised, share = value, _newton(centre, v, factor, laws, found, step), 1.0
             size, reach = 0.0, 0.0
             for i in range(n):
                 size = max(size, abs(_dot(factor[i], step)))
@@ -85,14 +98,7 @@ def _shift(
 
 @compiled
 def _newton(
-    z: np.ndarray,
-    centre: np.ndarray,
-    u: np.ndarray,
-    v: np.ndarray,
-    factor: np.ndarray,
-    laws: tuple,
-    h: np.ndarray,
-    step: np.ndarray,
+    centre: np.ndarray, v: np.ndarray, factor: np.ndarray, laws: tuple, found: tuple, step: np.ndarray
 ) -> float:
     """Writes the Newton step, and gives its product with the gradient, or NaN.
 
@@ -100,7 +106,9 @@ def _newton(
     """
     g, _, _, floor, ceiling = laws
     m, (n, k) = len(g), factor.shape
-    gradient, hessian, seen, through = np.zeros(k), np.zeros((k, k)), np.zeros((k, m)), np.empty(m)
+    u, _, h, z, hessian = found
+    gradient, seen, through = np.zeros(k), np.zeros((k, m)), np.empty(m)
+    hessian.fill(0.0)
     for i in range(n):
         inverse = 1 / v[i] if v[i] > 0 else 0.0
         for a in range(k):

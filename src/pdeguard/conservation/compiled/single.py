@@ -1,32 +1,10 @@
-"""Loops compiled by Numba. Importing this module is slow, so it is imported where it is first needed.
+"""One sum under a diagonal or default prior, and its gradient."""
 
-Numba's cache watches a loop's own file only. After changing one that others call, delete `__pycache__`.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import njit, types
-from numba.extending import overload
 
-# Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "nsz"}}
-BLOCK = 4096  # cells summed at a time, which keeps the rounding of a long sum small
-
-
-def compiled(loop: Callable, options: dict[str, Any] = _OPTIONS) -> Callable:
-    try:
-        return njit(cache=True, **options)(loop)
-    except RuntimeError:  # neither the package nor the home folder can be written to
-        return njit(**options)(loop)
-
-
-def _compiled_exactly(loop: Callable) -> Callable:
-    return compiled(loop, {"nogil": True})
-
-
-inlined = njit(inline="always", **_OPTIONS)
+from .common import BLOCK, clip, compiled, inlined, of_cell, of_row
 
 
 @inlined
@@ -43,35 +21,6 @@ def _is_dry(mean: np.ndarray, row: int, floor: Any) -> bool:
         if mean[row, i] > of_cell(floor, i):
             return False
     return True
-
-
-@inlined
-def clip(y: float, lower: float, upper: float) -> float:
-    return lower if y < lower else upper if y > upper else y
-
-
-# Bounds are None, one for each row or one for each cell. These two choose by type when a loop is compiled, so
-# that it pays nothing for the kinds that it does not have.
-
-
-def of_row(bound: np.ndarray | None, row: int, otherwise: float) -> Any:
-    return otherwise if bound is None else bound[min(row, len(bound) - 1)]
-
-
-def of_cell(bound: Any, i: int | np.uint64) -> float:
-    return bound[i] if np.ndim(bound) else bound
-
-
-@overload(of_row, strict=False)
-def _of_row(bound: Any, row: Any, otherwise: Any) -> Callable:
-    if isinstance(bound, types.Array):
-        return lambda bound, row, otherwise: bound[min(row, len(bound) - 1)]
-    return lambda bound, row, otherwise: otherwise
-
-
-@overload(of_cell, inline="always", strict=False)
-def _of_cell(bound: Any, i: Any) -> Callable:
-    return (lambda bound, i: bound[i]) if isinstance(bound, types.Array) else (lambda bound, i: bound)
 
 
 @compiled
@@ -199,71 +148,3 @@ def pull_back_rows(
             if d_weights is not None and y == y:
                 own = 0.0 if plain else multiplier * v[v_row, i] * r
                 d_weights[w_row, i] -= own + nu * clip(y, lower, upper)
-
-
-@compiled
-def tally_rows(values: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """Adds Σ w u, Σ |w u| and the number of cells that are not NaN to each row of `out`."""
-    n = values.shape[1]
-    for row in range(len(values)):
-        w_row = min(row, len(weights) - 1)
-        for start in range(0, n, BLOCK):
-            total, size, count = 0.0, 0.0, 0.0
-            for i in range(np.uint64(start), np.uint64(min(start + BLOCK, n))):
-                u = np.float64(values[row, i])
-                term = weights[w_row, i] * u
-                total += term if u == u else 0.0
-                size += abs(term) if u == u else 0.0
-                count += 1.0 if u == u else 0.0
-            out[row, 0] += total
-            out[row, 1] += size
-            out[row, 2] += count
-
-
-@_compiled_exactly
-def share_gaps(x: np.ndarray, out: np.ndarray) -> bool:
-    """Writes the trapezoid weights of two or more nodes. False unless those are finite and in order."""
-    half = 0.5 if x[1] > x[0] else -0.5
-    out[0], out[-1] = (np.float64(x[1]) - x[0]) * half, (np.float64(x[-1]) - x[-2]) * half
-    ordered = 0 < out[0] < np.inf and out[-1] < np.inf
-    for i in range(len(x) - 2):
-        before, after = np.float64(x[i + 1]) - x[i], np.float64(x[i + 2]) - x[i + 1]
-        out[i + 1] = (before + after) * half
-        ordered &= after * half > 0
-    return ordered
-
-
-@_compiled_exactly
-def pool_adjacent(
-    y: np.ndarray, weight: np.ndarray, lower: np.ndarray, upper: np.ndarray, chains: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Weighted isotonic regression within bounds that rise along the chains, by pooling adjacent violators.
-
-    Gives each cell its value, the first cell of its pool, and whether the pool is clear of the bounds.
-    """
-    point, labels, free = np.empty_like(y), np.empty(y.shape, np.int64), np.empty(y.shape, np.bool_)
-    length = chains.shape[1]
-    first = np.empty(length + 1, np.int64)
-    mass, average, level = np.empty(length), np.empty(length), np.empty(length)
-    for row in range(len(y)):
-        for chain in chains:
-            top = -1
-            for position, cell in enumerate(chain):
-                top += 1
-                first[top], mass[top], average[top] = position, weight[row, cell], y[row, cell]
-                while True:
-                    level[top] = min(max(average[top], lower[row, cell]), upper[row, chain[first[top]]])
-                    if top == 0 or level[top - 1] <= level[top]:
-                        break
-                    top -= 1
-                    joint = mass[top] + mass[top + 1]
-                    average[top] = mass[top] / joint * average[top] + mass[top + 1] / joint * average[top + 1]
-                    mass[top] = joint
-            first[top + 1] = length
-            for pool in range(top + 1):
-                head, tail = chain[first[pool]], chain[first[pool + 1] - 1]
-                clear = lower[row, tail] < average[pool] < upper[row, head]
-                for position in range(first[pool], first[pool + 1]):
-                    cell = chain[position]
-                    point[row, cell], labels[row, cell], free[row, cell] = level[pool], head, clear
-    return point, labels, free

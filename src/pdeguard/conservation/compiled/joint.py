@@ -1,10 +1,10 @@
-"""The compiled loop for several sums at once."""
+"""Several sums at once, under a diagonal prior."""
 
 from typing import Any
 
 import numpy as np
 
-from .kernels import BLOCK, clip, compiled, inlined, of_cell, of_row
+from .common import BLOCK, clip, compiled, inlined, of_cell, of_row
 
 
 @compiled

@@ -5,28 +5,43 @@ from collections.abc import Sequence
 from functools import lru_cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .region import Bounds
+from ..region import Bounds
 
-Gradients = list[np.ndarray | None]
-Limits = tuple[np.ndarray, np.ndarray] | tuple[None, None]
+Gradients = list[Any]  # an array for each input, or None where it is not wanted
+Limits = tuple[Any, Any]  # two arrays, or None twice
 
 MOST_SUMS = 16
+MOST_RANK = 64  # past which torch's matrix products are faster
 
 
 def solved(
-    inputs: Sequence[Tensor], plain: bool, bounds: Bounds | None, span: int, factor: Tensor | None = None
+    inputs: Sequence[Tensor],
+    bounds: Bounds | None,
+    span: int,
+    *,
+    plain: bool = False,
+    factor: Tensor | None = None,
+    thin: float = 0.0,
 ) -> "Loop | None":
     """The loop for these inputs once it has run, or None if it declines them."""
+    loop: Loop
     try:
-        if factor is not None:
-            loop: Loop = CorrelatedLoop(inputs, bounds, factor)
+        if factor is None:
+            loop = (
+                SingleLoop(inputs, bounds, span, plain)
+                if len(inputs) == 5
+                else JointLoop(inputs, bounds, span)
+            )
+        elif bounds is not None and factor.shape[-1] <= MOST_RANK:
+            loop = LowRankLoop(inputs, bounds, span, factor, thin)
         else:
-            loop = (SingleLoop if len(inputs) == 5 else JointLoop)(inputs, plain, bounds, span)
+            return None
     except (ValueError, RuntimeError):  # shapes that do not fit, or tensors that hold no data
         return None
     return loop if loop.run() else None
@@ -36,13 +51,16 @@ class Loop:
     """`inputs` are the field and its variance, then the weights, total and noise of each sum."""
 
     multipliers: np.ndarray
+    plain = False
 
-    def __init__(self, inputs: Sequence[Tensor], plain: bool, bounds: Bounds | None, span: int) -> None:
-        self.shape, self.plain, self.bounds = tuple(inputs[0].shape), plain, bounds
+    def __init__(self, inputs: Sequence[Tensor], bounds: Bounds | None, span: int) -> None:
+        self.shape, self.bounds = tuple(inputs[0].shape), bounds
         self.batch, self.event = batch, event = self.shape[:-span], self.shape[-span:]
         self.mean, self.v, *self.weights = [_rows(x, batch, event) for x in (*inputs[:2], *inputs[2::3])]
         self.total, self.noise = _columns(inputs[3::3], batch), _columns(inputs[4::3], batch)
-        self.limits = (None, None) if bounds is None else _limits(bounds, inputs[0].dtype, batch, event)
+        self.limits: Limits = (
+            (None, None) if bounds is None else _limits(bounds, inputs[0].dtype, batch, event)
+        )
         self.out = np.empty(self.shape, self.mean.dtype)
 
     def run(self) -> bool:
@@ -56,10 +74,6 @@ class Loop:
     def result(self) -> Tensor:
         return torch.from_numpy(vars(self).pop("out"))
 
-    def solution(self) -> Tensor:
-        """The `multipliers` of each problem."""
-        return torch.from_numpy(self.multipliers).reshape(*self.batch, -1)
-
     def gradients(self, upstream: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list:
         found = self.pull_back(_rows(upstream, self.batch, self.event), wanted)
         return [
@@ -71,14 +85,19 @@ class Loop:
         """Undoes `_rows`, by summing over what it broadcast."""
         if rows.size == like.numel():
             return torch.from_numpy(rows.reshape(like.shape))
-        shape = (self.batch if len(rows) > 1 else (1,) * len(self.batch)) + self.event * (rows.ndim - 1)
+        cells = (*self.event, *rows.shape[2:]) if rows.ndim > 1 else ()
+        shape = (self.batch if len(rows) > 1 else (1,) * len(self.batch)) + cells
         return torch.from_numpy(rows.reshape(shape)).sum_to_size(like.shape)
 
 
 class SingleLoop(Loop):
+    def __init__(self, inputs: Sequence[Tensor], bounds: Bounds | None, span: int, plain: bool) -> None:
+        super().__init__(inputs, bounds, span)
+        self.plain = plain
+
     def run(self) -> bool:
         self.multipliers = np.empty(len(self.mean))
-        return _module("kernels").correct_rows(
+        return _module("single").correct_rows(
             *(self.mean, self.v, self.plain or None, *self.weights, self.total, self.noise, *self.limits),
             *(self.out.reshape(self.mean.shape), self.multipliers),
         )
@@ -87,7 +106,7 @@ class SingleLoop(Loop):
         d_mean, d_total = np.empty_like(self.mean), np.empty(len(self.mean))
         d_v = np.zeros(self.v.shape) if wanted[1] and not self.plain else None
         d_weights = np.zeros(self.weights[0].shape) if wanted[2] else None
-        _module("kernels").pull_back_rows(
+        _module("single").pull_back_rows(
             *(self.mean, self.v, self.plain or None, *self.weights, self.noise, *self.limits),
             *(self.multipliers, c, d_mean, d_v, d_weights, d_total),
         )
@@ -100,19 +119,22 @@ class JointLoop(Loop):
         rows, m = len(self.mean), len(self.weights)
         self.matrix = _stacked(self.weights)
         self.multipliers, self.curvatures = np.zeros((rows, m)), np.empty((rows, m, m))
-        return _module("joint_kernel").correct_rows_jointly(
+        return _module("joint").correct_rows_jointly(
             *(self.mean, self.v, self.matrix, self.total, self.noise, *self.limits),
             *(self.out.reshape(self.mean.shape), self.multipliers, self.curvatures),
         )
 
     def pull_back(self, c: np.ndarray, wanted: Sequence[bool]) -> Gradients:
+        return self._through_projection(self.mean, c, wanted)
+
+    def _through_projection(self, centre: np.ndarray, c: np.ndarray, wanted: Sequence[bool]) -> Gradients:
         """The formulas of `pull_back_rows`, with a vector ν."""
         lower, upper = (
             otherwise if side is None else side.reshape(len(side), -1)
             for side, otherwise in zip(self.limits, (-np.inf, np.inf), strict=True)
         )
         pull = (self.multipliers[:, None] @ self.matrix)[:, 0]
-        y = self.mean - self.v * pull
+        y = centre - self.v * pull
         free = (lower < y) & (y < upper)
         nu = np.linalg.solve(self.curvatures, self.matrix @ (c * free * self.v)[..., None])[..., 0]
         r = free * (c - (nu[:, None] @ self.matrix)[:, 0])
@@ -129,20 +151,49 @@ class JointLoop(Loop):
         return found
 
 
-class CorrelatedLoop(Loop):
-    """For float64 fields over one axis. Its `multipliers` are the z of μ + U z, and it has no gradients."""
+class LowRankLoop(JointLoop):
+    """Projects μ + U z, at the best z. All is float64, since each signature takes seconds to compile."""
 
-    def __init__(self, inputs: Sequence[Tensor], bounds: Bounds | None, factor: Tensor) -> None:
-        super().__init__(inputs, False, bounds, 1)
-        shape = (*self.event, factor.shape[-1])
-        self.factor = _rows(factor, self.batch, shape).reshape(-1, *shape)
+    def __init__(
+        self, inputs: Sequence[Tensor], bounds: Bounds, span: int, factor: Tensor, thin: float
+    ) -> None:
+        super().__init__(inputs, bounds, span)
+        self.thin, (n, k) = thin, (self.mean.shape[1], factor.shape[-1])
+        self.mean, self.v = self.mean.astype(float, copy=False), self.v.astype(float, copy=False)
+        self.factor = _rows(factor, self.batch, (*self.event, k)).astype(float, copy=False).reshape(-1, n, k)
 
     def run(self) -> bool:
-        self.multipliers = np.zeros((len(self.mean), self.factor.shape[-1]))
-        return _module("low_rank_kernel").correct_correlated_rows(
-            *(self.mean, self.v, self.factor, _stacked(self.weights), self.total, self.noise, *self.limits),
-            *(self.out.reshape(self.mean.shape), self.multipliers),
+        rows, m, (n, k) = len(self.mean), len(self.weights), self.factor.shape[1:]
+        sides = [side if side.ndim == 2 else side[:, None].repeat(n, 1) for side in self.limits]
+        self.matrix, self.u = _stacked(self.weights), np.empty((rows, n))
+        self.multipliers, self.curvatures = np.empty((rows, m)), np.empty((rows, m, m))
+        self.shifts, self.hessians = np.zeros((rows, k)), np.empty((rows, k, k))
+        if not _module("low_rank").correct_correlated_rows(
+            *(self.mean, self.v, self.factor, self.matrix, self.total, self.noise, *sides, self.thin),
+            *(self.u, self.multipliers, self.curvatures, self.shifts, self.hessians),
+        ):
+            return False
+        with np.errstate(over="ignore"):
+            self.out[...] = self.u.reshape(self.shape)
+        return self.out.itemsize == 8 or bool(np.isfinite(self.out).all())
+
+    def pull_back(self, c: np.ndarray, wanted: Sequence[bool]) -> Gradients:
+        """z solves z + Uᵀ p = 0, with p = (μ + U z - u) / v. ζ is the adjoint of that equation.
+
+        The last gradient is that of U.
+        """
+        centre = self.mean + (self.factor @ self.shifts[..., None])[..., 0]
+        through_z = self._through_projection(centre, c, [True, False])[0][:, None] @ self.factor
+        zeta = np.linalg.solve(self.hessians, through_z.swapaxes(1, 2))
+        inverse = 1 / np.where(self.v > 0, self.v, np.inf)
+        p, q = (centre - self.u) * inverse, (self.factor @ zeta)[..., 0] * inverse
+        r, d_v, *rest = self._through_projection(centre, c + q, wanted[:-1])
+        d_factor = (
+            (r - q)[..., None] * self.shifts[:, None] - p[..., None] * zeta.swapaxes(1, 2)
+            if wanted[-1]
+            else None
         )
+        return [r - q, d_v + p * q if wanted[1] else None, *rest, d_factor]
 
 
 @lru_cache

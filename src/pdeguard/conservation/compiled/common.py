@@ -1,0 +1,55 @@
+"""How loops are compiled, and how they read bounds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+from numba.extending import overload
+
+# Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "nsz"}}
+BLOCK = 4096  # cells summed at a time, which keeps the rounding of a long sum small
+
+
+def compiled(loop: Callable, options: dict[str, Any] = _OPTIONS) -> Callable:
+    try:
+        return njit(cache=True, **options)(loop)
+    except RuntimeError:  # neither the package nor the home folder can be written to
+        return njit(**options)(loop)
+
+
+def compiled_exactly(loop: Callable) -> Callable:
+    return compiled(loop, {"nogil": True})
+
+
+inlined = njit(inline="always", **_OPTIONS)
+
+
+@inlined
+def clip(y: float, lower: float, upper: float) -> float:
+    return lower if y < lower else upper if y > upper else y
+
+
+# Bounds are None, one for each row or one for each cell. These two choose by type when a loop is compiled, so
+# that it pays nothing for the kinds that it does not have.
+
+
+def of_row(bound: np.ndarray | None, row: int, otherwise: float) -> Any:
+    return otherwise if bound is None else bound[min(row, len(bound) - 1)]
+
+
+def of_cell(bound: Any, i: int | np.uint64) -> float:
+    return bound[i] if np.ndim(bound) else bound
+
+
+@overload(of_row, strict=False)
+def _of_row(bound: Any, row: Any, otherwise: Any) -> Callable:
+    if isinstance(bound, types.Array):
+        return lambda bound, row, otherwise: bound[min(row, len(bound) - 1)]
+    return lambda bound, row, otherwise: otherwise
+
+
+@overload(of_cell, inline="always", strict=False)
+def _of_cell(bound: Any, i: Any) -> Callable:
+    return (lambda bound, i: bound[i]) if isinstance(bound, types.Array) else (lambda bound, i: bound)

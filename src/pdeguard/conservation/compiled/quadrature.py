@@ -1,0 +1,37 @@
+"""Weights and weighted sums of arrays that are too long for temporaries."""
+
+import numpy as np
+
+from .common import BLOCK, compiled, compiled_exactly
+
+
+@compiled
+def tally_rows(values: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """Adds Σ w u, Σ |w u| and the number of cells that are not NaN to each row of `out`."""
+    n = values.shape[1]
+    for row in range(len(values)):
+        w_row = min(row, len(weights) - 1)
+        for start in range(0, n, BLOCK):
+            total, size, count = 0.0, 0.0, 0.0
+            for i in range(np.uint64(start), np.uint64(min(start + BLOCK, n))):
+                u = np.float64(values[row, i])
+                term = weights[w_row, i] * u
+                total += term if u == u else 0.0
+                size += abs(term) if u == u else 0.0
+                count += 1.0 if u == u else 0.0
+            out[row, 0] += total
+            out[row, 1] += size
+            out[row, 2] += count
+
+
+@compiled_exactly
+def share_gaps(x: np.ndarray, out: np.ndarray) -> bool:
+    """Writes the trapezoid weights of two or more nodes. False unless those are finite and in order."""
+    half = 0.5 if x[1] > x[0] else -0.5
+    out[0], out[-1] = (np.float64(x[1]) - x[0]) * half, (np.float64(x[-1]) - x[-2]) * half
+    ordered = 0 < out[0] < np.inf and out[-1] < np.inf
+    for i in range(len(x) - 2):
+        before, after = np.float64(x[i + 1]) - x[i], np.float64(x[i + 2]) - x[i + 1]
+        out[i + 1] = (before + after) * half
+        ordered &= after * half > 0
+    return ordered
