@@ -129,6 +129,17 @@ def test_neither_the_pieces_nor_the_order_of_queries_matter(folder, monkeypatch)
         np.testing.assert_allclose(pieces[name], whole[name][..., order], atol=1e-3)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_absent_points_are_left_out(folder, contexts, masked):
+    absent = np.arange(100) % [[3], [100], [3]] == 1
+    u = np.ma.array(contexts["u"] + absent, mask=absent)
+    out = predict_field(folder, contexts | {"u": u if masked else u.filled(np.nan)})
+    for case, kept in enumerate(~absent):
+        alone = {name: contexts[name][case, kept] for name in "txu"} | {"total": contexts["total"][case]}
+        for name, values in predict_field(folder, contexts | alone).items():
+            np.testing.assert_allclose(out[name][case], values[0], atol=1e-3)
+
+
 def test_shock_draws_are_seeded_and_lie_at_the_front(folder):
     contexts = STEFAN.contexts([0.6] * 3, seed=3)
     first, again = (predict_field(folder, contexts, shock_draws=200, seed=1)["shock"] for _ in range(2))
@@ -140,7 +151,8 @@ def test_shock_draws_are_seeded_and_lie_at_the_front(folder):
     ("name", "change", "message"),
     [
         ("u", lambda u: u[:, :99], "(3, 99)"),
-        ("u", lambda u: np.where(u == u.max(), np.nan, u), "NaN"),
+        ("u", lambda u: np.where(u == u.max(), np.inf, u), "infinite"),
+        ("u", lambda u: u * [[1], [np.nan], [1]], "NaN at every point, first case 1"),
         ("u", lambda u: 1000 * u, "Check the units"),
         ("u", lambda u: u - 5, "Check the units"),
         ("query_t", lambda t: 60 * t, "trained on 0 to 0.1"),

@@ -127,7 +127,7 @@ def require(arrays: Collection[str], names: Iterable[str], source: PathLike) -> 
 
 def numeric(array: ArrayLike, name: str, *, allow_nan: bool = False) -> np.ndarray:
     """Finite real numbers, as float32 or float64. With `allow_nan`, NaN may stand for an absent value."""
-    array = np.asarray(array)
+    array = np.where(np.ma.getmask(array), np.nan, array) if np.ma.is_masked(array) else np.asarray(array)
     if array.dtype.kind not in "biuf":
         held = {"U": "text", "S": "text", "c": "complex numbers"}.get(array.dtype.kind, array.dtype.name)
         raise InputError(f"`{name}` holds {held}, and must hold real numbers.")

@@ -17,7 +17,7 @@ __all__ = ["Contexts", "read_contexts"]
 class Contexts:
     """`points` (cases, points, 3) holds (t, x, u), and `total` is (cases, *query_t.shape). All are float64.
 
-    `dtype` is the precision in which u came.
+    A point with a NaN is absent. `dtype` is the precision in which u came.
     """
 
     points: np.ndarray
@@ -32,7 +32,7 @@ def read_contexts(source: PathLike | Mapping[str, ArrayLike]) -> Contexts:
     arrays = source if isinstance(source, Mapping) else read_arrays(source)
     names = ("t", "x", "u", "query_t", "query_x")
     require(arrays, names, "The mapping" if isinstance(source, Mapping) else source)
-    t, x, u, query_t, query_x = (numeric(arrays[name], name) for name in names)
+    t, x, u, query_t, query_x = (numeric(arrays[name], name, allow_nan=name in names[:3]) for name in names)
 
     t, x, u = np.atleast_2d(t, x, u)
     if u.ndim != 2 or not u.size or not {t.shape, x.shape} <= {u.shape, (1, u.shape[1])}:
@@ -51,6 +51,11 @@ def read_contexts(source: PathLike | Mapping[str, ArrayLike]) -> Contexts:
         )
     total = _total(arrays["total"], (len(u), *query_t.shape)) if "total" in arrays else None
     points = np.stack(np.broadcast_arrays(t, x, u), -1).astype(np.float64)
+    if (empty := np.isnan(points).any(-1).all(-1)).any():
+        raise InputError(
+            f"{empty.sum():,} of {len(u):,} cases have NaN at every point, first case {empty.argmax()}. "
+            "Remove them."
+        )
     return Contexts(points, query_t.astype(np.float64), query_x.astype(np.float64), total, u.dtype)
 
 

@@ -123,7 +123,7 @@ def _predict(model: FieldModel, cases: Contexts, bounds: Bounds | None, draws: i
     x, order = torch.from_numpy(cases.query_x).sort()
     total = None if cases.total is None else torch.from_numpy(cases.total).reshape(len(context), len(t))
     for axis, name in enumerate("txu"):
-        model.units.check(axis, context[..., axis], name)
+        model.units.check(axis, context[..., axis][~context.isnan().any(-1)], name)
     model.units.check(0, t, "query_t")
     model.units.check(1, x, "query_x")
     if draws < 0:
