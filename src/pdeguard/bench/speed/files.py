@@ -107,7 +107,7 @@ def _drifting(shape: tuple[int, ...], times: slice, rows: slice = slice(None)) -
 def _write_store(path: Path, shape: tuple[int, ...], chunks: tuple[int, ...]) -> None:
     root, grid = zarr.open_group(path, mode="w"), _coordinates(shape)
     for name, points in grid.items():
-        root.create_array(name, data=points, dimension_names=[name])
+        root.create_array(name, shape=points.shape, dtype=points.dtype, dimension_names=[name])[:] = points
     field = root.create_array("u", shape=shape, chunks=chunks, dtype="f4", dimension_names=list(grid))
     for time in range(0, shape[0], chunks[0]):
         for row in range(0, shape[1], chunks[1]):
