@@ -117,7 +117,8 @@ class Integral(LinearLaw):
     ) -> "Integral":
         """The integral over the last two axes of a latitude-longitude grid, given in degrees."""
         bands = as_real(grids.latitude_bands(latitudes), "latitudes")
-        area = radius**2 * bands[:, None] * as_real(grids.longitude_widths(longitudes), "longitudes")
+        widths = as_real(grids.longitude_widths(longitudes), "longitudes")
+        area = radius**2 * bands[:, None] * widths.to(bands.device)
         density = as_real(options.pop("weights", 1.0), "weights")
         broadcast(grid=area.shape, weights=density.shape)
         return cls(weights=area.to(density.device) * density, total=total, **{"ndim": 2, **options})

@@ -51,8 +51,8 @@ class Total(KeepsPrecision):
             if function is not None and not callable(function):
                 raise InputError(f"`{name}` must be a function, such as `lambda before, after: 1.0`.")
         if lower is not None and upper is not None:
-            bounds = Bounds(lower, upper)
-            require(bounds.lower <= bounds.upper, "lower", "values above `upper`")
+            low, high = Bounds(lower, upper).representable(torch.float64)
+            require(low <= high, "lower", "values above `upper`")
         self.weigh = weights if callable(weights) else None
         self.constant("sizes", None if callable(weights) else weights, "weights")
         self.constant("lower", lower, "lower", finite=False)
