@@ -16,7 +16,7 @@ from pdeguard.control.criteria import spread
 from pdeguard.control.planner import Planner
 from pdeguard.control.tickets import Ticket
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import Arrays, require, without_infinities
+from pdeguard.io.arrays import Arrays, as_array, require, without_infinities
 
 ROUNDING, COARSEST_ROUNDING = 1e-3, 0.02  # of an actuator's logged range
 START_TOLERANCE = 0.25  # between a run's first state and its case's, beside a typical state's 1
@@ -133,7 +133,7 @@ def _check_tickets(
     planner: Planner, replay: Mapping[str, Any], digests: list[str], planned: np.ndarray
 ) -> tuple[Ticket, Tensor]:
     """The batch's ticket, and which rows were accepted."""
-    ids, accepted = np.asarray(replay["plan_id"]).astype(str), np.asarray(replay["accepted"]).astype(bool)
+    ids, accepted = np.asarray(replay["plan_id"]).astype(str), as_array(replay["accepted"]).astype(bool)
     if not ids.shape == accepted.shape == (len(digests),):
         raise InputError(
             f"REPLAY has {len(digests)} cases, {ids.size} ids and {accepted.size} verdicts. Keep all."

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import numeric, require
+from pdeguard.io.arrays import as_array, numeric, require
 from pdeguard.io.columns import ROLES
 
 MAX_STEPS = 2000
@@ -143,10 +143,6 @@ class Layout:
 
     def size(self, name: str) -> int:
         return math.prod(getattr(self, name))
-
-
-def as_array(value: Any) -> np.ndarray:
-    return np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
 
 
 def tensor(arrays: Mapping[str, Any], name: str, source: str, *, allow_nan: bool = False) -> Tensor:

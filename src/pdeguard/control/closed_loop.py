@@ -17,6 +17,7 @@ from pdeguard.control.surrogate import Situation, Surrogate
 from pdeguard.control.switching import settle
 from pdeguard.control.verdict import verdict
 from pdeguard.errors import InputError
+from pdeguard.io.arrays import as_array
 
 FORGETTING = 0.5  # the weight of the newest surprise in the running estimates
 FLUCTUATION = 0.3  # the share of recent surprises that adds to the doubt
@@ -52,7 +53,7 @@ class Controller:
             raise InputError(
                 "This plant changes with time, so its model ends with its logs. Leave `recede` off."
             )
-        arrays = {name: np.asarray(value)[None] for name, value in case.items()}
+        arrays = {name: as_array(value)[None] for name, value in case.items()}
         self._case = Cases.of(arrays, planner.model.criteria)
         plan = torch.from_numpy(planner.plan(arrays, seed)["best_effort"]).to(self._surrogate.device)
         self._plan, self._taken = plan, 0
@@ -158,7 +159,7 @@ class Controller:
 
 def _one(value: Any, name: str, like: Tensor, allow_nan: bool = False) -> Tensor:
     """One case's array as a batch of one, in the shape of `like`."""
-    return shaped({name: np.asarray(value)[None]}, name, tuple(like.shape), allow_nan=allow_nan)
+    return shaped({name: as_array(value)[None]}, name, tuple(like.shape), allow_nan=allow_nan)
 
 
 def _linearise(surrogate: Surrogate, situation: Situation, code: Tensor) -> Predictor:

@@ -11,7 +11,7 @@ import torch
 import pdeguard
 from pdeguard.control import tickets
 from pdeguard.control.account import Account
-from pdeguard.control.batches import as_array, padded
+from pdeguard.control.batches import padded
 from pdeguard.control.cases import Cases
 from pdeguard.control.certificate import Certificate, Ledger
 from pdeguard.control.judge import Judge
@@ -24,7 +24,7 @@ from pdeguard.control.task import Function, Task
 from pdeguard.control.verdict import verdict
 from pdeguard.errors import InputError
 from pdeguard.io import store
-from pdeguard.io.arrays import Arrays, check_size, joined
+from pdeguard.io.arrays import Arrays, as_array, check_size, joined
 from pdeguard.io.atomic import PathLike
 from pdeguard.progress import announce
 from pdeguard.training.device import threads_for

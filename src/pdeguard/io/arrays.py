@@ -125,9 +125,16 @@ def require(arrays: Collection[str], names: Iterable[str], source: PathLike) -> 
         )
 
 
+def as_array(value: Any) -> np.ndarray:
+    """`np.asarray`, also for a tensor that is on a GPU or has a gradient. Masked values become NaN."""
+    if np.ma.is_masked(value):
+        return np.where(np.ma.getmask(value), np.nan, value)
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
 def numeric(array: ArrayLike, name: str, *, allow_nan: bool = False) -> np.ndarray:
     """Finite real numbers, as float32 or float64. With `allow_nan`, NaN may stand for an absent value."""
-    array = np.where(np.ma.getmask(array), np.nan, array) if np.ma.is_masked(array) else np.asarray(array)
+    array = as_array(array)
     if array.dtype.kind not in "biuf":
         held = {"U": "text", "S": "text", "c": "complex numbers"}.get(array.dtype.kind, array.dtype.name)
         raise InputError(f"`{name}` holds {held}, and must hold real numbers.")
@@ -145,7 +152,7 @@ def numeric(array: ArrayLike, name: str, *, allow_nan: bool = False) -> np.ndarr
 
 def without_infinities(array: Any) -> Any:
     """NaN in their place: an outcome that blew up is as unknown as a missing one."""
-    array = np.asarray(array)
+    array = as_array(array)
     return np.where(np.isinf(array), np.nan, array) if array.dtype.kind == "f" else array
 
 
