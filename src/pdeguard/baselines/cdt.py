@@ -54,11 +54,11 @@ class DecisionTransformer(Baseline):
         on_front = _on_front(runs.shortfall, runs.excess[:, 0]) & (not self.model.criteria.objective.follows)
 
         def loss(_: float) -> Tensor:
-            which = torch.randint(count, (BATCH, 1), device=device)
-            first = torch.randint(-1, steps - length + 2, (BATCH, 1), device=device).clamp(0, steps - length)
+            which = torch.randint(count, (BATCH, 1)).to(device)
+            first = torch.randint(-1, steps - length + 2, (BATCH, 1)).clamp(0, steps - length).to(device)
             window = first + torch.arange(length, device=device)
             # Relabelling. A run also answers any looser budget, and one on the front any bolder wish for J.
-            loose, bold = torch.rand(2, BATCH, 1, device=device)
+            loose, bold = torch.rand(2, BATCH, 1).to(device)
             excess = runs.excess[which, window].maximum(-loose)
             shortfall = runs.shortfall[which]
             shortfall = shortfall - on_front[which] * bold * (shortfall + NEAR_BEST).relu()

@@ -96,8 +96,8 @@ class Cloning(Baseline):
         steps, device = runs.control.shape[1], teachers.device
 
         def loss(_: float) -> Tensor:
-            which = teachers[torch.randint(len(teachers), (BATCH,), device=device)]
-            step = torch.randint(steps, (BATCH,), device=device)
+            which = teachers[torch.randint(len(teachers), (BATCH,))]
+            step = torch.randint(steps, (BATCH,)).to(device)
             error = self(runs.features[which, step], step) - runs.control[which, step]
             return error.norm(dim=1).mean()  # unsquared, so that the steps that can be foreseen count
 

@@ -130,10 +130,10 @@ def _dropped(standard: Tensor, basis: Tensor) -> Tensor:
 
 
 def components(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """The leading variances and directions of centred rows, largest first."""
-    if rows.shape[1] > EXACT_UP_TO:
-        _, singular, basis = torch.svd_lowrank(rows.float(), q=min(most + 16, len(rows)), niter=2)
-        return singular.double().square() / len(rows), basis.double()
+    """The leading variances and directions of centred float64 rows, largest first."""
+    if rows.shape[1] > EXACT_UP_TO:  # on the CPU, since it draws random numbers
+        _, singular, basis = torch.svd_lowrank(rows.float().cpu(), q=min(most + 16, len(rows)), niter=2)
+        return singular.to(rows).square() / len(rows), basis.to(rows)
     variance, basis = torch.linalg.eigh(rows.T @ rows / len(rows))
     return variance.flip(0).clamp_min(0), basis.flip(1)
 

@@ -119,9 +119,10 @@ class Diffusion:
 
         def loss(_: float) -> Tensor:
             which = torch.searchsorted(cumulative, cumulative[-1] * torch.rand(batch).to(cumulative))
-            x, t = clean[which], torch.randn(batch, 1, 1, device=clean.device).sigmoid()
+            x, t = clean[which], torch.randn(batch, 1, 1).to(clean).sigmoid()
+            noise = torch.randn_like(x, device="cpu").to(x)
             with low_precision(x.device):
-                denoised = self.denoiser(t * x + (1 - t) * torch.randn_like(x), t, context[which])
+                denoised = self.denoiser(t * x + (1 - t) * noise, t, context[which])
             return (((denoised - x) / (1 - t)).square() @ emphasis).mean()
 
         runs = float(weights.sum() / weights.max())

@@ -129,10 +129,10 @@ def _train(model: Dynamics, runs: Coded, history: int, budget: Budget, stage: in
     def loss(done: float) -> Tensor:
         first, length = rollouts(done)
         count = model.members * max(ROWS // length, 16)
-        which = torch.randint(len(runs), (count,), device=device)
+        which = torch.randint(len(runs), (count,)).to(device)
         # Starts are drawn past both ends and clamped, so that the first and last steps get their share.
-        step = torch.randint(first - length // 2, steps - length + length // 2 + 1, (count,), device=device)
-        step = step.clamp(first, steps - length)
+        step = torch.randint(first - length // 2, steps - length + length // 2 + 1, (count,))
+        step = step.clamp(first, steps - length).to(device)
         ahead = step[:, None] + torch.arange(length, device=device)
         past = model.recall(runs, which, step).map(lambda part: part.unflatten(0, (model.members, -1)))
         z = model(past, runs.v[which[:, None], ahead].unflatten(0, (model.members, -1)))

@@ -63,9 +63,9 @@ class Belief:
     def sample(self, count: int) -> Tensor:
         """Whole profiles, along a new first axis."""
         *batch, n = self.logit.shape
-        like = {"dtype": self.mean.dtype, "device": self.mean.device}
-        eta = torch.randn(count, 1, *batch, n, **like)  # type: ignore[call-overload]
-        z = torch.randn(count, *batch, self.factor.shape[-1], **like)  # type: ignore[call-overload]
+        dtype, device = self.mean.dtype, self.mean.device
+        eta = torch.randn(count, 1, *batch, n, dtype=dtype).to(device)
+        z = torch.randn(count, *batch, self.factor.shape[-1], dtype=dtype).to(device)
         levels = self.mean + self.variance.sqrt() * eta + torch.einsum("c...nr,s...r->sc...n", self.factor, z)
-        upper = torch.rand_like(eta[:, 0, ..., :1]) < self.logit.sigmoid()
+        upper = torch.rand(count, *batch, 1, dtype=dtype).to(device) < self.logit.sigmoid()
         return torch.where(upper, levels[:, 1], levels[:, 0])

@@ -19,4 +19,6 @@ def shock_position(u: Tensor, x: Tensor, *, jitter: bool = False) -> Tensor:
     near = steepest + torch.arange(3, device=u.device)
     share = (functional.pad(steps, (1, 1)).gather(-1, near) / steps.gather(-1, steepest)).clamp_min(0)
     position = (share * functional.pad(x[:-1] + widths / 2, (1, 1))[near]).sum(-1) / share.sum(-1)
-    return position + (torch.rand_like(position) - 0.5) * widths[steepest[..., 0]] if jitter else position
+    if not jitter:
+        return position
+    return position + (torch.rand_like(position, device="cpu").to(u.device) - 0.5) * widths[steepest[..., 0]]

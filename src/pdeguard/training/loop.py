@@ -20,9 +20,12 @@ PATIENCE = 10  # steps in a row with no finite gradient
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's generators for a block, and give the caller's random state back afterwards."""
-    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        torch.manual_seed(seed)
+    """Seed the CPU's generator for a block, and give the caller's random state back afterwards.
+
+    Random numbers are drawn there and then moved, so that a seed means the same on every device.
+    """
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
         yield
 
 
@@ -48,7 +51,7 @@ def fit(
 
     def gradient(step: int, done: float) -> float:
         """Each step of each process has its own seed, so a checkpoint needs no random state."""
-        _reseed(seed + step * team.size() + team.rank())
+        torch.default_generator.manual_seed(seed + step * team.size() + team.rank())
         model.zero_grad()
         value = loss(done)
         value.backward()
@@ -88,10 +91,3 @@ def fit(
     model.zero_grad()
     model.eval()
     return at.step
-
-
-def _reseed(seed: int) -> None:
-    """`torch.manual_seed` without its bookkeeping for devices that are not in use."""
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
