@@ -3,6 +3,8 @@
 An LSTM starts from the known past and then reads the inputs alone, so its errors never feed back.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -58,6 +60,8 @@ class Recurrent(Dynamics):
     def train(self, mode: bool = True) -> "Recurrent":
         super().train(mode)
         self.cells.train()  # cuDNN gives gradients in no other mode, and the cells have no dropout
+        for cell in self.cells:  # a copy's weights lie apart, which cuDNN would mend and warn of at each call
+            cast(nn.LSTM, cell).flatten_parameters()
         return self
 
     def forward(self, past: Coded, v: Tensor, drift: Tensor | None = None) -> Tensor:
