@@ -11,12 +11,12 @@ from pdeguard.errors import InputError
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
     """The device of that name; by default a CUDA GPU where there is one, or else the CPU."""
-    if name is None or name == "auto":
-        if not torch.cuda.is_available():
-            return torch.device("cpu")
+    if name in (None, "auto", "cuda") and torch.cuda.is_available():
         if "LOCAL_RANK" in os.environ:  # each of torchrun's processes takes its own GPU
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         return torch.device("cuda", torch.cuda.current_device())
+    if name in (None, "auto"):
+        return torch.device("cpu")
     try:
         return torch.empty(0, dtype=torch.float64, device=name).device
     except (RuntimeError, AssertionError, TypeError, ImportError):

@@ -24,7 +24,7 @@ def assembled() -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "MASTER_ADDR" not in os.environ or size() > 1:
         yield
         return
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    dist.init_process_group("gloo")  # NCCL refuses processes that share a GPU, and these gradients are small
     try:
         yield
     finally:
@@ -35,7 +35,8 @@ def leaders(value: float) -> float:
     """The leader's value, so that all take the same decisions."""
     if size() == 1:
         return value
-    shared = torch.tensor(value, dtype=torch.float64)
+    device = "cpu" if "cpu" in dist.get_backend_config() else "cuda"  # a caller's own group may be NCCL alone
+    shared = torch.tensor(value, dtype=torch.float64, device=device)
     dist.broadcast(shared, 0)
     return float(shared)
 
