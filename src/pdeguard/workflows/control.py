@@ -99,6 +99,8 @@ def plan(
         check_destination(check_output(output, *inputs), SUFFIXES)
     if report is not None:
         check_page(report, *inputs)
+    if scheduler is not None and device in (None, "auto"):  # its workers need not have this machine's GPU
+        device = "cpu"
     planner = _planner(planner, device)
     columns = planner.task.table
     plans = planner.plan(
