@@ -30,7 +30,7 @@ from pdeguard.progress import announce
 from pdeguard.training.device import threads_for
 
 BATCH, BATCH_VALUES = 256, 2**22  # cases planned together, and the predicted values that they may hold
-GPU_BATCHES = 16  # a GPU takes that many at once in the same time
+GPU_BATCHES, GPU_STEPS = 16, 2**17  # a GPU takes so many batches at once, up to so many steps of 16 kB each
 REPLACED = ("state", "output")  # of a replay that is given as cases
 
 
@@ -93,8 +93,9 @@ class Planner:
         model, layout = self.model, self.model.surrogate.layout
         parsed = Cases.of(cases, model.criteria)
         check_size(f"{len(parsed):,} plans", 16 * len(parsed) * layout.values)
-        gpu = model.surrogate.device.type != "cpu"
-        size, pieces = max(1, min(BATCH, BATCH_VALUES // layout.values) * (GPU_BATCHES if gpu else 1)), []
+        size, pieces = max(1, min(BATCH, BATCH_VALUES // layout.values)), []
+        if model.surrogate.device.type != "cpu":
+            size = max(size, min(GPU_BATCHES * size, GPU_STEPS // layout.steps))
         batches = (parsed[start : start + size].map(torch.clone) for start in range(0, len(parsed), size))
         for piece in run(partial(self._plan, seed=seed), batches):
             pieces.append(piece)
