@@ -11,6 +11,7 @@ from pdeguard.control.dynamics import Coded, Dynamics, gate, transitions, window
 from pdeguard.training.device import low_precision
 
 MEMBERS = 3
+FEW_FEATURES = 24  # a network of so few is narrow, and bfloat16 would cost it digits and save no time
 
 
 class Stepper(Dynamics):
@@ -29,7 +30,7 @@ class Stepper(Dynamics):
         linear, shared = regress(features, following, ridge=1e-9), cls.shared(runs, features, lags)
         missed = (following - affine(features, linear)).square().mean(0)
         seen, r = shared["whiten"].shape[1], len(missed)
-        width = 128 if runs.v[..., 0].numel() >= 20_000 and seen > 24 else 64
+        width = 128 if runs.v[..., 0].numel() >= 20_000 and seen > FEW_FEATURES else 64
         return cls(
             **shared,
             linear=linear,
@@ -57,7 +58,7 @@ class Stepper(Dynamics):
         return torch.stack(states[lags:], -2)
 
     def _network(self, x: Tensor) -> Tensor:
-        if self.training:
+        if self.training and x.shape[-1] > FEW_FEATURES:
             with low_precision(x.device):
                 return self._layers(x).float()
         return self._layers(x)
