@@ -18,6 +18,23 @@ def test_a_planner_of_format_1():
     assert pg.calibrate(planner, coverage=0.8).account.relative_error < 0.02
 
 
+def test_a_planner_of_format_1_keeps_its_fingerprint_and_its_margin_until_it_is_calibrated(tmp_path):
+    pg.load_planner(STORED / "control-1").save(tmp_path / "again")
+    planner, cases = pg.load_planner(tmp_path / "again"), furnace_cases(6)
+    cases["target"] += 30
+    assert planner.fingerprint.startswith("725c8ef4afaf473f")
+    margins = planner.plan(cases)["margin"]  # as pdeguard 0.1.0 gave them:
+    np.testing.assert_allclose(margins, [0.0368, 0.0387, 0.0332, 0.0383, 0.0397, 0.0349], rtol=0.1)
+    assert (pg.calibrate(planner).plan(cases)["margin"] > 1.5 * margins).all()
+
+
+def test_a_planner_of_format_2():
+    planner, cases = pg.load_planner(STORED / "control-2"), furnace_cases(6)
+    replay = replayed(planner.plan(cases))
+    assert replay["state"].max() <= LIMIT and np.abs(replay["state"][:, -1] - cases["target"]).mean() < 1
+    assert planner.judge.reserves[0].shape == (3,)
+
+
 def test_a_field_model_of_format_1():
     contexts = pg.simulate("stefan", 20)
     error = pg.predict_field(STORED / "field-1", contexts)["prior_mean"] - contexts["truth"]

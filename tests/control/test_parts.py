@@ -7,6 +7,7 @@ from toy_plants import TASK, furnace_logs, furnace_planner
 
 from pdeguard.conformal.failure import failure_bound
 from pdeguard.control.batches import Runs
+from pdeguard.control.cases import Cases
 from pdeguard.control.codec import Codec
 from pdeguard.control.lbfgs import minimise
 from pdeguard.control.logs import Logs
@@ -59,14 +60,17 @@ def test_a_series_is_split_by_time_with_a_gap():
     assert len(second) >= 99
 
 
-def test_the_margin_holds_under_its_own_tilt_over_repeated_draws():
+def test_the_margin_covers_whole_runs_under_its_own_tilt_over_repeated_draws():
     model = furnace_planner().model
     criteria = model.recalibrated(model.task.of(TASK | {"margin": {"coverage": 0.9}})).criteria
-    pool = Hindcast.of(Runs.of(furnace_logs(8000, seed=5)).chunks(), model.surrogate, criteria)
+    runs = Runs.of(furnace_logs(8000, seed=5))
+    pool = Hindcast.of(runs.chunks(), model.surrogate, criteria)
+    situation = model.surrogate.situate(Cases.from_logs(runs, criteria))
+    worst = (runs.state - model.surrogate.predict(situation, runs.control).runs.state)[:, 1:].amax((1, 2))
     random, misses = np.random.default_rng(0), []
     for _ in range(200):
         order = torch.from_numpy(random.permutation(len(pool)))
         margin, fresh = Margin.calibrate(pool[order[:60]], pool[order[60:260]], criteria), pool[order[260:]]
-        missed = (fresh.score > fresh.predicted_score + margin.width(fresh.doubt)).any(1)
+        missed = worst[order[260:]] > margin.width(fresh.doubt)[:, 0]
         misses.append(np.average(missed, weights=margin.weights(fresh, criteria)))
     assert 0.06 < np.mean(misses) <= 0.1 + 2 * np.std(misses) / 200**0.5

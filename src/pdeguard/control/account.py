@@ -9,6 +9,7 @@ from torch import Tensor
 from pdeguard.control.batches import Runs, flat
 from pdeguard.control.cases import Cases
 from pdeguard.control.codec import affine, regress
+from pdeguard.control.judge import Judge
 from pdeguard.control.margin import Hindcast
 from pdeguard.control.model import Model
 
@@ -70,12 +71,17 @@ class Account:
         if not inside:
             cause = "the margin leaves no room" if safe else "none is safe, so every plan is an extrapolation"
             obstacles.append(f"no held-out run is inside the margin; {cause}.")
+        elif inside < safe / 2 and (margin.typical > margin.size).any():
+            obstacles.append(
+                "the margin is wider than the spread of what it guards. Train longer, or log more runs."
+            )
         if (memory := surrogate.dynamics.lags - 1) > surrogate.history:
             notes.append(
                 f"The plant has memory: the model reads {memory} earlier steps. A case with no history is "
                 "taken to start as the logged runs did; if they start in motion, set [plant] history."
             )
-        widths = margin.width(margin.doubt[None])[0].tolist()
+        notes += _unvisited_limits(model)
+        widths = margin.typical.tolist()
         return cls(
             held_out=len(runs),
             error=error,
@@ -109,6 +115,18 @@ def _errors(model: Model, runs: Runs) -> Tensor:
     return torch.stack(
         [flat(own.state - true.state)[:, 1:].square().mean((1, 2)), distance(true), distance(other)], 1
     )
+
+
+def _unvisited_limits(model: Model) -> list[str]:
+    """A note for each limit whose reserve matters more than its margin."""
+    margin = model.margin
+    notable = torch.maximum(margin.typical, 0.01 * margin.size)
+    return [
+        f"Few held-out runs peak near {side.label}, so the error there is unknown, and plans keep a further "
+        f"{reserve.min():.3g} clear of it."
+        for side, reserve, least in zip(model.criteria.sides, Judge(model).reserves, notable, strict=True)
+        if reserve.min() > least
+    ]
 
 
 def _spikes(model: Model, runs: Runs) -> list[str]:

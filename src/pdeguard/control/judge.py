@@ -1,18 +1,18 @@
 """How good a candidate control is, as one number for each case."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from pdeguard.control.batches import Selection
 from pdeguard.control.forecast import Forecast
+from pdeguard.control.margin import AIM
 from pdeguard.control.model import Model
 from pdeguard.control.surrogate import Situation
 
-# The search aims further inside than acceptance asks: by a share of the margin, and of the values' spread.
-AIM, CUSHION = 1.3, 0.004
-ROOM, LEAN = 2.5, 3.0  # where it is nearly free it aims this many times as far, with this weight
+LEAN = 3.0  # the weight with which the search keeps further room from the limits
 STIFFNESS = 10.0  # the weight of the smooth penalties beside J
 
 
@@ -29,12 +29,12 @@ class Judge:
         return objective.kind in ("final", "track") and not objective.effort
 
     def margins(self, forecast: Forecast) -> Tensor:
-        """(cases, sides), in physical units."""
-        return self.margin_scale * self.model.margin.width(forecast.doubt)
+        """(cases, sides), in physical units: the calibrated width, and any reserve that the run needs."""
+        return self._width(forecast) + (self._scores(forecast) - self.model.criteria.scores(forecast))
 
     def slack(self, forecast: Forecast) -> Tensor:
         """How far inside its margin each run is predicted to stay, for each side."""
-        return -self.model.criteria.scores(forecast) - self.margins(forecast)
+        return -self._scores(forecast) - self._width(forecast)
 
     def realise(self, situation: Situation, code: Tensor) -> Forecast:
         """The predicted response to a control, once it is brought within the actuators' limits."""
@@ -48,7 +48,7 @@ class Judge:
     def penalty(self, situation: Situation, code: Tensor) -> Tensor:
         """SafeDiffCon's W, and a price on leaving the actuators' limits or the logs."""
         model, forecast = self.model, self.model.surrogate.predict_code(situation, code)
-        excess = (model.criteria.scores(forecast) + self.caution * self._aim(forecast)) / model.margin.size
+        excess = (self._scores(forecast) + self.caution * self._aim(forecast)) / model.margin.size
         cost = model.margin.shortfall(model.criteria.cost(forecast))
         return cost + self.caution**2 * (excess.relu().sum(-1) + self._straying(situation, forecast))
 
@@ -61,9 +61,8 @@ class Judge:
         hard = self._straying(situation, forecast)
         soft = torch.zeros_like(hard)
         aims = self._aim(forecast).to(precision)
-        room = ROOM * aims
-        for i, side in enumerate(model.criteria.sides):
-            excess = side.excess(forecast)
+        room = model.margin.room * aims
+        for i, excess in enumerate(self._excesses(forecast)):
             hard = hard + _overlap(excess, aims[:, i]) / model.margin.size[i] ** 2
             soft = soft + _overlap(excess, room[:, i]) / room[:, i] ** 2
         return hardening * STIFFNESS * hard + LEAN * self.resolution * soft
@@ -88,8 +87,25 @@ class Judge:
             ).square().sum(1).mean(1)
         return total
 
+    @cached_property
+    def reserves(self) -> list[Tensor]:
+        """For each side, what its values keep clear beyond the margin, where few logged runs came near."""
+        margin, precision = self.model.margin, self.model.surrogate.decoder.precision
+        reserves = self.model.frontier.reserves(margin.typical / margin.size, self.margin_scale)
+        return [reserve.to(precision) for reserve in reserves]
+
+    def _excesses(self, forecast: Forecast) -> list[Tensor]:
+        sides = zip(self.model.criteria.sides, self.reserves, strict=True)
+        return [side.excess(forecast) + reserve for side, reserve in sides]
+
+    def _scores(self, forecast: Forecast) -> Tensor:
+        return torch.stack([excess.amax((1, 2)) for excess in self._excesses(forecast)], -1)
+
+    def _width(self, forecast: Forecast) -> Tensor:
+        return self.margin_scale * self.model.margin.width(forecast.doubt)
+
     def _aim(self, forecast: Forecast) -> Tensor:
-        return AIM * self.margins(forecast) + CUSHION * self.model.margin.size
+        return AIM * self._width(forecast) + self.model.margin.cushion
 
 
 def _overlap(excess: Tensor, room: Tensor) -> Tensor:

@@ -1,7 +1,10 @@
-"""The safety margin: a weighted conformal quantile of how far the model under-predicts the safety score.
+"""The safety margin: a weighted conformal quantile of how far the model under-predicts the watched values.
 
-The error of a held-out run is r = max over limits of (s − ŝ) / σ, where σ grows with the ensemble's doubt
-about that run. Its weight is exp(−Ŵ), with W = (max(ŝ + margin − s₀, 0) + γ J) / τ, so it reads no outcome.
+The error of a held-out run is r = max (u − û) / σ over every limit, step and watched value, where σ grows
+with the ensemble's doubt about that run. The score's own error s − ŝ is at most that, and would not do: a
+logged run peaks once, while a plan leans on the limit at many steps and values, and any of them can break it.
+
+A run's weight is exp(−Ŵ), with W = (max(ŝ + margin − s₀, 0) + γ J) / τ, so it reads no outcome.
 A first split fixes σ and the margin inside Ŵ; the final quantile Q comes from a second.
 """
 
@@ -17,10 +20,12 @@ from pdeguard.control.batches import Batch, Runs
 from pdeguard.control.cases import Cases
 from pdeguard.control.codec import Fitted
 from pdeguard.control.criteria import Criteria
-from pdeguard.control.forecast import Forecast
 from pdeguard.control.surrogate import Surrogate
 from pdeguard.errors import InputError
 
+# The search aims further inside than acceptance asks: by a share of the margin, or of the values' spread.
+AIM, CUSHION = 1.3, 0.004
+ROOM = 1.3  # where that is nearly free, it aims this many times as far
 ROUNDS = 3
 COST_WEIGHT = 0.2  # γ
 TILTS = [0.1 * 1.5**power for power in range(20)] + [torch.inf]  # τ, in units of the watched values' spread
@@ -32,6 +37,7 @@ class Hindcast(Batch):
 
     score: Tensor  # (runs, sides), true
     predicted_score: Tensor
+    understated: Tensor  # (runs, sides), the most by which any watched value is under-predicted
     cost: Tensor  # (runs,), predicted; with a target, that of another run
     cost_error: Tensor  # of the predicted J, with the run's own target
     doubt: Tensor
@@ -50,22 +56,22 @@ class Hindcast(Batch):
             prediction = surrogate.predict(situation, true.control)
             other = true.map(lambda value: value.roll(1, 0))
             predicted = replace(prediction, start=replace(prediction.start, target=other.target))
-
-            def distance(runs: Runs | Forecast, true: Runs = true) -> Tensor:
-                gaps = (side.excess(runs) - side.excess(true) for side in criteria.sides)
-                return torch.stack([gap.double().square().mean((1, 2)) for gap in gaps], -1)
-
+            missed, varied = (
+                [side.excess(true).double() - side.excess(runs).double() for side in criteria.sides]
+                for runs in (predicted, other)
+            )
             pieces.append(
                 cls(
                     score=criteria.scores(true).double(),
                     predicted_score=criteria.scores(predicted).double(),
+                    understated=torch.stack([gap.amax((1, 2)) for gap in missed], -1),
                     cost=criteria.cost(predicted).double(),
                     cost_error=(criteria.cost(prediction) - criteria.cost(true)).abs().double(),
                     doubt=prediction.doubt,
                     novelty=prediction.novelty,
                     lost=situation.lost,
-                    error=distance(predicted),
-                    variation=distance(other),
+                    error=torch.stack([gap.square().mean((1, 2)) for gap in missed], -1),
+                    variation=torch.stack([gap.square().mean((1, 2)) for gap in varied], -1),
                 )
             )
         return cls.join(pieces)
@@ -75,6 +81,7 @@ class Margin(Fitted):
     size: Tensor  # (sides,), the spread of the watched values
     error: Tensor  # (sides,), σ at a typical doubt
     doubt: Tensor  # that typical doubt
+    least_doubt: Tensor  # the share of it below which σ falls no further
     cost_floor: Tensor  # about the best J that the logs show, and its spread
     cost_size: Tensor
     cost_error: Tensor  # how wrong its predictions tend to be
@@ -82,6 +89,18 @@ class Margin(Fitted):
     tilt: Tensor  # τ
     quantile: Tensor  # Q
     effective_size: Tensor
+    cushion: Tensor  # (sides,), what the search adds to AIM times a narrow margin
+    room: Tensor  # ROOM, as it was at calibration
+
+    @classmethod
+    def restore(cls, tensors: dict[str, Tensor]) -> "Margin":
+        """A margin of format 1 plans as it did. What it lacks is not stored, so its fingerprint holds too."""
+        margin = cls(**tensors)
+        if "cushion" not in tensors:
+            margin.least_doubt = torch.zeros_like(margin.doubt)
+            margin.cushion = CUSHION * margin.size
+            margin.room = torch.full_like(margin.quantile, 2.5)
+        return margin
 
     @classmethod
     def calibrate(cls, first: Hindcast, second: Hindcast, criteria: Criteria) -> "Margin":
@@ -97,8 +116,10 @@ class Margin(Fitted):
         size = (first.variation.mean(0) / 2).sqrt()
         margin = cls(
             size=size.where(size > 0, 1.0),
-            error=torch.zeros_like(size),
+            **dict.fromkeys(("error", "cushion"), torch.zeros_like(size)),
             doubt=first.doubt.median(),
+            least_doubt=first.doubt.new_ones(()),
+            room=zero + ROOM,
             cost_floor=floor,
             cost_size=(first.cost.median() - floor).clamp_min(0.1 * first.cost.std()).clamp_min(1e-100),
             **dict.fromkeys(("cost_error", "steering", "tilt", "quantile", "effective_size"), zero),
@@ -117,22 +138,27 @@ class Margin(Fitted):
         least = max(NormalDist().inv_cdf(coverage) / 4, 0)
         margin.quantile = conformal_quantile(margin.errors(second), coverage, weights).clamp_min(least)
         margin.effective_size = zero + effective_size(weights)
+        margin.cushion = (CUSHION * margin.size - (AIM - 1) * margin.typical).relu()
         return margin
 
     def _steer(self, runs: Hindcast, weights: Tensor, coverage: float) -> None:
         share = (weights + 1e-6) / (weights + 1e-6).sum()
-        variance = share @ ((runs.score - runs.predicted_score).square() + runs.error)
+        variance = share @ (runs.understated.square() + runs.error)
         self.error = variance.sqrt() + 1e-6 * self.size
         self.doubt = (share.float() @ runs.doubt.log()).exp()
         self.cost_error = share @ runs.cost_error
         self.steering = conformal_quantile(self.errors(runs), coverage, share, new_weight=0).clamp_min(0)
 
     def sigma(self, doubt: Tensor) -> Tensor:
-        """σ for each run and side, in physical units."""
-        return self.error * ((1 + (doubt / self.doubt).square()) / 2).sqrt()[:, None]
+        """σ for each run and side, in physical units.
+
+        The search seeks out runs on which the members agree, right or wrong, so agreement earns no discount.
+        """
+        ratio = (doubt / self.doubt).clamp_min(self.least_doubt)
+        return self.error * ((1 + ratio.square()) / 2).sqrt()[:, None]
 
     def errors(self, runs: Hindcast) -> Tensor:
-        return ((runs.score - runs.predicted_score) / self.sigma(runs.doubt)).amax(-1)
+        return (runs.understated / self.sigma(runs.doubt)).amax(-1)
 
     def weights(self, runs: Hindcast, criteria: Criteria) -> Tensor:
         """exp(−Ŵ) of held-out runs."""
@@ -154,6 +180,11 @@ class Margin(Fitted):
     def width(self, doubt: Tensor) -> Tensor:
         """The margin of each run and side, in physical units."""
         return self.quantile * self.sigma(doubt)
+
+    @property
+    def typical(self) -> Tensor:
+        """The margin of each side at a typical doubt."""
+        return self.quantile * self.error
 
     def shortfall(self, cost: Tensor) -> Tensor:
         """J on a scale where the best logged runs have about 0, and a typical one 1."""

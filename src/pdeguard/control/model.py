@@ -16,6 +16,7 @@ from pdeguard.control.coding import Coding, Readout
 from pdeguard.control.criteria import Criteria
 from pdeguard.control.diffusion import Denoiser, Diffusion, known_of, target_of
 from pdeguard.control.dynamics import Coded, Dynamics
+from pdeguard.control.frontier import Frontier
 from pdeguard.control.habits import Habits
 from pdeguard.control.margin import Hindcast, Margin
 from pdeguard.control.recurrent import Recurrent
@@ -38,6 +39,7 @@ class Model:
     habits: Habits
     support: Support
     margin: Margin
+    frontier: Frontier
     held_out: tuple[Runs, Runs]  # the two calibration splits, kept so that a new limit needs no training
     actuators: Actuators = field(init=False)
 
@@ -81,7 +83,9 @@ class Model:
             surrogate.balance.check(first.to(surrogate.device))
         steering, final = (Hindcast.of(runs.chunks(), surrogate, criteria) for runs in (first, second))
         margin = Margin.calibrate(steering, final, criteria)
-        return Model(criteria, surrogate, self.diffusion, self.habits, self.support, margin, (first, second))
+        frontier = Frontier.fit(Runs.join([first, second]).to(surrogate.device), criteria)
+        kept = self.diffusion, self.habits, self.support
+        return Model(criteria, surrogate, *kept, margin, frontier, (first, second))
 
     def parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The JSON and the tensors that `restore` takes."""
@@ -93,6 +97,7 @@ class Model:
             "habits": self.habits,
             "support": self.support,
             "margin": self.margin,
+            "frontier": self.frontier,
         }
         groups = {name: module.state_dict() for name, module in modules.items()}
         groups |= {f"held_out.{i}": runs.tensors() for i, runs in enumerate(self.held_out)}
@@ -138,7 +143,8 @@ class Model:
             ),
             Habits(**group("habits")),
             Support(**group("support")),
-            Margin(**group("margin")),
+            Margin.restore(group("margin")),
+            Frontier(**group("frontier")),
             (Runs(**group("held_out.0", "cpu")), Runs(**group("held_out.1", "cpu"))),
         )
 

@@ -17,6 +17,7 @@ from pdeguard.control.coding import Coding
 from pdeguard.control.criteria import Criteria
 from pdeguard.control.diffusion import Diffusion, Examples, known_of, target_of, tokens
 from pdeguard.control.dynamics import Coded
+from pdeguard.control.frontier import Frontier
 from pdeguard.control.habits import Habits
 from pdeguard.control.identify import clock, identify, with_clock
 from pdeguard.control.logs import Logs
@@ -98,15 +99,9 @@ def train(
         part = budget.less(steps=part.steps or 0)
         diffusion.train(examples, weights, part, job="Reweighting toward safe runs", rate=2e-3)
     kept = max(logs.holding(KEPT_VALUES), 3 * runs_needed(task.margin.coverage) // 2)
-    return Model(
-        criteria,
-        surrogate,
-        diffusion,
-        habits,
-        support,
-        margin,
-        (first[: kept // 2 + 1].read(), second[:kept].read()),
-    )
+    splits = first[: kept // 2 + 1].read(), second[:kept].read()
+    frontier = Frontier.fit(Runs.join(list(splits)).to(device), criteria)
+    return Model(criteria, surrogate, diffusion, habits, support, margin, frontier, splits)
 
 
 def _fit_codecs(sample: Runs, ranges: dict[str, Tensor], criteria: Criteria) -> tuple[Coding, Codec]:
