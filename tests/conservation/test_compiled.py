@@ -47,7 +47,7 @@ def only_loops():
 def no_loops():
     with (
         patch("pdeguard.conservation.fused.solved") as one,
-        patch("pdeguard.conservation.bounded.solved") as other,
+        patch("pdeguard.conservation.projection.solved") as other,
     ):
         one.return_value = other.return_value = None
         yield
@@ -185,6 +185,30 @@ def test_an_ensemble_within_bounds(seed, variance, noise):
         compiled = conserve(prior, *laws).mean
     with no_loops():
         assert_allclose(compiled, conserve(prior, *laws).mean, atol=1e-7)
+
+
+@pytest.mark.parametrize("prior", ["plain", "diagonal", "low rank"])
+@pytest.mark.parametrize("laws", ["integral", "matrix"])
+@pytest.mark.parametrize("segment", [7, 25])  # shorter than half a row, or not
+def test_threads_change_no_result(prior, laws, segment, monkeypatch):
+    rng = np.random.default_rng(3)
+    mean, factor = rng.normal(0.5, 0.4, (3, N)), rng.normal(0, 0.2, (3, N, 2))
+    laws = *LAWS[laws](torch.tensor(W), torch.tensor([[0.5, 0.25]]).double()), *BOUNDS["by cell"]
+
+    def run(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        gaussian = Gaussian(mean, 0.1 + X, factor=factor if prior == "low rank" else None)
+        return conserve(mean, *laws) if prior == "plain" else conserve(gaussian, *laws).mean
+
+    whole = run(1)
+    for module in ("threads", "loops"):
+        monkeypatch.setattr(f"pdeguard.conservation.compiled.{module}.SEGMENT", segment)
+    with only_loops():
+        assert np.array_equal(run(1), run(3))
+        assert_allclose(run(3), whole, atol=1e-12)
+    mean[-1, -1] = np.inf
+    with pytest.raises(ValueError, match="1 NaN or infinite"):
+        run(3)
 
 
 def test_a_matrix_over_two_axes_and_land_under_partial_bounds():

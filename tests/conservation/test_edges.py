@@ -47,9 +47,9 @@ def test_land_that_is_plainly_marked_is_left_out(marked, gaussian):
 
 @pytest.mark.parametrize("direction", [1, -1])
 def test_long_axes_have_the_same_weights_and_checks(direction):
-    x = np.cumsum(0.5 + np.random.default_rng(0).random(100_001))[::direction].copy()
+    x = np.cumsum(0.5 + np.random.default_rng(0).random(1_100_001))[::direction].copy()
     assert np.array_equal(grids.trapezoid(x), grids.trapezoid(x[None])[0])
-    x[500] = x[499]
+    x[2**20 + 1] = x[2**20]
     with pytest.raises(pg.InputError, match="repeated or unsorted"):
         grids.trapezoid(x)
 

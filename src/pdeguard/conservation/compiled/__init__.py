@@ -1,5 +1,5 @@
 """Loops compiled by Numba, for the CPU. `loops` brings tensors to them.
 
-Numba is slow to import, so each of the other modules is imported where it is first needed. Its cache watches
+Numba is slow to import, so each module of loops is imported where it is first needed. Its cache watches
 a loop's own file only: after changing a function that another file calls, delete `__pycache__`.
 """

@@ -23,7 +23,8 @@ def compiled_exactly(loop: Callable) -> Callable:
     return compiled(loop, {"nogil": True})
 
 
-inlined = njit(inline="always", **_OPTIONS)
+def inlined(loop: Callable) -> Any:
+    return compiled(loop, {"inline": "always", **_OPTIONS})
 
 
 @inlined

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..region import Bounds
+from .threads import SEGMENT, by_rows
 
 Gradients = list[Any]  # an array for each input, or None where it is not wanted
 Limits = tuple[Any, Any]  # two arrays, or None twice
@@ -97,10 +98,11 @@ class SingleLoop(Loop):
 
     def run(self) -> bool:
         self.multipliers = np.empty(len(self.mean))
-        return _module("single").correct_rows(
-            *(self.mean, self.v, self.plain or None, *self.weights, self.total, self.noise, *self.limits),
-            *(self.out.reshape(self.mean.shape), self.multipliers),
-        )
+        single, out = _module("single"), self.out.reshape(self.mean.shape)
+        given = self.mean, self.v, self.plain or None, *self.weights, self.total, self.noise, *self.limits
+        if math.prod(self.event) > 2 * SEGMENT:
+            return single.correct_long_rows(*given, out, self.multipliers)
+        return by_rows(single.correct_rows, 1, *given, out, self.multipliers)
 
     def pull_back(self, c: np.ndarray, wanted: Sequence[bool]) -> Gradients:
         d_mean, d_total = np.empty_like(self.mean), np.empty(len(self.mean))
@@ -119,7 +121,8 @@ class JointLoop(Loop):
         rows, m = len(self.mean), len(self.weights)
         self.matrix = _stacked(self.weights)
         self.multipliers, self.curvatures = np.zeros((rows, m)), np.empty((rows, m, m))
-        return _module("joint").correct_rows_jointly(
+        return by_rows(
+            *(_module("joint").correct_rows_jointly, 2 * m),
             *(self.mean, self.v, self.matrix, self.total, self.noise, *self.limits),
             *(self.out.reshape(self.mean.shape), self.multipliers, self.curvatures),
         )
@@ -168,7 +171,8 @@ class LowRankLoop(JointLoop):
         self.matrix, self.u = _stacked(self.weights), np.empty((rows, n))
         self.multipliers, self.curvatures = np.empty((rows, m)), np.empty((rows, m, m))
         self.shifts, self.hessians = np.zeros((rows, k)), np.empty((rows, k, k))
-        if not _module("low_rank").correct_correlated_rows(
+        if not by_rows(
+            *(_module("low_rank").correct_correlated_rows, 10 * k),
             *(self.mean, self.v, self.factor, self.matrix, self.total, self.noise, *sides, self.thin),
             *(self.u, self.multipliers, self.curvatures, self.shifts, self.hessians),
         ):

@@ -1,10 +1,17 @@
-"""One sum under a diagonal or default prior, and its gradient."""
+"""One sum under a diagonal or default prior, and its gradient.
 
+An argument with one row serves them all. Unless `default` is None, v is that of a plain array, and the
+argument `v` is not read. For an argument that is None, Numba compiles a version without its branches.
+"""
+
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .common import BLOCK, clip, compiled, inlined, of_cell, of_row
+from .threads import segments, side_by_side
 
 
 @inlined
@@ -15,12 +22,83 @@ def _gain(mu: float, v: float, w: float, lower: float, plain: bool, dry: bool) -
 
 
 @inlined
-def _is_dry(mean: np.ndarray, row: int, floor: Any) -> bool:
-    """Whether no cell is above its lower bound."""
-    for i in range(mean.shape[1]):  # noqa: SIM110 (Numba has no generators here)
-        if mean[row, i] > of_cell(floor, i):
-            return False
-    return True
+def _row(mean: Any, v: Any, default: bool | None, weights: Any, lowers: Any, uppers: Any, row: int) -> tuple:
+    """μ, v, w, the two bounds, `default`, and whether it is on a dry row, with no cell above its bound."""
+    mu, floor, dry = mean[row], of_row(lowers, row, -np.inf), default is not None
+    for i in range(len(mu) * dry):
+        if mu[i] > of_cell(floor, i):
+            dry = False
+            break
+    own, w = v[min(row, len(v) - 1)], weights[min(row, len(weights) - 1)]
+    return mu, own, w, floor, of_row(uppers, row, np.inf), default, dry
+
+
+@inlined
+def _tally(cells: tuple, multiplier: float, first: int, last: int) -> tuple[float, float, float, float]:
+    """Σ w u, Σ |w u|, and the former's slope in -λ: as it is, and with no cell held."""
+    mean, v, weights, floor, ceiling, default, dry = cells
+    value, size, slope, steepest = 0.0, 0.0, 0.0, 0.0
+    for start in range(first, last, BLOCK):
+        part = 0.0
+        for i in range(np.uint64(start), np.uint64(min(start + BLOCK, last))):
+            mu, w, lower = np.float64(mean[i]), np.float64(weights[i]), of_cell(floor, i)
+            gain = _gain(mu, v[i], w, lower, default is not None, dry)
+            y = mu - multiplier * gain
+            u = clip(y, lower, of_cell(ceiling, i))
+            term = w * u if w != 0 else 0.0  # a cell without weight may hold NaN
+            part += term
+            size += abs(term)
+            slope += gain * w if u == y else 0.0
+            steepest += gain * w if w != 0 else 0.0
+        value += part
+    return value, size, slope, steepest
+
+
+@inlined
+def _write(cells: tuple, multiplier: float, out: np.ndarray, first: int, last: int) -> bool:
+    """Writes clip(μ - λ v w). False if a value is not finite before or after, or a cell has no room."""
+    mean, v, weights, floor, ceiling, default, dry = cells
+    usable = True
+    for i in range(np.uint64(first), np.uint64(last)):
+        mu, w, lower, upper = (
+            np.float64(mean[i]),
+            np.float64(weights[i]),
+            of_cell(floor, i),
+            of_cell(ceiling, i),
+        )
+        y = mu - multiplier * _gain(mu, v[i], w, lower, default is not None, dry)
+        out[i] = clip(y, lower, upper)
+        finite = (abs(y) < np.inf) & (abs(out[i]) < np.inf)
+        usable &= (finite | ((w == 0) & (mu != mu))) & (lower <= upper)
+    return usable
+
+
+@inlined
+def _multiplier(tally: Callable, cells: tuple, b: float, std: float, linear: bool) -> float:
+    """λ, by Newton's method within a bracket. NaN if the row needs more care."""
+    mean, default = cells[0], cells[5]
+    aim = 1e-13 if mean.itemsize == 8 else 1e-8
+    multiplier, low, high = 0.0, -np.inf, np.inf
+    usable = std >= 0 if default is None else std == 0  # with noise, the scale of the default v would matter
+    for _ in range(40 * usable):
+        value, size, slope, steepest = tally(cells, multiplier, 0, len(mean))
+        left, slope = value - b - std * std * multiplier, slope + std * std
+        if not np.isfinite(left + slope + size):
+            break
+        if abs(left) <= aim * size:
+            return multiplier if size or not multiplier else np.nan  # rounding would spoil a field of zeros
+        low, high = (multiplier, high) if left > 0 else (low, multiplier)
+        # Where every cell is held, the step is the one with none held, or else a doubling.
+        multiplier += (
+            left / slope if slope > 0 else np.sign(left) * max(abs(left) / steepest, abs(multiplier))
+        )
+        if not low < multiplier < high:
+            multiplier = (low + high) / 2
+        if not np.isfinite(multiplier):
+            break
+        if linear and 1e-14 * (size + abs(left)) < aim * abs(b):
+            return multiplier  # the step is exact, and too little cancels for its rounding to matter
+    return np.nan
 
 
 @compiled
@@ -36,67 +114,42 @@ def correct_rows(
     out: np.ndarray,
     multipliers: np.ndarray,
 ) -> bool:
-    """Writes clip(μ - λ v w) for each row, with λ from Newton's method. False if any row needs more care.
-
-    An argument with one row serves them all. Unless `default` is None, v is that of a plain array, and the
-    argument is not used. Numba compiles a version of its own for an argument that is None, without the
-    branches that it decides.
-    """
-    plain = default is not None
-    aim = 1e-13 if out.itemsize == 8 else 1e-8
-    n = mean.shape[1]
+    """Writes clip(μ - λ v w) and λ for each row. False if any row needs more care."""
     for row in range(len(mean)):
-        v_row, w_row = min(row, len(v) - 1), min(row, len(weights) - 1)
+        cells = _row(mean, v, default, weights, lowers, uppers, row)
         b, std = total[min(row, len(total) - 1), 0], noise_std[min(row, len(noise_std) - 1), 0]
-        floor, ceiling = of_row(lowers, row, -np.inf), of_row(uppers, row, np.inf)
-        multiplier, low, high, dry = 0.0, -np.inf, np.inf, plain and _is_dry(mean, row, floor)
-        for _ in range(40):
-            value, size, slope, poison = 0.0, 0.0, std * std, 0.0
-            for start in range(0, n, BLOCK):
-                part = 0.0
-                for i in range(np.uint64(start), np.uint64(min(start + BLOCK, n))):
-                    mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
-                    lower, upper = of_cell(floor, i), of_cell(ceiling, i)
-                    gain = _gain(mu, v[v_row, i], w, lower, plain, dry)
-                    y = mu - multiplier * gain
-                    u = clip(y, lower, upper)
-                    term = w * u if w != 0 else 0.0  # a cell without weight may hold NaN
-                    part += term
-                    size += abs(term)
-                    slope += gain * w if u == y else 0.0
-                    poison += 0.0 if abs(y) < np.inf or (w == 0 and mu != mu) else 1.0
-                value += part
-            left = value - b - std * std * multiplier
-            usable = std == 0 if plain else std >= 0  # with noise, the scale of the default v would matter
-            if poison != 0 or not (usable and np.isfinite(left + slope + size)):
-                return False
-            if abs(left) <= aim * size:
-                break
-            low, high = (multiplier, high) if left > 0 else (low, multiplier)
-            if slope > 0:
-                multiplier += left / slope
-            else:  # every cell is held, so the step is the one with none held, or else a doubling
-                for i in range(n):
-                    mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
-                    slope += w * _gain(mu, v[v_row, i], w, of_cell(floor, i), plain, dry) if w != 0 else 0.0
-                multiplier += np.sign(left) * max(abs(left) / slope, abs(multiplier))
-            if not low < multiplier < high:
-                multiplier = (low + high) / 2
-            if not np.isfinite(multiplier):
-                return False
-            if lowers is None and 1e-14 * (size + abs(left)) < aim * abs(b):
-                break  # the step is exact, and too little cancels for its rounding to matter
-        else:
+        multipliers[row] = found = _multiplier(_tally, cells, b, std, lowers is None)
+        if np.isnan(found) or not _write(cells, found, out[row], 0, out.shape[1]):
             return False
-        unusable = False
-        for i in range(n):
-            mu, lower, upper = np.float64(mean[row, i]), of_cell(floor, i), of_cell(ceiling, i)
-            gain = _gain(mu, v[v_row, i], np.float64(weights[w_row, i]), lower, plain, dry)
-            out[row, i] = clip(mu - multiplier * gain, lower, upper)
-            unusable |= (abs(out[row, i]) == np.inf) | (not lower <= upper)
-        if unusable:
+    return True
+
+
+def correct_long_rows(
+    mean: np.ndarray,
+    v: np.ndarray,
+    default: bool | None,
+    weights: np.ndarray,
+    total: np.ndarray,
+    noise_std: np.ndarray,
+    lowers: np.ndarray | None,
+    uppers: np.ndarray | None,
+    out: np.ndarray,
+    multipliers: np.ndarray,
+) -> bool:
+    """`correct_rows`, with threads that share each row. Its segments, and so its rounding, are fixed."""
+    onward = segments(mean.shape[1])
+    back = onward[::-1]  # so as to start with what is still in the cache
+
+    def tally(cells: tuple, multiplier: float, *_: int) -> np.ndarray:
+        return np.sum(side_by_side(partial(_tally, cells, multiplier), onward), 0)
+
+    for row in range(len(mean)):
+        cells = _row(mean, v, default, weights, lowers, uppers, row)
+        b, std = of_row(total, row, 0)[0], of_row(noise_std, row, 0)[0]
+        with np.errstate(all="ignore"):
+            multipliers[row] = found = _multiplier.py_func(tally, cells, b, std, lowers is None)
+        if np.isnan(found) or not all(side_by_side(partial(_write, cells, found, out[row]), back)):
             return False
-        multipliers[row] = multiplier
     return True
 
 
@@ -124,8 +177,7 @@ def pull_back_rows(
     plain = default is not None
     for row in range(len(mean)):
         v_row, w_row, multiplier = min(row, len(v) - 1), min(row, len(weights) - 1), multipliers[row]
-        floor, ceiling = of_row(lowers, row, -np.inf), of_row(uppers, row, np.inf)
-        dry = plain and _is_dry(mean, row, floor)
+        floor, ceiling, _, dry = _row(mean, v, default, weights, lowers, uppers, row)[3:]
         seen, slope = 0.0, noise_std[min(row, len(noise_std) - 1), 0] ** 2
         for i in range(mean.shape[1]):
             mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])

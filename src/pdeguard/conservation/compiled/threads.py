@@ -1,0 +1,32 @@
+"""Shares a loop among as many threads as the caller has allowed torch. Their number changes no result."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+SEGMENT = 2**20  # values, or their equal in work, that are worth handing to a thread
+
+
+def segments(n: int) -> list[tuple[int, int]]:
+    return [(first, min(first + SEGMENT, n)) for first in range(0, n, SEGMENT)]
+
+
+def side_by_side(work: Callable, jobs: Sequence[tuple]) -> list:
+    """`work(*job)` for each job, in order."""
+    if (threads := min(len(jobs), torch.get_num_threads())) == 1:
+        return [work(*job) for job in jobs]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(lambda job: work(*job), jobs))
+
+
+def by_rows(loop: Callable[..., bool], effort: int, *arguments: Any) -> bool:
+    """`loop(*arguments)`, whose first has a row for each problem, and takes `effort` for each value."""
+    rows, worth = len(arguments[0]), arguments[0].size * effort // SEGMENT
+    if worth < 2 or (threads := min(rows, worth, torch.get_num_threads())) < 2:
+        return loop(*arguments)
+    parts = [slice(rows * k // threads, rows * (k + 1) // threads) for k in range(threads)]
+    jobs = [tuple(x[part] if np.shape(x)[:1] == (rows,) else x for x in arguments) for part in parts]
+    return all(side_by_side(loop, jobs))
