@@ -110,4 +110,4 @@ class Judge:
 
 def _overlap(excess: Tensor, room: Tensor) -> Tensor:
     """The squared reach of values into the `room` before a bound, summed over the steps."""
-    return (excess + room[:, None, None]).relu().square().sum((1, 2)) / excess.shape[2]
+    return (excess + room[:, None, None]).relu_().square().sum((1, 2)) / excess.shape[2]
