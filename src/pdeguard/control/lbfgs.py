@@ -50,9 +50,8 @@ class _Memory:
 
     def __init__(self, x: Tensor) -> None:
         self.moves, self.changes = x.new_zeros(2, len(x), MEMORY, x.shape[1], dtype=torch.float64)
-        self.inverse = self.moves.new_zeros(
-            len(x), MEMORY, MEMORY
-        )  # of R, the upper triangle of S Yᵀ in time order
+        # The inverse of R, the upper triangle of S Yᵀ in time order.
+        self.inverse = self.moves.new_zeros(len(x), MEMORY, MEMORY)
         self.diagonal, self.count = self.moves.new_zeros(len(x), 1, MEMORY), 0
 
     def add(self, move: Tensor, change: Tensor) -> None:

@@ -20,6 +20,7 @@ from pdeguard.control.batches import Batch, Runs
 from pdeguard.control.cases import Cases
 from pdeguard.control.codec import Fitted
 from pdeguard.control.criteria import Criteria
+from pdeguard.control.frontier import WITNESSES
 from pdeguard.control.surrogate import Surrogate
 from pdeguard.errors import InputError
 
@@ -134,8 +135,7 @@ class Margin(Fitted):
             if round_ < ROUNDS:
                 margin._steer(first, margin.weights(first, criteria), coverage)
         weights = margin.weights(second, criteria)
-        # A model that over-predicts the logged runs has Q near 0, which would leave its doubt no say.
-        least = max(NormalDist().inv_cdf(coverage) / 4, 0)
+        least = margin._least_quantile(Hindcast.join([first, second]), coverage)
         margin.quantile = conformal_quantile(margin.errors(second), coverage, weights).clamp_min(least)
         margin.effective_size = zero + effective_size(weights)
         margin.cushion = (CUSHION * margin.size - (AIM - 1) * margin.typical).relu()
@@ -148,6 +148,16 @@ class Margin(Fitted):
         self.doubt = (share.float() @ runs.doubt.log()).exp()
         self.cost_error = share @ runs.cost_error
         self.steering = conformal_quantile(self.errors(runs), coverage, share, new_weight=0).clamp_min(0)
+
+    def _least_quantile(self, runs: Hindcast, coverage: float) -> Tensor:
+        """Enough for the runs that peak nearest a limit, which may be too rare to sway the quantile of all.
+
+        A model that over-predicts the logged runs has Q near 0, which would leave its doubt no say.
+        So this is also at least half of what Gaussian errors would need.
+        """
+        nearest = (runs.score / self.size).amax(-1).abs().argsort(stable=True)[:WITNESSES]
+        local = conformal_quantile(self.errors(runs[nearest]), coverage, new_weight=0)
+        return local.clamp_min(max(NormalDist().inv_cdf(coverage) / 2, 0))
 
     def sigma(self, doubt: Tensor) -> Tensor:
         """σ for each run and side, in physical units.
