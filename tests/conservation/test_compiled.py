@@ -201,7 +201,7 @@ def test_threads_change_no_result(prior, laws, segment, monkeypatch):
         return conserve(mean, *laws) if prior == "plain" else conserve(gaussian, *laws).mean
 
     whole = run(1)
-    for module in ("threads", "loops"):
+    for module in ("threads", "runs"):
         monkeypatch.setattr(f"pdeguard.conservation.compiled.{module}.SEGMENT", segment)
     with only_loops():
         assert np.array_equal(run(1), run(3))

@@ -54,6 +54,66 @@ def test_long_axes_have_the_same_weights_and_checks(direction):
         grids.trapezoid(x)
 
 
+@pytest.mark.parametrize("view", [lambda u: u[:1][::-1], lambda u: u[:1, ::-1], lambda u: u.T.copy().T[:1]])
+def test_any_view_of_an_array(view):
+    field = view(FIELD)
+    assert_allclose(pg.conserve(field, pg.Integral(X, total=1)), field + 1 - field @ W)
+
+
+@pytest.mark.parametrize("bounds", [[], [pg.Bounds(-1 - X)]])
+@pytest.mark.parametrize("law", [pg.Integral(X, mask=X < 0.7, total=0.5), pg.Linear(W * (X < 0.7), 0.5)])
+def test_a_loss_over_the_sea_has_a_finite_gradient(law, bounds):
+    mean, variance = (torch.tensor(x, requires_grad=True) for x in (np.where(X < 0.7, FIELD, np.nan), 1 + X))
+    u = pg.conserve(pg.Gaussian(mean, variance), law, *bounds).mean
+    u.square()[:, X < 0.7].sum().backward()
+    assert mean.grad[:, X < 0.7].isfinite().all() and variance.grad.isfinite().all() and variance.grad.any()
+
+
+@pytest.mark.parametrize("lower", [0.0, 0.1])
+def test_a_field_that_the_laws_fix_has_no_gradient(lower):
+    for seed in range(100):
+        mean = torch.tensor(np.random.default_rng(seed).normal(0.5, 1, 12), requires_grad=True)
+        u = pg.conserve(
+            pg.Gaussian(mean, 1 + X), pg.Integral(X, total=lower * W.sum()), pg.Bounds(lower)
+        ).mean
+        assert torch.autograd.grad(u.sum(), mean)[0].abs().max() < 1e-9
+
+
+@pytest.mark.parametrize("factor", [None, np.stack([X, X**2], -1)])
+def test_cells_that_rest_on_a_bound_leave_the_totals_their_gradient(factor):
+    field, matrix = FIELD[0].clip(0), np.stack([W, W * X])
+    total = torch.tensor(matrix @ field, requires_grad=True)
+    u = pg.conserve(
+        pg.Gaussian(torch.tensor(field), 1.0, factor=factor), pg.Linear(matrix, total), pg.Bounds(0)
+    )
+    assert_allclose(torch.autograd.grad(u.mean @ torch.tensor(W), total)[0], [1, 0], atol=1e-9)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("factor", [None, X[:, None]])
+def test_what_is_done_before_the_backward_pass_changes_no_gradient(mode, factor):
+    def gradient(meddle):
+        mean, lower = torch.tensor(FIELD, requires_grad=True), torch.tensor(0.1 * X)
+        posterior = pg.conserve(
+            pg.Gaussian(mean, 1.0, factor=factor), pg.Integral(X, total=0.5), pg.Bounds(lower)
+        )
+        if meddle:
+            with mode():
+                posterior.variance.add_(posterior.residual[:, None] + 1)
+        loss = (posterior.log_density(mean.detach()) + posterior.mean**2 * posterior.std).sum()
+        lower += meddle
+        return torch.autograd.grad(loss, mean)
+
+    torch.testing.assert_close(gradient(True), gradient(False))
+
+
+def test_vectorised_jacobians_and_mapped_integrals():
+    law, field = pg.Integral(X, total=1), torch.tensor(FIELD)
+    jacobian = torch.autograd.functional.jacobian(lambda u: pg.conserve(u, law), field[0], vectorize=True)
+    assert_allclose(jacobian, np.eye(12) - W, atol=1e-14)
+    assert_allclose(torch.vmap(law.integrate)(field), FIELD @ W)
+
+
 def test_laws_and_priors_can_be_pickled_and_printed():
     things = [
         pg.Gaussian(FIELD, 1.0),

@@ -22,8 +22,11 @@ _requires_grad, _is_cpu, _dtype = map(attrgetter, ("requires_grad", "is_cpu", "d
 
 def as_tensor(array: Array, name: str) -> Tensor:
     """`array` as a floating or complex tensor, sharing its memory where it can. Masked values become NaN."""
-    if type(array) is np.ndarray and array.dtype in _USUAL and array.flags.carray:
-        return torch.from_numpy(array)
+    if type(array) is np.ndarray and array.dtype in _USUAL and array.flags.writeable:
+        try:
+            return torch.from_numpy(array)
+        except ValueError:  # strides that torch cannot take
+            array = array.copy()
     if isinstance(array, Tensor):
         return array if array.is_floating_point() or array.is_complex() else array.double()
     if isinstance(array, float | int):
@@ -83,7 +86,7 @@ def settled(done: Tensor) -> bool:
 
 def surely_finite(tensor: Tensor) -> bool:
     """A quick test that can save a careful one. It is also false where the sum overflows."""
-    return not torch.compiler.is_compiling() and math.isfinite(tensor.detach().sum().item())
+    return not _traced() and not tensor.is_meta and math.isfinite(tensor.detach().sum().item())
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
@@ -92,9 +95,14 @@ def needs_gradient(*tensors: Tensor) -> bool:
 
 def loopable(*tensors: Tensor) -> bool:
     """Whether a compiled loop can read these. It would drop the tangents of forward differentiation."""
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+    if _traced() or forward_ad._current_level >= 0:
         return False
     return all(map(_is_cpu, tensors)) and _LOOPABLE.issuperset(map(_dtype, tensors))
+
+
+def _traced() -> bool:
+    """Whether `torch.compile` or `torch.func` is at work, whose tensors may not show their values."""
+    return torch.compiler.is_compiling() or _are_functorch_transforms_active()
 
 
 def carry_gradient(value: Tensor, like: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ A diagonal one needs a single projection. With Σ = diag(v) + U Uᵀ, an outer N
 import torch
 from torch import Tensor
 
-from .covariance import Diagonal, columns, identity, product
+from .covariance import STIFF, STIFFENING, Diagonal, columns, identity, product
 from .equations import Equations
-from .layout import pick
+from .layout import subset
 from .linear import Metric, Solver, condition
 from .projection import NEWTON_STEPS, Dual, Projection, line_search
 from .region import Face, Region
@@ -34,41 +34,37 @@ def confine(mean: Tensor, metric: Metric, equations: Equations, region: Region) 
     return _correlated(centre, factor, Projection(metric.mix(variance), equations, region))
 
 
-def _correlated(centre: Tensor, factor: Tensor, project: Projection) -> tuple[Tensor, Tensor]:
+def _correlated(centre: Tensor, factor: Tensor, projection: Projection) -> tuple[Tensor, Tensor]:
     """Minimises ½|z|² + ½ (distance from centre + U z to the feasible set)², which is strongly convex."""
-    loop, wanted = project.by_loop(centre, factor), project.needs_gradient(centre, factor)
-    if loop and not wanted:
-        return loop.result(), torch.zeros_like(centre[..., 0])
+    run, wanted = projection.compiled(centre, factor), projection.needs_gradient(centre, factor)
+    if run and not wanted:
+        return run.hand_over(), torch.zeros_like(centre[..., 0])
     with torch.no_grad():
-        z = (
-            torch.from_numpy(loop.shifts).reshape(*loop.batch, -1)
-            if loop
-            else _best_shift(centre, factor, project)
-        )
-        dual = project.search(centre + product(factor, z))
+        z = run.by_problem(run.shifts) if run else _best_shift(centre, factor, projection)
+        dual = projection.search(centre + product(factor, z))
     if not wanted:
         return dual.face.point, dual.error
-    outer = _Outer(centre, factor, project)
+    outer = _Outer(centre, factor, projection)
     y = centre + product(factor, z)
-    gradient = outer.gradient(z, y, project.differentiable(y, dual))
+    gradient = outer.gradient(z, y, projection.differentiable(y, dual))
     z = z - outer.newton(dual.face)(gradient - gradient.detach())
-    return project.differentiable(centre + product(factor, z), dual), dual.error
+    return projection.differentiable(centre + product(factor, z), dual), dual.error
 
 
-def _best_shift(centre: Tensor, factor: Tensor, project: Projection) -> Tensor:
+def _best_shift(centre: Tensor, factor: Tensor, projection: Projection) -> Tensor:
     """A small v makes a stiff penalty, which Newton's method reaches best through softer ones."""
-    z, variance = centre.new_zeros(*centre.shape[:-1], factor.shape[-1]), project.variance
-    softness = float((factor.square().sum(-1) / variance.clamp(min=1e-300)).mean(-1).amax()) / 100
+    z, variance = centre.new_zeros(*centre.shape[:-1], factor.shape[-1]), projection.variance
+    softness = float((factor.square().sum(-1) / variance.clamp(min=1e-300)).mean(-1).amax()) / STIFF
     while softness > 1:
-        softer = Projection(softness * variance, project.equations, project.region)
-        z, softness = _Outer(centre, factor, softer).minimise(z, 1e-3), softness / 20
-    return _Outer(centre, factor, project).minimise(z, 1e-10)
+        softer = Projection(softness * variance, projection.equations, projection.region)
+        z, softness = _Outer(centre, factor, softer).minimise(z, 1e-3), softness / STIFFENING
+    return _Outer(centre, factor, projection).minimise(z, 1e-10)
 
 
 class _Outer:
-    def __init__(self, centre: Tensor, factor: Tensor, project: Projection) -> None:
-        self.centre, self.factor, self.project = centre, factor, project
-        self.scaled = factor / torch.where(project.variance > 0, project.variance, 1.0)[..., None]
+    def __init__(self, centre: Tensor, factor: Tensor, projection: Projection) -> None:
+        self.centre, self.factor, self.projection = centre, factor, projection
+        self.scaled = factor / torch.where(projection.variance > 0, projection.variance, 1.0)[..., None]
 
     def gradient(self, z: Tensor, y: Tensor, u: Tensor) -> Tensor:
         return z + product(self.scaled.mT, y - u)
@@ -78,15 +74,15 @@ class _Outer:
         """The Hessian I + Uᵀ diag(v)⁻¹ (I - J) U, where J is the Jacobian of the projection."""
         directions = columns(self.factor, face.point.ndim)
         along = face.tangent(directions)
-        seen = self.project.equations.apply(along)
-        through_laws = torch.einsum("i...m,j...m->...ij", seen, Solver(self.project.curvature(face))(seen))
+        seen = self.projection.equations.apply(along)
+        through_laws = torch.einsum("i...m,j...m->...ij", seen, Solver(self.projection.curvature(face))(seen))
         through_bounds = self.scaled.mT @ (directions - along).movedim(0, -1)
         return Solver(identity(self.factor) + through_bounds + through_laws)
 
     def minimise(self, z: Tensor, tolerance: float, steps: int = NEWTON_STEPS) -> Tensor:
         def at(z: Tensor) -> tuple[Tensor, Dual, Tensor]:
             y = self.centre + product(self.factor, z)
-            dual = self.project.search(y)
+            dual = self.projection.search(y)
             return z, dual, self.gradient(z, y, dual.face.point)
 
         def advance(z: Tensor, step: Tensor, slope: Tensor) -> tuple[Tensor, Dual, Tensor]:
@@ -108,7 +104,9 @@ class _Outer:
                 break
             if working.numel() >= 16 and working.sum() <= working.numel() / 2:  # the rest go on alone
                 rest = _Outer(
-                    pick(self.centre, working), pick(self.factor, working, 2), self.project.among(working)
+                    subset(self.centre, working),
+                    subset(self.factor, working, 2),
+                    self.projection.among(working),
                 )
                 return z.index_put((working,), rest.minimise(z[working], tolerance, steps - taken))
             step, before = step * working[..., None], dual.face
@@ -122,7 +120,7 @@ def _same(a: Face, b: Face) -> Tensor:
     return (same if a.pools is None or b.pools is None else same & (a.pools[0] == b.pools[0])).all(-1)
 
 
-def _descend(centre: Tensor, prior: Smoothed, project: Projection) -> tuple[Tensor, Tensor]:
+def _descend(centre: Tensor, prior: Smoothed, projection: Projection) -> tuple[Tensor, Tensor]:
     """Accelerated projected gradients, whose rate under a smoothed prior does not depend on n."""
     rate = prior.condition_number().sqrt()
     momentum = (rate - 1) / (rate + 1)
@@ -130,8 +128,8 @@ def _descend(centre: Tensor, prior: Smoothed, project: Projection) -> tuple[Tens
     multiplier = None
     for _ in range(int(30 * rate.max()) + 1):
         target = ahead - prior.descent(ahead - centre)
-        dual = project.search(target, multiplier)
-        u, before, multiplier = project.differentiable(target, dual), u, dual.multiplier
+        dual = projection.search(target, multiplier)
+        u, before, multiplier = projection.differentiable(target, dual), u, dual.multiplier
         moving = (u - ahead).abs().amax(-1) > 1e-13 * u.abs().amax(-1)
         if not (moving & (dual.error < 1e-2)).any():
             break

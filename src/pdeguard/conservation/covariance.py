@@ -14,6 +14,10 @@ Noise = Callable[[int], Tensor]  # gives standard normal draws of shape (count, 
 
 THIN = 1e-3  # the share of all variance below which the cells' own cannot be relied on to reach a total
 NEGLIGIBLE = 1e-8  # the share of one cell's variance below which its own counts as none
+STIFF, STIFFENING = (
+    100,
+    20,
+)  # shared over own variance at which Newton's method starts, and its growth by stages
 
 
 class Covariance:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
-from .layout import pick
+from .layout import subset
 
 Entrywise = Callable[[Tensor], Tensor]
 
@@ -124,9 +124,9 @@ class Equations:
 
     def among(self, chosen: Tensor) -> "Equations":
         """The equations of the chosen problems, along one axis."""
-        parts = [part.mapped(partial(pick, chosen=chosen, axes=part.axes)) for part in self.parts]
-        total = pick(self.total, chosen).expand(int(chosen.sum()), -1)
-        return Equations(parts, total, pick(self.noise, chosen), self.n)
+        parts = [part.mapped(partial(subset, chosen=chosen, axes=part.axes)) for part in self.parts]
+        total = subset(self.total, chosen).expand(int(chosen.sum()), -1)
+        return Equations(parts, total, subset(self.noise, chosen), self.n)
 
     def absolute(self) -> "Equations":
         return self.mapped(torch.abs)

@@ -192,8 +192,8 @@ class Linear(LinearLaw):
     def span(self, field: Tensor) -> int:
         return axes_holding(self.shape[-1], field, "matrix")
 
-    def as_sums(self, field: Tensor, most: int) -> list[Tensor]:
-        """The weights, total and noise of each row in turn. Empty, unless it is dense with so few rows."""
+    def as_sums(self, field: Tensor, most: int) -> list[list[Tensor]]:
+        """The weights, the totals and the noises of its rows. Empty, unless it is dense with so few rows."""
         count, given = self.shape[-2], (self.total, self.noise_std)
         if (
             self.indices is not None
@@ -206,7 +206,7 @@ class Linear(LinearLaw):
         totals, noises = (
             [x] * count if x.ndim == 0 else x.expand(*x.shape[:-1], count).unbind(-1) for x in given
         )
-        return [x for row in zip(weights, totals, noises, strict=True) for x in row]
+        return [list(weights), list(totals), list(noises)]
 
     def rows(self, layout: Layout, span: int) -> Rows:
         values, groups = self.values.to(layout.device, torch.float64), layout.event[:-span]

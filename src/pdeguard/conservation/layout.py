@@ -21,7 +21,7 @@ def align(tensor: Tensor, shape: Sequence[int], name: str, target: str = "the fi
     return tensor.reshape(padded[extra:])
 
 
-def pick(tensor: Tensor, chosen: Tensor, axes: int = 1) -> Tensor:
+def subset(tensor: Tensor, chosen: Tensor, axes: int = 1) -> Tensor:
     """The chosen problems along one axis, in front of the last `axes`. What all share stays shared."""
     own = tensor.shape[-axes:]
     return (

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from .covariance import Diagonal
 from .laws import Law
 from .layout import align
 from .linear import Metric
-from .posterior import GaussianPosterior, Posterior
+from .posterior import GaussianPosterior, Posterior, lazy
 from .priors import Mixture
 from .refusal import require_met
 
@@ -21,6 +20,7 @@ class MixturePosterior(Posterior):
     """`components` are the posteriors of the prior's components."""
 
     def __init__(self, prior: Mixture, laws: Sequence[Law]) -> None:
+        super().__init__()
         ndim = max(component.ndim for component in prior.components)
         self.components = [GaussianPosterior(component, laws, ndim) for component in prior.components]
         self.problem, self.kind, self.pooling = (
@@ -50,12 +50,12 @@ class MixturePosterior(Posterior):
             mean = require_met(self.problem, self.problem.solve(mean, Metric(Diagonal(self.marginal))))
         self.field = self.problem.restore(mean)
 
-    @cached_property
+    @lazy
     def weights(self) -> Array:
         """The probability of each component, of shape (components, *batch)."""
         return self.kind.restore(self.shares.to(self._summary_dtype))
 
-    @cached_property
+    @lazy
     def marginal(self) -> Tensor:
         count = len(self.components)
         between = self._average((self.means - self.pooled) ** 2)

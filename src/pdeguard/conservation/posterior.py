@@ -2,8 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, wraps
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,7 +25,19 @@ from .region import Bounds
 
 __all__ = ["Posterior"]
 
+Value = TypeVar("Value")
 _PART = 1 << 20  # values
+
+
+def lazy(compute: Callable[[Any], Value]) -> cached_property[Value]:
+    """A cached property that tracks gradients if the update did, in whatever mode it is first read."""
+
+    @wraps(compute)
+    def as_when_made(posterior: "Posterior") -> Value:
+        with torch.inference_mode(posterior.inferring), torch.set_grad_enabled(posterior.tracking):
+            return compute(posterior)
+
+    return cached_property(as_when_made)
 
 
 class Posterior:
@@ -34,6 +47,9 @@ class Posterior:
     field: Tensor  # the mean, as it is returned
     problem: Problem
 
+    def __init__(self) -> None:
+        self.tracking, self.inferring = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
     def __repr__(self) -> str:
         return f"<Posterior of shape {tuple(self.mean.shape)}: mean, variance, residual, sample(count)>"
 
@@ -42,16 +58,16 @@ class Posterior:
         """The posterior mean. With bounds or invariants, the most probable field."""
         return self.kind.restore(self.field)
 
-    @cached_property
+    @lazy
     def variance(self) -> Array:
         """The variance of each cell. It ignores bounds, and linearises invariants at the mean."""
-        return self.kind.restore(self._variance.to(self.field.dtype))
+        return self.kind.restore(self._variance.to(self.field.dtype, copy=True))
 
-    @cached_property
+    @lazy
     def std(self) -> Array:
         return self.kind.restore(root(self._variance).to(self.field.dtype))
 
-    @cached_property
+    @lazy
     def residuals(self) -> tuple[Array, ...]:
         """Value less total of the returned mean, for each equality law, in the shape of its totals."""
         shape, found = self.problem.layout.shape, []
@@ -61,7 +77,7 @@ class Posterior:
             )
         return tuple(self.kind.restore(residual) for residual in found)
 
-    @cached_property
+    @lazy
     def residual(self) -> Array:
         """`residuals` as one array: that of the only law, or those of all the laws along a last axis."""
         if len(self._residuals) == 1:
@@ -90,7 +106,7 @@ class Posterior:
 
     # What each kind of posterior supplies, on float64 tensors of shape (..., *batch, n).
 
-    @cached_property
+    @lazy
     def marginal(self) -> Tensor:
         raise NotImplementedError
 
@@ -103,11 +119,11 @@ class Posterior:
     def joint(self, u: Tensor) -> Tensor:
         raise NotImplementedError
 
-    @cached_property
+    @lazy
     def _variance(self) -> Tensor:
         return self.problem.layout.unflatten(self._unless_absent(self.marginal))
 
-    @cached_property
+    @lazy
     def _residuals(self) -> list[Tensor]:
         returned = torch.where(self.problem.absent, 0.0, self._flatten(self.field))
         return [residual.to(self._summary_dtype) for residual in self.problem.residuals(returned)]
@@ -130,30 +146,31 @@ class Posterior:
 
 
 class GaussianPosterior(Posterior):
-    """`field` is given where the compiled loop has found the mean."""
+    """`field` is given where a compiled loop has found the mean. It draws samples for `looped` laws too."""
 
     def __init__(self, prior: Gaussian, laws: Sequence[Law], ndim: int, field: Tensor | None = None) -> None:
+        super().__init__()
         self.prior, self.laws, self.ndim, self.kind = prior, laws, ndim, prior.kind
         self.field = self.problem.restore(self.solution.field) if field is None else field
-        looped = field is not None and prior.is_diagonal
-        self.fused = [law for law in laws if isinstance(law, LinearLaw)] if looped else []
+        diagonal = field is not None and prior.is_diagonal
+        self.looped = [law for law in laws if isinstance(law, LinearLaw)] if diagonal else []
 
-    @cached_property
+    @lazy
     def _variance(self) -> Tensor:
-        if len(self.fused) != 1 or not isinstance(law := self.fused[0], Integral):
+        if len(self.looped) != 1 or not isinstance(law := self.looped[0], Integral):
             return super()._variance
         return fused_variance(self.field, self.prior.own, law)
 
-    @cached_property
-    def problem(self) -> Problem:  # type: ignore[override]
+    @lazy
+    def problem(self) -> Problem:
         return Problem(self.prior.field, self.laws, self.prior.dtype, self.ndim)
 
-    @cached_property
+    @lazy
     def covariance(self) -> Covariance:
         """The prior's."""
         return self.prior.structure(self.problem.layout, self.problem.idle)
 
-    @cached_property
+    @lazy
     def solution(self) -> Solution:
         problem = self.problem
         metric = choose_metric(
@@ -163,7 +180,7 @@ class GaussianPosterior(Posterior):
         require_met(problem, solution)
         return solution
 
-    @cached_property
+    @lazy
     def members(self) -> Array:
         """Each member of the ensemble that made the prior, corrected to meet the laws."""
         if self.prior.members is None:
@@ -175,11 +192,11 @@ class GaussianPosterior(Posterior):
         kept = torch.where(self.problem.absent, given, corrected)
         return self._export(kept)
 
-    @cached_property
+    @lazy
     def tangent(self) -> Equations:
         return self.problem.tangent(self.solution.field, self.problem.equations)[0]
 
-    @cached_property
+    @lazy
     def marginal(self) -> Tensor:
         """The diagonal of (I - K G) Σ (I - K G)ᵀ + K σ_G² Kᵀ: Equation 5, if K is the prior's own gain."""
         equations, metric = self.tangent, self.solution.metric
@@ -193,7 +210,7 @@ class GaussianPosterior(Posterior):
         spread = torch.einsum("...ij,j...n->i...n", Metric(self.covariance).gram(equations), gain)
         return (self.covariance.diagonal() - (gain * (2 * reach - spread)).sum(0)).clamp(min=0)
 
-    @cached_property
+    @lazy
     def log_evidence(self) -> Tensor:
         """log N(b; G μ, G Σ Gᵀ + σ_G²), over the equations that are not redundant."""
         equations, mean = self.tangent, self.problem.mean
@@ -241,7 +258,7 @@ class GaussianPosterior(Posterior):
         density = prior + noisy - log_det(torch.linalg.cholesky(plane)) / 2 - self.log_evidence
         return torch.where((exact & (left.abs() > allowed)).any(-1), -math.inf, density)
 
-    @cached_property
+    @lazy
     def _independent(self) -> Tensor:
         """The equations that do not follow from those before them. A noisy one never does."""
         gram = self.tangent.gram(torch.ones_like(self.problem.mean)).detach()
@@ -252,7 +269,7 @@ class GaussianPosterior(Posterior):
 
     def _correct(self, fields: Tensor, totals: Tensor) -> Tensor:
         """Corrects a stack of fields in parts, since bounds take memory for each field and column of U."""
-        if self.fused and (found := self._correct_in_loop(fields, totals)) is not None:
+        if self.looped and (found := self._correct_in_loop(fields, totals)) is not None:
             return found
         problem, metric = self.problem, self.solution.metric
         step = max(1, _PART // (fields[0].numel() * (1 if problem.region is None else self.covariance.rank)))
@@ -264,7 +281,7 @@ class GaussianPosterior(Posterior):
     def _correct_in_loop(self, fields: Tensor, totals: Tensor) -> Tensor | None:
         layout, dtype = self.problem.layout, self.prior.dtype
         laws: list[Law] = [Bounds(*law.representable(dtype)) for law in self.laws if isinstance(law, Bounds)]
-        for law, total in zip(self.fused, totals.split(self.problem.equations.sizes, -1), strict=True):
+        for law, total in zip(self.looped, totals.split(self.problem.equations.sizes, -1), strict=True):
             laws.append(aimed := law.with_total(total))
             if isinstance(aimed, Integral):
                 aimed.total, aimed.ndim = total[..., 0], layout.ndim

@@ -6,21 +6,21 @@ derivatives of the implicit function theorem.
 """
 
 from collections.abc import Callable
-from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .arrays import carry_gradient, loopable, needs_gradient
-from .compiled.loops import MOST_SUMS, solved
+from .compiled.runs import MOST_SUMS, Inputs, Run, solved
 from .equations import Equations
-from .layout import pick
+from .layout import subset
 from .linear import AIM, Gauge, Solver
 from .region import Bounds, Face, Region
 
 State = TypeVar("State")
 NEWTON_STEPS = 200
+_SPELT_OUT = 1 << 22  # values, past which a law with many rows is better kept in its own structure
 
 
 class Dual(NamedTuple):
@@ -43,7 +43,7 @@ class Projection:
 
     def among(self, chosen: Tensor) -> "Projection":
         return Projection(
-            pick(self.variance, chosen), self.equations.among(chosen), self.region.among(chosen)
+            subset(self.variance, chosen), self.equations.among(chosen), self.region.among(chosen)
         )
 
     def curvature(self, face: Face) -> Tensor:
@@ -56,7 +56,7 @@ class Projection:
         return gram + equations.noise.diag_embed()
 
     @torch.no_grad()
-    def search(self, centre: Tensor, start: Tensor | None = None) -> Dual:
+    def search(self, centre: Tensor, guess: Tensor | None = None) -> Dual:
         equations, v = self.equations, self.variance
         unbounded = equations.gram(v) + equations.noise.diag_embed()
         gauge = Gauge(equations, centre, unbounded.diagonal(dim1=-2, dim2=-1))
@@ -77,9 +77,10 @@ class Projection:
 
             return line_search(trial, (step * dual.left).sum(-1))
 
-        if loop := self.by_loop(centre):  # the search has then only to check it
-            start = torch.from_numpy(loop.multipliers).reshape(*loop.batch, -1)
-        start = torch.zeros_like(equations.total) if start is None else start
+        if run := self.compiled(centre):  # the search has then only to check it
+            start = run.by_problem(run.multipliers)
+        else:
+            start = torch.zeros_like(equations.total) if guess is None else guess
         dual = at(centre - v * equations.adjoint(start), start)
         stalls = torch.zeros_like(dual.error)
         for _ in range(NEWTON_STEPS):
@@ -101,14 +102,15 @@ class Projection:
         last = at(dual.face.point - dual.face.tangent(v * equations.adjoint(step)), dual.multiplier + step)
         return last._replace(y=dual.y, face=Face(last.face.point, dual.face.free, dual.face.pools))
 
-    def by_loop(self, centre: Tensor, factor: Tensor | None = None) -> Any:
-        """The compiled loop once it has run, or None where it does not apply."""
+    def compiled(self, centre: Tensor, factor: Tensor | None = None) -> Run | None:
+        """The finished run of a compiled loop, where one applies."""
         equations, region = self.equations, self.region
         if region.chains is not None or equations.m > MOST_SUMS or not loopable(centre):
             return None
-        sums = equations.rows(), equations.total.unbind(-1), equations.noise.sqrt().unbind(-1)
-        inputs = [centre, self.variance, *chain.from_iterable(zip(*sums, strict=True))]
-        return solved(inputs, Bounds(region.lower, region.upper), 1, factor=factor)
+        if equations.m > len(equations.parts) and equations.m * centre.numel() > _SPELT_OUT:
+            return None
+        sums = equations.rows().unbind(), equations.total.unbind(-1), equations.noise.sqrt().unbind(-1)
+        return solved(Inputs(centre, self.variance, factor, *sums), Bounds(region.lower, region.upper), 1)
 
     def needs_gradient(self, *others: Tensor) -> bool:
         if not torch.is_grad_enabled():

@@ -12,7 +12,7 @@ from pdeguard.errors import InputError, unknown
 
 from .arrays import Array, as_real, broadcast, carry_gradient, needs_gradient, settled, summary
 from .laws import Law
-from .layout import Layout, pick
+from .layout import Layout, subset
 
 __all__ = ["Bounds", "Monotone"]
 
@@ -112,7 +112,7 @@ class Region:
     def among(self, chosen: Tensor) -> "Region":
         """The region of the chosen problems, along one axis."""
         region = copy.copy(self)
-        region.lower, region.upper = pick(self.lower, chosen), pick(self.upper, chosen)
+        region.lower, region.upper = subset(self.lower, chosen), subset(self.upper, chosen)
         return region
 
     def rising(self, x: Tensor, *, backwards: bool = False) -> Tensor:
@@ -125,7 +125,8 @@ class Region:
     def nearest(self, y: Tensor, variance: Tensor) -> Face:
         """Minimises Σ (uᵢ - yᵢ)² / varianceᵢ over the region."""
         if self.chains is None:
-            return Face(y.clamp(self.lower, self.upper), (y > self.lower) & (y < self.upper))
+            below, above = y <= self.lower, y >= self.upper  # a cell on its bound is held, with no gradient
+            return Face(torch.where(below, self.lower, torch.where(above, self.upper, y)), ~(below | above))
         from .compiled.pooling import pool_adjacent
 
         relative = variance / variance.detach().amax(-1, keepdim=True).clamp(min=1e-300)

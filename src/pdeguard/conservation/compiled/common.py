@@ -28,6 +28,12 @@ def inlined(loop: Callable) -> Any:
 
 
 @inlined
+def aim_for(field: np.ndarray) -> float:
+    """The residual at which a loop stops, relative to Σ|wᵢuᵢ|."""
+    return 1e-13 if field.itemsize == 8 else 1e-8
+
+
+@inlined
 def clip(y: float, lower: float, upper: float) -> float:
     return lower if y < lower else upper if y > upper else y
 

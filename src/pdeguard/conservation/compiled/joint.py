@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .common import BLOCK, clip, compiled, inlined, of_cell, of_row
+from .common import BLOCK, aim_for, clip, compiled, inlined, of_cell, of_row
 
 
 @compiled
@@ -23,7 +23,9 @@ def correct_rows_jointly(
     """Projects each row. False if any needs more care. `weights` is G, of shape (rows or 1, m, n)."""
     for row in range(len(mean)):
         laws = laws_of_row(weights, total, noise_std, lowers, uppers, row)
-        if not project(mean[row], v[min(row, len(v) - 1)], laws, out[row], multipliers[row], curvatures[row]):
+        if not project_row(
+            mean[row], v[min(row, len(v) - 1)], laws, out[row], multipliers[row], curvatures[row]
+        ):
             return False
     return True
 
@@ -42,13 +44,13 @@ def laws_of_row(
 
 
 @compiled
-def project(
+def project_row(
     mean: np.ndarray, v: np.ndarray, laws: tuple, out: np.ndarray, multiplier: np.ndarray, h: np.ndarray
 ) -> bool:
     """Writes clip(μ - v Gᵀλ), by damped Newton steps in λ, and h = G diag(v) Gᵀ + σ_G² over free cells."""
     g, b, std, floor, ceiling = laws
     m, n = g.shape
-    aim = 1e-13 if out.itemsize == 8 else 1e-8
+    aim = aim_for(out)
     u, free = np.empty(min(n, BLOCK)), np.empty(min(n, BLOCK))
     left, size, step = np.empty(m), np.empty(m), np.empty(m)
     scratch, promised, poison = np.empty((m, m)), 0.0, 0.0

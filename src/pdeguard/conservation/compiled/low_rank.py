@@ -5,9 +5,9 @@ Array expressions would be shorter than these loops, and take Numba several time
 
 import numpy as np
 
-from ..covariance import NEGLIGIBLE
+from ..covariance import NEGLIGIBLE, STIFF, STIFFENING
 from .common import compiled, of_cell
-from .joint import laws_of_row, project, solve
+from .joint import laws_of_row, project_row, solve
 
 
 @compiled
@@ -42,7 +42,7 @@ def correct_correlated_rows(
             shared = _dot(patterns[i], patterns[i])
             if shared > 0 and not own[i] > NEGLIGIBLE * (own[i] + shared):
                 return False
-            softness += shared / own[i] / (100 * n) if shared > 0 else 0.0
+            softness += shared / own[i] / (STIFF * n) if shared > 0 else 0.0
             spare += own[i] - thin * (own[i] + shared)
         if not spare > 0:
             return False
@@ -51,7 +51,7 @@ def correct_correlated_rows(
                 soft[i] = softness * own[i]
             if not _shift(mean[row], soft, patterns, laws, found, 1e-3):
                 return False
-            softness /= 20
+            softness /= STIFFENING
         if not _shift(mean[row], own, patterns, laws, found, 1e-10):
             return False
     return True
@@ -71,7 +71,7 @@ def _shift(
             centre[i] = mean[i] + _dot(factor[i], z)
         for j in range(len(std)):
             multiplier[j] = known[j]
-        value = _dot(z, z) if project(centre, v, laws, u, multiplier, h) else np.nan
+        value = _dot(z, z) if project_row(centre, v, laws, u, multiplier, h) else np.nan
         for i in range(n):
             value += (centre[i] - u[i]) ** 2 / v[i] if v[i] > 0 else 0.0
         for j in range(len(std)):

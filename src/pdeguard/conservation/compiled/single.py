@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .common import BLOCK, clip, compiled, inlined, of_cell, of_row
+from .common import BLOCK, aim_for, clip, compiled, inlined, of_cell, of_row
 from .threads import segments, side_by_side
 
 
@@ -77,7 +77,7 @@ def _write(cells: tuple, multiplier: float, out: np.ndarray, first: int, last: i
 def _multiplier(tally: Callable, cells: tuple, b: float, std: float, linear: bool) -> float:
     """λ, by Newton's method within a bracket. NaN if the row needs more care."""
     mean, default = cells[0], cells[5]
-    aim = 1e-13 if mean.itemsize == 8 else 1e-8
+    aim = aim_for(mean)
     multiplier, low, high = 0.0, -np.inf, np.inf
     usable = std >= 0 if default is None else std == 0  # with noise, the scale of the default v would matter
     for _ in range(40 * usable):
@@ -185,18 +185,22 @@ def pull_back_rows(
             gain = _gain(mu, v[v_row, i], w, lower, plain, dry)
             y = mu - multiplier * gain
             gain = gain if (lower < y) & (y < upper) else 0.0
-            seen += gain * c[row, i]
+            seen += gain * c[row, i] if gain != 0 else 0.0  # a loss that skips land may still send it NaN
             slope += gain * w
         nu = d_total[row] = seen / slope if slope > 0 else 0.0
         for i in range(mean.shape[1]):
             mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
             lower, upper = of_cell(floor, i), of_cell(ceiling, i)
-            y = mu - multiplier * _gain(mu, v[v_row, i], w, lower, plain, dry)
-            r = 0.0 if (y <= lower) | (y >= upper) else c[row, i] - nu * w
+            gain = _gain(mu, v[v_row, i], w, lower, plain, dry)
+            y = mu - multiplier * gain
+            held = (
+                (y <= lower) | (y >= upper) | ((slope == 0) & (abs(gain) > 0))
+            )  # whatever the rounding of y
+            r = 0.0 if held else c[row, i] - nu * w
             rescaled = plain and mu > lower > -np.inf  # the default v then grows with μ
             d_mean[row, i] = r * (1 - multiplier * np.sign(w)) if rescaled else r
             if d_v is not None:
-                d_v[v_row, i] -= multiplier * w * r
+                d_v[v_row, i] -= multiplier * w * r if w != 0 else 0.0
             if d_weights is not None and y == y:
                 own = 0.0 if plain else multiplier * v[v_row, i] * r
                 d_weights[w_row, i] -= own + nu * clip(y, lower, upper)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from threading import main_thread
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ def segments(n: int) -> list[tuple[int, int]]:
 
 def side_by_side(work: Callable, jobs: Sequence[tuple]) -> list:
     """`work(*job)` for each job, in order."""
-    if (threads := min(len(jobs), torch.get_num_threads())) == 1:
+    threads = min(len(jobs), torch.get_num_threads())
+    if threads == 1 or not main_thread().is_alive():  # after which a pool takes no work
         return [work(*job) for job in jobs]
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(lambda job: work(*job), jobs))
