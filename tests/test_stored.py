@@ -15,6 +15,7 @@ def test_a_planner_of_format_1():
     replay = replayed(planner.plan(cases))
     assert replay["state"].max() <= LIMIT and np.abs(replay["state"][:, -1] - cases["target"]).mean() < 1
     assert [audit["certificate"]["runs"] for audit in planner.ledger.audits] == [4]
+    assert planner.identity(0) == "6301f2fc3417"  # as under 0.1.0, so its certificates hold
     assert pg.calibrate(planner, coverage=0.8).account.relative_error < 0.02
 
 
@@ -25,7 +26,9 @@ def test_a_planner_of_format_1_keeps_its_fingerprint_and_its_margin_until_it_is_
     assert planner.fingerprint.startswith("725c8ef4afaf473f")
     margins = planner.plan(cases)["margin"]  # as pdeguard 0.1.0 gave them:
     np.testing.assert_allclose(margins, [0.0368, 0.0387, 0.0332, 0.0383, 0.0397, 0.0349], rtol=0.1)
-    assert (pg.calibrate(planner).plan(cases)["margin"] > 1.5 * margins).all()
+    calibrated = pg.calibrate(planner)
+    assert (calibrated.plan(cases)["margin"] > 1.5 * margins).all()
+    assert "0.1.0" in planner.assurance(seed=1) and "0.1.0" not in calibrated.assurance()
 
 
 def test_a_planner_of_format_2():

@@ -26,7 +26,13 @@ def bound(task, arrays):
 
 
 @pytest.mark.parametrize(
-    "save", [str.encode, lambda t: t.encode("utf-8-sig"), lambda t: t.replace("\n", "\r\n").encode()]
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: f"# in °C\n{text}".replace("\n", "\r\n").encode("cp1252"),
+        lambda text: text.upper().encode(),
+    ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
     (tmp_path / "task.toml").write_bytes(save(GOOD))
@@ -40,17 +46,18 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
         ("max = 650", "maxx = 650", "Did you mean 'max'"),
         ("kind", "knid", "Did you mean 'kind'"),
         ("[safety]", "[saftey]", "Did you mean 'safety'"),
-        ("[safety]", "[Safety]", "Did you mean 'safety'"),
+        ("max = 650.0", "max = 650\nMax = 700", "'max' twice"),
+        ('"final"', "“final”", "kind = “final”.*straight"),
         ('"final"', '"finale"', "'final', 'track'"),
         ("max = 650.0", "", "give a min, a max or both"),
         ("650.0", "nan", "finite"),
         ("650.0", "true", "number"),
-        ("650.0", "650,5", "line 4"),
+        ("650.0", "650,5", "line 4.*max = 650,5"),
         ("[safety]\nmax = 650.0", "", r"\[safety\] is missing"),
     ],
 )
 def test_a_faulty_file_names_its_fault(tmp_path, old, new, message):
-    (tmp_path / "task.toml").write_text(GOOD.replace(old, new))
+    (tmp_path / "task.toml").write_text(GOOD.replace(old, new), encoding="utf-8")
     with pytest.raises(pg.InputError, match=message):
         pg.Task.of(tmp_path / "task.toml")
 

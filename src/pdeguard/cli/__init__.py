@@ -29,7 +29,6 @@ app.add_typer(field.app, name="field")
 app.add_typer(control.app, name="control")
 
 EXTRAS = {
-    "charset_normalizer",
     "pooch",
     "dask",
     "distributed",

@@ -103,6 +103,11 @@ class Margin(Fitted):
             margin.room = torch.full_like(margin.quantile, 2.5)
         return margin
 
+    @property
+    def outdated(self) -> bool:
+        """Whether it was calibrated for format 1."""
+        return bool(self.least_doubt == 0)
+
     @classmethod
     def calibrate(cls, first: Hindcast, second: Hindcast, criteria: Criteria) -> "Margin":
         coverage = criteria.task.margin.coverage

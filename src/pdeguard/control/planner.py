@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-import pdeguard
 from pdeguard.control import tickets
 from pdeguard.control.account import Account
 from pdeguard.control.batches import padded
@@ -31,6 +30,7 @@ from pdeguard.training.device import threads_for
 
 BATCH, BATCH_VALUES = 256, 2**22  # cases planned together, and the predicted values that they may hold
 GPU_BATCHES, GPU_STEPS = 16, 2**17  # a GPU takes so many batches at once, up to so many steps of 16 kB each
+SEARCH = "0.1.0"  # the last release to change a stored planner's plans; changing it voids every certificate
 REPLACED = ("state", "output")  # of a replay that is given as cases
 
 
@@ -66,7 +66,7 @@ class Planner:
 
     def identity(self, seed: int) -> str:
         """A hash of all that decides a plan besides its case. A certificate belongs to one identity."""
-        return store.digest([self.fingerprint, asdict(self.settings), seed, pdeguard.__version__])[:12]
+        return store.digest([self.fingerprint, asdict(self.settings), seed, SEARCH])[:12]
 
     def certificate(self, seed: int = 0) -> Certificate | None:
         """The certificate of the latest audit of this very planner, if it has had one."""
@@ -76,6 +76,11 @@ class Planner:
         """What can be said of an accepted plan's safety."""
         if certificate := self.certificate(seed):
             return str(certificate)
+        if self.model.margin.outdated:
+            return (
+                "This planner was saved by pdeguard 0.1.0, whose margins were often too narrow. "
+                "Run `pdeguard control calibrate` on it, and plan again."
+            )
         return (
             f"The {100 * self.task.margin.coverage:g}% margin is an estimate from logs. "
             "For a bound on the failure rate, replay these plans and run `pdeguard control certify`."

@@ -1,6 +1,5 @@
 """A task as the user states it: what to reach, what to stay within, and what the actuators can do."""
 
-import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -11,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 from pdeguard.errors import InputError, unknown
 from pdeguard.io.atomic import PathLike
 from pdeguard.io.columns import Columns
+from pdeguard.io.toml import read_sections
 
 Numbers = float | list[float]
 
@@ -149,12 +149,8 @@ class Task(Section):
         where = "the task" if isinstance(source, Mapping) else str(source)
         try:
             if not isinstance(source, Mapping):
-                source = tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
+                source = read_sections(Path(source), words=("kind", "of", "at", "reduce"))
             return cls.model_validate(source)
-        except UnicodeDecodeError:
-            raise InputError(f"{where} is not UTF-8 text. Save it as UTF-8.") from None
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"{where} is not valid TOML: {error}.") from None
         except pydantic.ValidationError as error:
             raise _explain(error, where) from None
 

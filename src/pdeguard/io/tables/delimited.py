@@ -8,7 +8,6 @@ from operator import itemgetter
 from pathlib import Path
 from statistics import median_high
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -18,11 +17,10 @@ from pdeguard.errors import InputError
 from pdeguard.io.arrays import check_size
 from pdeguard.io.tables.spelling import ANY_NUMBER, all_numbers, matches
 from pdeguard.io.tables.table import FORMULA, Table
+from pdeguard.io.text import decode
 
 Edit = tuple[int, int, float]  # a line, a column and the number to write there
 
-# The first that can decode a file is taken. The last decodes any bytes, and gives them back unchanged.
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 SAMPLE_ROWS = 50  # in which the separator and the header are looked for
 COMMENT = re.compile(r"\s*#(\s|$)")
 _LINE = re.compile(r"[^\r\n]*(\r\n|\r|\n)")
@@ -31,7 +29,7 @@ _CELL = r' *(?:"(?:[^"]|"")*+")?[^{0}\r\n]*'  # for the separator {0}
 
 def read_text(path: Path, decimal: str | None) -> Table:
     """The rows under the header, which may have titles and comments above it."""
-    data = _decode(path)[0].encode()
+    data = decode(path)[0].encode()
     stream = io.TextIOWrapper(io.BytesIO(data), "utf-8")  # a quarter of the memory of a StringIO
     comments = sum(1 for _ in takewhile(COMMENT.match, stream))
     stream.seek(0)
@@ -72,7 +70,7 @@ def read_text(path: Path, decimal: str | None) -> Table:
 
 def write_copy(table: Table, draft: Path, edits: Iterable[Edit]) -> None:
     """Copy a table's file as it is, but for some cells. The `edits` come in the order of their lines."""
-    text, encoding = _decode(table.path)
+    text, encoding = decode(table.path)
     separator, marks = table.separator, table.decimal_marks()
     titles = [*islice(_LINE.finditer(text), table.header_line - 1)]
     record = re.compile(rf"({_CELL}(?:[{{0}}]{_CELL})*+)(?:\r\n|\r|\n|\Z)".format(separator))
@@ -88,16 +86,6 @@ def write_copy(table: Table, draft: Path, edits: Iterable[Edit]) -> None:
             file.write(text[copied : match.start()] + separator.join(cells))
             copied = match.end(1)
         file.write(text[copied:])
-
-
-def _decode(path: Path) -> tuple[str, str]:
-    """The text of a file, and the encoding that gives its bytes back."""
-    check_size(path, 8 * path.stat().st_size)
-    decodings = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=np.inf)
-    best = min(decodings, key=lambda decoding: ENCODINGS.index(decoding.encoding), default=None)
-    if best is None or not (text := str(best)).strip() or "\0" in text:
-        raise InputError(f"{path} is empty, or is not text. Save the table as CSV in UTF-8.")
-    return text, "utf_8_sig" if best.bom and best.encoding == "utf_8" else best.encoding
 
 
 def _separator(lines: list[str]) -> str:
