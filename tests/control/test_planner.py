@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from toy_plants import (
@@ -32,6 +34,14 @@ def test_plans_reach_the_target_and_stay_safe_in_replay(method, share):
     assert (np.abs(plans["best_effort"]) <= TASK["control"]["max"]).all()
     np.testing.assert_allclose(plans["predicted_state"], state, atol=1.0)
     assert planner.model.fingerprint() == before
+
+
+def test_the_search_keeps_some_room_with_no_margin():
+    cases, planner = furnace_cases(8), furnace_planner()
+    wide = copy.deepcopy(planner)
+    wide.model.margin.cushion.zero_()  # as a margin that is wide enough has it
+    usual, bare = (one.plan(cases)["predicted_cost"] for one in (planner, wide.using(margin_scale=0.0)))
+    assert bare.mean() < 1.5 * usual.mean()
 
 
 def test_a_plan_does_not_depend_on_its_batch():

@@ -105,7 +105,13 @@ class Judge:
         return self.margin_scale * self.model.margin.width(forecast.doubt)
 
     def _aim(self, forecast: Forecast) -> Tensor:
-        return AIM * self._width(forecast) + self.model.margin.cushion
+        return AIM * self._width(forecast) + self._cushion
+
+    @cached_property
+    def _cushion(self) -> Tensor:
+        """A margin that is scaled down needs more of one, or the search would have no room at all."""
+        margin = self.model.margin
+        return margin.cushion.maximum(margin.cushion_at(self.margin_scale))
 
 
 def _overlap(excess: Tensor, room: Tensor) -> Tensor:

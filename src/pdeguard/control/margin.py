@@ -143,7 +143,7 @@ class Margin(Fitted):
         least = margin._least_quantile(Hindcast.join([first, second]), coverage)
         margin.quantile = conformal_quantile(margin.errors(second), coverage, weights).clamp_min(least)
         margin.effective_size = zero + effective_size(weights)
-        margin.cushion = (CUSHION * margin.size - (AIM - 1) * margin.typical).relu()
+        margin.cushion = margin.cushion_at(1.0)
         return margin
 
     def _steer(self, runs: Hindcast, weights: Tensor, coverage: float) -> None:
@@ -153,6 +153,10 @@ class Margin(Fitted):
         self.doubt = (share.float() @ runs.doubt.log()).exp()
         self.cost_error = share @ runs.cost_error
         self.steering = conformal_quantile(self.errors(runs), coverage, share, new_weight=0).clamp_min(0)
+
+    def cushion_at(self, scale: float) -> Tensor:
+        """What brings the search's aim to at least CUSHION inside a margin of this scale."""
+        return (CUSHION * self.size - (AIM - 1) * scale * self.typical).relu()
 
     def _least_quantile(self, runs: Hindcast, coverage: float) -> Tensor:
         """Enough for the runs that peak nearest a limit, which may be too rare to sway the quantile of all.
