@@ -105,6 +105,12 @@ def _traced() -> bool:
     return torch.compiler.is_compiling() or _are_functorch_transforms_active()
 
 
+def least(tensor: Tensor) -> float:
+    """The minimum. NumPy finds it where a loop may follow, since torch's threads would spin on its cores."""
+    threaded = tensor.numel() >= 2**15 and loopable(tensor)
+    return (tensor.numpy(force=True).min() if threaded else tensor.amin()).item()
+
+
 def carry_gradient(value: Tensor, like: Tensor) -> Tensor:
     """Exactly `value`, with the gradient of `like`."""
     return value.detach() + (like - like.detach())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pdeguard.errors import InputError, unknown
 
-from .arrays import Array, Kind, as_real, require
+from .arrays import Array, Kind, as_real, least, require
 from .covariance import Covariance, Dense, Diagonal, LowRank, identity
 from .laws import axes_holding
 from .layout import Layout, align
@@ -47,7 +47,7 @@ class Gaussian:
         self.own = as_real(0.0 if variance is None else variance, "variance")
         if self.own.shape != self.field.shape:
             align(self.own, self.field.shape, "variance")
-        if self.own.numel() and not self.own.amin().item() >= 0:
+        if self.own.numel() and not least(self.own) >= 0:
             require(~(self.own < 0), "variance", "negative")
         self.factor = None if factor is None else _as_factor(factor, self.field)
         self.matrix = None if covariance is None else _as_covariance(covariance)

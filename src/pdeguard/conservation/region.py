@@ -34,8 +34,10 @@ class Bounds(Law):
 
     def representable(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The bounds in float64, moved inwards so that rounding a result to `dtype` cannot cross them."""
-        device = self.upper.device if self.lower.is_cpu else self.lower.device
-        lower, upper = self.lower.to(device, torch.float64), self.upper.to(device, torch.float64)
+        lower, upper = self.lower.double(), self.upper.double()
+        if not (lower.is_cpu and upper.is_cpu):
+            device = upper.device if lower.is_cpu else lower.device
+            lower, upper = lower.to(device), upper.to(device)
         if dtype == torch.float64:
             return lower, upper
         low, high = _round_up(lower, dtype), -_round_up(-upper, dtype)

@@ -57,13 +57,15 @@ def limits(bounds: Bounds, dtype: torch.dtype, batch: tuple[int, ...], event: tu
     """Each bound as a matrix or, where it is constant within each problem, as a vector."""
     if bounds.lower.ndim == bounds.upper.ndim == 0:
         return _constant_limits(bounds.lower.item(), bounds.upper.item(), dtype)
-    lower, upper = (
-        as_rows(side, batch, (1,) * len(event))[:, 0]
-        if math.prod(side.shape[-len(event) :]) == 1
-        else as_rows(side, batch, event)
-        for side in bounds.representable(dtype)
-    )
-    return lower, upper
+    lower, upper = bounds.representable(dtype)
+    return _limit(lower, batch, event), _limit(upper, batch, event)
+
+
+def _limit(side: Tensor, batch: tuple[int, ...], event: tuple[int, ...]) -> np.ndarray:
+    if not side.ndim:
+        return np.array([side.item()])
+    constant = math.prod(side.shape[-len(event) :]) == 1
+    return as_rows(side, batch, (1,) * len(event))[:, 0] if constant else as_rows(side, batch, event)
 
 
 @lru_cache(64)

@@ -1,7 +1,7 @@
 """A run of one of the loops: it gives the corrected field, and keeps what the gradient needs."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -140,27 +140,37 @@ class JointRun(Run):
         return self.bounds is None or bool(self.multipliers.all())
 
     def pull_back(self, c: np.ndarray, wanted: Inputs) -> Inputs:
-        return self._through_projection(self.mean, c, wanted)
-
-    def _through_projection(self, centre: np.ndarray, c: np.ndarray, wanted: Inputs) -> Inputs:
         """The formulas of `pull_back_rows`, with a vector ν."""
-        lower, upper = (
-            otherwise if side is None else side.reshape(len(side), -1)
-            for side, otherwise in zip(self.limits, (-np.inf, np.inf), strict=True)
-        )
-        pull = (self.multipliers[:, None] @ self.matrix)[:, 0]
-        y = centre - self.v * pull
-        free = (lower < y) & (y < upper)
-        nu = np.linalg.solve(self.curvatures, self.matrix @ (c * free * self.v)[..., None])[..., 0]
-        r = free * (c - (nu[:, None] @ self.matrix)[:, 0])
+        nu, r = self._adjoint(c)
+        pull, u, _ = self._face
         d_weights = [
-            -self.multipliers[:, j, None] * self.v * r - nu[:, j, None] * y.clip(lower, upper)
-            if needed
-            else None
+            -self.multipliers[:, j, None] * self.v * r - nu[:, j, None] * u if needed else None
             for j, needed in enumerate(wanted.weights)
         ]
-        d_noises = 2 * self.noise * self.multipliers * nu
-        return Inputs(r, -pull * r if wanted.variance else None, None, d_weights, [*nu.T], [*d_noises.T])
+        d_noises = (
+            [*(2 * self.noise * self.multipliers * nu).T] if any(wanted.noises) else [None] * len(d_weights)
+        )
+        return Inputs(r, -pull * r if wanted.variance else None, None, d_weights, [*nu.T], d_noises)
+
+    def _adjoint(self, c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """ν, and r = c - Gᵀν over the free cells."""
+        free = self._face[2]
+        nu = _solve(self.curvatures, self.matrix @ (c * free * self.v)[..., None])[..., 0]
+        return nu, free * (c - (nu[:, None] @ self.matrix)[:, 0])
+
+    @property
+    def _centre(self) -> np.ndarray:
+        return self.mean
+
+    @cached_property
+    def _face(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Gᵀλ, the corrected field, and its free cells."""
+        pull = (self.multipliers[:, None] @ self.matrix)[:, 0]
+        y = self._centre - self.v * pull
+        if self.bounds is None:
+            return pull, y, np.ones(1, bool)
+        lower, upper = (side.reshape(len(side), -1) for side in self.limits)
+        return pull, np.minimum(np.maximum(y, lower), upper), (lower < y) & (y < upper)
 
 
 class LowRankRun(JointRun):
@@ -191,18 +201,24 @@ class LowRankRun(JointRun):
 
     def pull_back(self, c: np.ndarray, wanted: Inputs) -> Inputs:
         """z solves z + Uᵀ p = 0, with p = (μ + U z - u) / v. ζ is the adjoint of that equation."""
-        centre = self.mean + (self.factor @ self.shifts[..., None])[..., 0]
-        direct = self._through_projection(centre, c, wanted._replace(variance=False, weights=())).mean
-        zeta = np.linalg.solve(self.hessians, self.factor.swapaxes(1, 2) @ direct[..., None])
-        inverse = 1 / np.where(self.v > 0, self.v, np.inf)
-        p, q = (centre - self.u) * inverse, (self.factor @ zeta)[..., 0] * inverse
-        found = self._through_projection(centre, c + q, wanted)
+        zeta = _solve(self.hessians, self.factor.swapaxes(1, 2) @ self._adjoint(c)[1][..., None])
+        own = np.where(self.v > 0, self.v, np.inf)
+        q = (self.factor @ zeta)[..., 0] / own
+        found = super().pull_back(c + q, wanted)
         r, d_v, d_factor = found.mean - q, None, None
-        if wanted.variance:
-            d_v = found.variance + p * q
-        if wanted.factor:
+        if wanted.variance or wanted.factor:
+            p = (self._centre - self.u) / own
+            d_v = found.variance + p * q if wanted.variance else None
             d_factor = r[..., None] * self.shifts[:, None] - p[..., None] * zeta.swapaxes(1, 2)
-        return found._replace(mean=r, variance=d_v, factor=d_factor)
+        return Inputs(r, d_v, d_factor, found.weights, found.totals, found.noises)
+
+    @property
+    def _centre(self) -> np.ndarray:
+        return self.mean + (self.factor @ self.shifts[..., None])[..., 0]
+
+
+def _solve(matrices: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return right / matrices if matrices.shape[-1] == 1 else np.linalg.solve(matrices, right)
 
 
 @lru_cache

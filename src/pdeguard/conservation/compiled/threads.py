@@ -20,8 +20,13 @@ def side_by_side(work: Callable, jobs: Sequence[tuple]) -> list:
     threads = min(len(jobs), torch.get_num_threads())
     if threads == 1 or not main_thread().is_alive():  # after which a pool takes no work
         return [work(*job) for job in jobs]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(lambda job: work(*job), jobs))
+
+    def share(k: int) -> list:
+        return [work(*job) for job in jobs[len(jobs) * k // threads : len(jobs) * (k + 1) // threads]]
+
+    with ThreadPoolExecutor(threads - 1) as pool:  # this thread works too, so that the others get idle cores
+        others = pool.map(share, range(1, threads))
+        return [result for results in (share(0), *others) for result in results]
 
 
 def by_rows(loop: Callable[..., bool], effort: int, *arguments: Any) -> bool:
