@@ -28,7 +28,7 @@ def conserve(prior: Array, *laws: Law) -> Array:
     like = getattr(first, "like", first)
     if labels_of(like) is not None:
         return conserve_labelled(prior, like, laws)
-    if is_lazy(prior):
+    if is_lazy(like):
         import xarray
 
         return conserve(xarray.DataArray(prior), *laws).data

@@ -25,12 +25,12 @@ SMALL, LONG, MANY, TENFOLD = (201,), (10_000_000,), (50_000, 201), (500_000, 201
 def bench_speed(options: Options) -> Table:
     """`options.methods` chooses among the parts."""
     parts: dict[str, Callable[[Options], Part]] = {
+        "planning": lambda o: ([], planning.rows(o)),  # first, since Dask's threads leave torch's slower
         "arrays": _arrays,
         "features": _features,
         "peers": lambda o: ([], peers.dense_rows(o) + peers.solver_rows(o)),
         "layer": lambda o: ([], layer.layer_rows(o)),
         "files": file_timings,
-        "planning": lambda o: ([], planning.rows(o)),
     }
     found = [parts[name](options) for name in options.chosen(parts)]
     notes = [
