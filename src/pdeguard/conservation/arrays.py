@@ -25,8 +25,8 @@ def as_tensor(array: Array, name: str) -> Tensor:
     if type(array) is np.ndarray and array.dtype in _USUAL and array.flags.writeable:
         try:
             return torch.from_numpy(array)
-        except ValueError:  # strides that torch cannot take
-            array = array.copy()
+        except ValueError:
+            pass  # strides that torch cannot take, which are mended below
     if isinstance(array, Tensor):
         return array if array.is_floating_point() or array.is_complex() else array.double()
     if isinstance(array, float | int):

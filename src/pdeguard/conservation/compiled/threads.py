@@ -21,12 +21,13 @@ def side_by_side(work: Callable, jobs: Sequence[tuple]) -> list:
     if threads == 1 or not main_thread().is_alive():  # after which a pool takes no work
         return [work(*job) for job in jobs]
 
-    def share(k: int) -> list:
-        return [work(*job) for job in jobs[len(jobs) * k // threads : len(jobs) * (k + 1) // threads]]
+    def run(share: slice) -> list:
+        return [work(*job) for job in jobs[share]]
 
+    own, *rest = _shares(len(jobs), threads)
     with ThreadPoolExecutor(threads - 1) as pool:  # this thread works too, so that the others get idle cores
-        others = pool.map(share, range(1, threads))
-        return [result for results in (share(0), *others) for result in results]
+        others = pool.map(run, rest)
+        return [result for results in (run(own), *others) for result in results]
 
 
 def by_rows(loop: Callable[..., bool], effort: int, *arguments: Any) -> bool:
@@ -34,6 +35,10 @@ def by_rows(loop: Callable[..., bool], effort: int, *arguments: Any) -> bool:
     rows, worth = len(arguments[0]), arguments[0].size * effort // SEGMENT
     if worth < 2 or (threads := min(rows, worth, torch.get_num_threads())) < 2:
         return loop(*arguments)
-    parts = [slice(rows * k // threads, rows * (k + 1) // threads) for k in range(threads)]
+    parts = _shares(rows, threads)
     jobs = [tuple(x[part] if np.shape(x)[:1] == (rows,) else x for x in arguments) for part in parts]
     return all(side_by_side(loop, jobs))
+
+
+def _shares(count: int, threads: int) -> list[slice]:
+    return [slice(count * k // threads, count * (k + 1) // threads) for k in range(threads)]
