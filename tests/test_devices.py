@@ -316,11 +316,11 @@ def test_a_planner_from_training_to_its_certificate_and_the_closed_loop(device, 
 
 
 def test_safediffcon_with_a_hidden_state_and_functions_of_the_users(device, tmp_path, monkeypatch):
-    monkeypatch.setattr("pdeguard.control.identify.POOR", 0.0)
+    monkeypatch.setattr("pdeguard.control.models.identify.POOR", 0.0)
     monkeypatch.setattr(
-        "pdeguard.control.identify._Entrant.standing", lambda one: not hasattr(one.model, "cells")
+        "pdeguard.control.models.identify._Entrant.standing", lambda one: not hasattr(one.model, "cells")
     )
-    monkeypatch.setattr("pdeguard.control.sampling.TUNING_STEPS", 2)
+    monkeypatch.setattr("pdeguard.control.proposals.sampling.TUNING_STEPS", 2)
     warmth = pg.named("warmth")(lambda runs: -runs.state[:, -1].mean(1))
     peak = pg.named("peak")(lambda runs: runs.state[:, 1:].amax((1, 2)))
     task = {"objective": {"kind": "custom", "function": warmth}, "safety": {"score": peak, "max": LIMIT}}
@@ -334,10 +334,10 @@ def test_safediffcon_with_a_hidden_state_and_functions_of_the_users(device, tmp_
 
 def test_a_planner_with_every_part_of_a_task(device, tmp_path, monkeypatch):
     """Three tanks, filled through a switch and a valve, with a known draw and a measured level."""
-    monkeypatch.setattr("pdeguard.control.diffusion.STEPWISE_FROM", 2)
-    monkeypatch.setattr("pdeguard.control.switching.SWEEPS", 1)
-    monkeypatch.setattr("pdeguard.control.switching.ITERATIONS", 1)
-    monkeypatch.setattr("pdeguard.control.refine.ROUNDS", 1)
+    monkeypatch.setattr("pdeguard.control.proposals.diffusion.STEPWISE_FROM", 2)
+    monkeypatch.setattr("pdeguard.control.optimize.switching.SWEEPS", 1)
+    monkeypatch.setattr("pdeguard.control.optimize.switching.ITERATIONS", 1)
+    monkeypatch.setattr("pdeguard.control.optimize.refine.ROUNDS", 1)
     control = np.stack([uniform(300, 4) > 0.5, uniform(300, 4, seed=1)], -1)
     draw = uniform(300, 4, 1, seed=2)
     state = np.concatenate([uniform(300, 1, 3, seed=3), np.concatenate([control, -draw], -1)], 1).cumsum(1)

@@ -12,7 +12,7 @@ from pdeguard.baselines.catalogue import BASELINES
 from pdeguard.baselines.cdt import NEAR_BEST, DecisionTransformer, _on_front
 from pdeguard.baselines.cloning import SafeCloning
 from pdeguard.baselines.pid import PID
-from pdeguard.control.cases import Cases
+from pdeguard.control.data.cases import Cases
 from pdeguard.training.budget import Budget
 from pdeguard.training.loop import seeded
 

@@ -15,9 +15,9 @@ from pdeguard.bench.control import rivals, workshop
 from pdeguard.bench.control.burgers import BurgersStudy
 from pdeguard.bench.control.replays import Trial
 from pdeguard.bench.control.tables import ABLATIONS
-from pdeguard.control.batches import Layout
-from pdeguard.control.criteria import Criteria
-from pdeguard.control.task import Task
+from pdeguard.control.data.runs import Layout
+from pdeguard.control.task.criteria import Criteria
+from pdeguard.control.task.sections import Task
 
 SHARED = ["BC", "BC-Safe", "CDT", "TREBI", "SafeDiffCon", "default"]
 TABLES = {

@@ -7,7 +7,7 @@ from torch import nn
 
 from pdeguard.conservation import Bounds, Integral, conserve
 from pdeguard.conservation.error_model import ErrorModel
-from pdeguard.conservation.layer import Conserving, Total
+from pdeguard.conservation.nn import Conserving, Total
 from pdeguard.errors import InputError
 
 AREA = 1e10 * torch.linspace(1, 2, 16, dtype=torch.float64)

@@ -4,7 +4,7 @@ from scipy.stats import beta
 from toy_plants import LIMIT, TASK, furnace, furnace_cases, furnace_planner, replayed
 
 import pdeguard as pg
-from pdeguard.control.certificate import Ledger, Outcomes
+from pdeguard.control.certify.certificate import Ledger, Outcomes
 
 COUNT = 40
 

@@ -6,7 +6,7 @@ import pytest
 from toy_plants import AMBIENT, LIMIT, STEPS, TASK, furnace, furnace_cases, furnace_logs, spring
 
 import pdeguard as pg
-from pdeguard.control.recurrent import Recurrent
+from pdeguard.control.models.recurrent import Recurrent
 from pdeguard.io import pieces
 
 
@@ -88,7 +88,9 @@ def test_a_long_run_is_tracked_on_some_channels(tmp_path):
 
 
 def test_a_hidden_state_gets_a_recurrent_model_that_survives_saving(tmp_path, monkeypatch):
-    monkeypatch.setattr("pdeguard.control.identify.RACE_SHARES", (0.3, 0.3))  # a short budget, mostly racing
+    monkeypatch.setattr(
+        "pdeguard.control.models.identify.RACE_SHARES", (0.3, 0.3)
+    )  # a short budget, mostly racing
     control = np.random.default_rng(0).normal(0, 0.6, (500, 12, 1))
     state = np.concatenate([0 * control[:, :1], control], 1)
     state[:, 9:] += control[:, :1]  # the first control comes back, later than any window reaches

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from toy_plants import LIMIT, STEPS, TASK, furnace, furnace_cases, furnace_logs
 
 import pdeguard as pg
-from pdeguard.control.actuators import Actuators
-from pdeguard.control.batches import Layout
+from pdeguard.control.data.runs import Layout
+from pdeguard.control.task.actuators import Actuators
 
 FREE = {"objective": {"kind": "final"}, "safety": {"max": LIMIT}}
 

@@ -6,12 +6,12 @@ from scipy.stats import binomtest
 from toy_plants import TASK, furnace_logs, furnace_planner
 
 from pdeguard.conformal.failure import failure_bound
-from pdeguard.control.batches import Runs
-from pdeguard.control.cases import Cases
-from pdeguard.control.codec import Codec
-from pdeguard.control.lbfgs import minimise
-from pdeguard.control.logs import Logs
-from pdeguard.control.margin import Hindcast, Margin
+from pdeguard.control.data.cases import Cases
+from pdeguard.control.data.logs import Logs
+from pdeguard.control.data.runs import Runs
+from pdeguard.control.models.codec import Codec
+from pdeguard.control.optimize.lbfgs import minimise
+from pdeguard.control.safety.margin import Hindcast, Margin
 from pdeguard.training.loop import seeded
 
 

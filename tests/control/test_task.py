@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pdeguard as pg
-from pdeguard.control.actuators import Actuators
-from pdeguard.control.batches import Layout, Runs
-from pdeguard.control.criteria import Criteria
+from pdeguard.control.data.runs import Layout, Runs
+from pdeguard.control.task.actuators import Actuators
+from pdeguard.control.task.criteria import Criteria
 
 GOOD = '[objective]\nkind = "final"\n[safety]\nmax = 650.0\n[control]\nmin = -2\nmax = [5.0, 0.3]\n'
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from pdeguard.control.task import Task
+from pdeguard.control.task.sections import Task
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import joined
 from pdeguard.problems import smoke_room

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdeguard.control.task import Task
+from pdeguard.control.task.sections import Task
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import joined
 from pdeguard.problems import kstar, kstar_networks, kstar_weights

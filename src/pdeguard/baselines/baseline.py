@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from pdeguard.control.batches import Batch, Runs
-from pdeguard.control.cases import Cases
-from pdeguard.control.diffusion import target_of
-from pdeguard.control.logs import Logs
+from pdeguard.control.data.cases import Cases
+from pdeguard.control.data.logs import Logs
+from pdeguard.control.data.runs import Batch, Runs
 from pdeguard.control.model import Model
+from pdeguard.control.proposals.diffusion import target_of
 from pdeguard.io.arrays import Arrays
 from pdeguard.training.budget import Budget
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from pdeguard.baselines.baseline import Baseline, Course
-from pdeguard.control.cases import Cases
-from pdeguard.control.forecast import Forecast
-from pdeguard.control.lbfgs import minimise
+from pdeguard.control.data.cases import Cases
 from pdeguard.control.model import Model
-from pdeguard.control.surrogate import Situation
+from pdeguard.control.models.forecast import Forecast
+from pdeguard.control.models.surrogate import Situation
+from pdeguard.control.optimize.lbfgs import minimise
 
 RHO = 3.0
 HORIZON = 8  # steps, where the objective does not lie at the run's end

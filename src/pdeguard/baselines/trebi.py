@@ -11,10 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from pdeguard.baselines.baseline import Baseline, Course
-from pdeguard.control.judge import Judge
-from pdeguard.control.sampling import propose
+from pdeguard.control.models.surrogate import Situation
+from pdeguard.control.optimize.judge import Judge
+from pdeguard.control.proposals.sampling import propose
 from pdeguard.control.settings import Settings
-from pdeguard.control.surrogate import Situation
 
 DENOISING, PROPOSALS = 16, 2
 

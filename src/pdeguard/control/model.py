@@ -9,21 +9,21 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pdeguard.control.actuators import Actuators
-from pdeguard.control.batches import Layout, Runs
-from pdeguard.control.codec import Codec
-from pdeguard.control.coding import Coding, Readout
-from pdeguard.control.criteria import Criteria
-from pdeguard.control.diffusion import Denoiser, Diffusion, known_of, target_of
-from pdeguard.control.dynamics import Coded, Dynamics
-from pdeguard.control.frontier import Frontier
-from pdeguard.control.habits import Habits
-from pdeguard.control.margin import Hindcast, Margin
-from pdeguard.control.recurrent import Recurrent
-from pdeguard.control.stepper import Stepper
-from pdeguard.control.support import Support
-from pdeguard.control.surrogate import Clock, Situation, Surrogate
-from pdeguard.control.task import Function, Task
+from pdeguard.control.data.runs import Layout, Runs
+from pdeguard.control.models.codec import Codec
+from pdeguard.control.models.coding import Coding, Readout
+from pdeguard.control.models.dynamics import Coded, Dynamics
+from pdeguard.control.models.recurrent import Recurrent
+from pdeguard.control.models.stepper import Stepper
+from pdeguard.control.models.surrogate import Clock, Situation, Surrogate
+from pdeguard.control.proposals.diffusion import Denoiser, Diffusion, known_of, target_of
+from pdeguard.control.proposals.habits import Habits
+from pdeguard.control.safety.frontier import Frontier
+from pdeguard.control.safety.margin import Hindcast, Margin
+from pdeguard.control.safety.support import Support
+from pdeguard.control.task.actuators import Actuators
+from pdeguard.control.task.criteria import Criteria
+from pdeguard.control.task.sections import Function, Task
 from pdeguard.errors import InputError
 from pdeguard.io import store
 from pdeguard.io.columns import ROLES

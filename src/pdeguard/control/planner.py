@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from pdeguard.control import tickets
-from pdeguard.control.account import Account
-from pdeguard.control.batches import padded
-from pdeguard.control.cases import Cases
-from pdeguard.control.certificate import Certificate, Ledger
-from pdeguard.control.judge import Judge
+from pdeguard.control.certify import plan_id as tickets
+from pdeguard.control.certify.certificate import Certificate, Ledger
+from pdeguard.control.data.cases import Cases
+from pdeguard.control.data.runs import padded
 from pdeguard.control.model import Model
-from pdeguard.control.refine import refine
-from pdeguard.control.sampling import propose
+from pdeguard.control.optimize.judge import Judge
+from pdeguard.control.optimize.refine import refine
+from pdeguard.control.optimize.switching import settle
+from pdeguard.control.proposals.sampling import propose
+from pdeguard.control.safety.account import Account
+from pdeguard.control.safety.verdict import verdict
 from pdeguard.control.settings import Settings
-from pdeguard.control.switching import settle
-from pdeguard.control.task import Function, Task
-from pdeguard.control.verdict import verdict
+from pdeguard.control.task.sections import Function, Task
 from pdeguard.errors import InputError
 from pdeguard.io import store
 from pdeguard.io.arrays import Arrays, as_array, check_size, joined

@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 from pdeguard.conformal.quantile import runs_needed
-from pdeguard.control.actuators import Actuators
-from pdeguard.control.balance import Balance
-from pdeguard.control.batches import Batch, Layout, Runs
-from pdeguard.control.codec import Codec
-from pdeguard.control.coding import Coding
-from pdeguard.control.criteria import Criteria
-from pdeguard.control.diffusion import Diffusion, Examples, known_of, target_of, tokens
-from pdeguard.control.dynamics import Coded
-from pdeguard.control.frontier import Frontier
-from pdeguard.control.habits import Habits
-from pdeguard.control.identify import clock, identify, with_clock
-from pdeguard.control.logs import Logs
-from pdeguard.control.margin import Hindcast, Margin
+from pdeguard.control.data.logs import Logs
+from pdeguard.control.data.runs import Batch, Layout, Runs
 from pdeguard.control.model import Model
-from pdeguard.control.support import Support
-from pdeguard.control.surrogate import Clock, Surrogate
-from pdeguard.control.task import Task
+from pdeguard.control.models.balance import Balance
+from pdeguard.control.models.codec import Codec
+from pdeguard.control.models.coding import Coding
+from pdeguard.control.models.dynamics import Coded
+from pdeguard.control.models.identify import clock, identify, with_clock
+from pdeguard.control.models.surrogate import Clock, Surrogate
+from pdeguard.control.proposals.diffusion import Diffusion, Examples, known_of, target_of, tokens
+from pdeguard.control.proposals.habits import Habits
+from pdeguard.control.safety.frontier import Frontier
+from pdeguard.control.safety.margin import Hindcast, Margin
+from pdeguard.control.safety.support import Support
+from pdeguard.control.task.actuators import Actuators
+from pdeguard.control.task.criteria import Criteria
+from pdeguard.control.task.sections import Task
 from pdeguard.progress import announce
 from pdeguard.training.budget import Budget, now
 from pdeguard.training.loop import seeded

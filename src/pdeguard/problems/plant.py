@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pdeguard.control.batches import Layout, Runs
-from pdeguard.control.criteria import Criteria
-from pdeguard.control.task import Task
+from pdeguard.control.data.runs import Layout, Runs
+from pdeguard.control.task.criteria import Criteria
+from pdeguard.control.task.sections import Task
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, joined, numeric, require
 from pdeguard.progress import announce

@@ -5,8 +5,8 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pdeguard.control.batches import Runs
-from pdeguard.control.cases import Cases
+from pdeguard.control.data.cases import Cases
+from pdeguard.control.data.runs import Runs
 from pdeguard.control.planner import Planner
 from pdeguard.io.arrays import Arrays
 from pdeguard.io.atomic import PathLike

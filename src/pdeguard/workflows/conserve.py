@@ -3,9 +3,9 @@
 from pdeguard import conservation
 from pdeguard.conservation import Law
 from pdeguard.conservation.arrays import Array
-from pdeguard.workflows.labelled.deferred import is_lazy
-from pdeguard.workflows.labelled.labels import labels_of
-from pdeguard.workflows.labelled.update import conserve_labelled
+from pdeguard.labelled.deferred import is_lazy
+from pdeguard.labelled.labels import labels_of
+from pdeguard.labelled.update import conserve_labelled
 
 __all__ = ["conserve"]
 

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pdeguard.control import audit
-from pdeguard.control.batches import Runs
-from pdeguard.control.certificate import Certificate
+from pdeguard.control.certify import audit
+from pdeguard.control.certify.certificate import Certificate
+from pdeguard.control.data.runs import Runs
 from pdeguard.control.planner import Planner
 from pdeguard.control.settings import method_named
-from pdeguard.control.task import Function, Task
+from pdeguard.control.task.sections import Function, Task
 from pdeguard.control.train import train
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, check_destination

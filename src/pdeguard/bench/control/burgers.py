@@ -9,8 +9,8 @@ from pdeguard.bench.control.tables import NOTES as SHARED_NOTES
 from pdeguard.bench.control.tables import bench_control
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row, Table
-from pdeguard.control.criteria import Criteria
 from pdeguard.control.planner import Planner
+from pdeguard.control.task.criteria import Criteria
 from pdeguard.io.arrays import Arrays
 from pdeguard.problems.burgers import LIMIT, Burgers
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from pdeguard.bench.control.replays import Trial, judged
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row, Table
-from pdeguard.control.batches import Runs
-from pdeguard.control.closed_loop import Controller
-from pdeguard.control.lbfgs import minimise
+from pdeguard.control.controller import Controller
+from pdeguard.control.data.runs import Runs
+from pdeguard.control.optimize.lbfgs import minimise
 from pdeguard.control.planner import Planner
 from pdeguard.io.arrays import Arrays, joined
 from pdeguard.problems.catalogue import plant_named

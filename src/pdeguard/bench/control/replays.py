@@ -9,8 +9,8 @@ import torch
 from pdeguard.baselines.baseline import Baseline
 from pdeguard.bench.table import Row, Target
 from pdeguard.conformal.failure import failure_bound
-from pdeguard.control.batches import Runs
-from pdeguard.control.cases import Cases
+from pdeguard.control.data.cases import Cases
+from pdeguard.control.data.runs import Runs
 from pdeguard.control.planner import Planner
 from pdeguard.io.arrays import Arrays, joined
 from pdeguard.problems.plant import Plant

@@ -10,8 +10,8 @@ from pdeguard.bench.control.study import Group, Study
 from pdeguard.bench.control.tables import bench_control
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row, Table
-from pdeguard.control.criteria import Criteria
 from pdeguard.control.planner import Planner
+from pdeguard.control.task.criteria import Criteria
 from pdeguard.io.arrays import Arrays
 from pdeguard.problems.smoke import LIMIT, Smoke, on_the_left
 from pdeguard.report.page import Section

@@ -10,10 +10,10 @@ import torch
 
 from pdeguard.bench.control.replays import Trial
 from pdeguard.bench.table import Row
-from pdeguard.control.batches import Runs
-from pdeguard.control.cases import Cases
-from pdeguard.control.criteria import Criteria
+from pdeguard.control.data.cases import Cases
+from pdeguard.control.data.runs import Runs
 from pdeguard.control.planner import Planner
+from pdeguard.control.task.criteria import Criteria
 from pdeguard.io.arrays import Arrays
 from pdeguard.problems.plant import Plant
 from pdeguard.report.page import Section

@@ -1,0 +1,1 @@
+"""Plan ids, audits of replays, and the certificates that they give."""

@@ -1,0 +1,1 @@
+"""Logged runs, series and cases, as tensors in physical units."""

@@ -1,0 +1,1 @@
+"""Starting points for the search: diffusion, and joins of logged controls."""

@@ -1,0 +1,1 @@
+"""The margin, the logs' support, acceptance and diagnostics."""

@@ -1,0 +1,1 @@
+"""What is asked: the objective, the limits and what the actuators can do."""
