@@ -18,6 +18,7 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
     "bands": ("bands", "bench_bands"),
     **{name: (f"control.{name}", f"bench_{name}") for name in ("burgers", "tokamak", "smoke")},
     **{name: ("control.plants", "bench_plant", name) for name in ("aquifer", "tanks", "exchanger", "beam")},
+    "feedback": ("series.feedback", "bench_feedback"),
 }
 
 

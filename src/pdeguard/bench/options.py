@@ -23,6 +23,8 @@ class Options:
     methods: tuple[str, ...] = ()  # all, unless some are named
     cache: Path | None = None  # a folder that keeps finished work for the next run
     contexts: Path | None = None  # for a field problem, a file of test contexts instead of fresh ones
+    plants: tuple[str, ...] = ()  # for a table of several plants: all, unless some are named
+    held_back: bool = False  # the plants that are kept to test a finished design, instead of the others
 
     def training(self, minutes: float | None = None) -> dict[str, Any]:
         """The arguments for training one model whose usual budget is `minutes`."""
@@ -32,18 +34,26 @@ class Options:
 
     def chosen(self, methods: Iterable[str]) -> list[str]:
         """Those of a table's methods that were asked for, in any letter case."""
-        known = {name.lower(): name for name in methods}
-        for name in self.methods:
-            if name.lower() not in known:
-                raise unknown("method", name, known)
-        return [
-            name for key, name in known.items() if not self.methods or key in map(str.lower, self.methods)
-        ]
+        return _named("method", self.methods, methods)
+
+    def chosen_plants(self, usual: Iterable[str], held_back: Iterable[str] = ()) -> list[str]:
+        """Those of a table's plants that were asked for. One that is held back runs only on request."""
+        if self.plants:
+            return _named("plant", self.plants, [*usual, *held_back])
+        return list(held_back if self.held_back else usual)
 
     def folder(self, problem: str, name: str) -> Path | None:
         """Where one piece of finished work is kept. Other code, budgets and seeds have other places."""
         key = digest([_source(PACKAGE), self.training(), self.quick])[:10]
         return None if self.cache is None else self.cache / f"{problem}-{key}" / name
+
+
+def _named(kind: str, asked: tuple[str, ...], names: Iterable[str]) -> list[str]:
+    known = {name.lower(): name for name in names}
+    for name in asked:
+        if name.lower() not in known:
+            raise unknown(kind, name, known)
+    return [name for key, name in known.items() if not asked or key in map(str.lower, asked)]
 
 
 @cache

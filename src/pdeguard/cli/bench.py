@@ -16,6 +16,10 @@ def bench(
     report: Report = None,
     quick: Annotated[bool, typer.Option("--quick", help="Only check that every method runs.")] = False,
     methods: Annotated[str, typer.Option(help="Only these methods, separated by commas.")] = "",
+    plants: Annotated[str, typer.Option(help="Only these plants, separated by commas.")] = "",
+    held_back: Annotated[
+        bool, typer.Option("--held-back", help="The plants that are kept to test a finished design.")
+    ] = False,
     cache: Annotated[Path, typer.Option(help="A folder that keeps finished training.")] = Path(
         "pdeguard-bench"
     ),
@@ -39,7 +43,9 @@ def bench(
             seed=seed,
             device=device,
             quick=quick,
-            methods=tuple(filter(None, map(str.strip, methods.split(",")))),
+            methods=_names(methods),
+            plants=_names(plants),
+            held_back=held_back,
             cache=cache,
             contexts=contexts,
         )
@@ -47,3 +53,7 @@ def bench(
         print(json.dumps(table.as_json(), indent=2))
     else:
         print_table(table)
+
+
+def _names(listed: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, listed.split(","))))

@@ -1,0 +1,1 @@
+"""Benchmarks of learning from one series: measured plants, and simulated ones under feedback."""
