@@ -61,7 +61,7 @@ def test_pickles_and_unknown_suffixes_are_refused(tmp_path):
     with pytest.raises(InputError, match="pickled"):
         read_arrays(tmp_path / "a.npz")
     with pytest.raises(InputError, match=r"\.npz, \.h5"):
-        check_suffix("a.mat")
+        check_suffix("a.pkl")
 
 
 def test_a_small_file_that_claims_terabytes_is_refused(tmp_path):

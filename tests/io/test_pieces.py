@@ -51,5 +51,5 @@ def test_an_interruption_leaves_the_old_file(tmp_path, name):
 def test_a_refusal_draws_no_pieces(tmp_path):
     pieces = iter([{"state": np.ones((1, 100))}] * 10)
     with pytest.raises(InputError, match="format"):
-        write_pieces(tmp_path / "a.mat", pieces)
+        write_pieces(tmp_path / "a.pkl", pieces)
     assert len(list(pieces)) == 10

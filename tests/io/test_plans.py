@@ -43,7 +43,7 @@ def edited(folder, arrays, edit):
     return read_plans(folder / "a.csv", NAMED)
 
 
-@pytest.mark.parametrize("suffix", [".npz", ".h5", ".nc", ".csv", ".parquet"])
+@pytest.mark.parametrize("suffix", [".npz", ".h5", ".nc", ".mat", ".csv", ".parquet", ".xlsx"])
 @pytest.mark.parametrize(
     ("columns", "state", "track"),
     [(NAMED, (2,), False), (NAMED, (2,), True), (None, (2, 3), False), (None, (), True)],
@@ -133,3 +133,40 @@ def test_what_a_table_cannot_hold_is_refused_before_writing(tmp_path):
     with pytest.raises(InputError, match="names 2 state columns"):
         write_plans(tmp_path / "a.csv", make((3,))[1], NAMED)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".h5", ".nc", ".mat", ".csv", ".parquet", ".xlsx"])
+@pytest.mark.parametrize("columns", [NAMED, Columns(state=[1, 2], control=0, output=3, disturbance=4)])
+def test_cases_to_predict_and_their_prediction(tmp_path, suffix, columns):
+    cases, plans, _ = make()
+    cases["control"] = plans["control"]
+    cases["history_state"][0, 0] = cases["control"][1, 2:] = cases["disturbance"][1, 2:] = np.nan
+    write_plans(tmp_path / f"a{suffix}", cases, columns)
+    assert_same(read_cases(tmp_path / f"a{suffix}", columns), cases)
+    prediction = cases | {"flagged": np.array([False, True, False]), "reason": np.array(["", "far out", ""])}
+    for shift, kind in enumerate(("lower", "predicted", "upper")):
+        prediction |= {f"{kind}_{role}": plans[f"predicted_{role}"] + shift for role in ("state", "output")}
+    write_plans(tmp_path / f"a{suffix}", prediction, columns)
+    assert_same(read_plans(tmp_path / f"a{suffix}", columns), prediction)
+
+
+def test_history_may_have_failed_readings_and_the_present_may_not(tmp_path):
+    path, columns = tmp_path / "a.csv", Columns(state="level", control="pump")
+    path.write_text("step,level,pump\n-4,1,1\n-3,Bad,1\n-2,-9999,1\n-1,2,\n0,3,5\n1,,6\n2,,7\n")
+    cases = read_cases(path, columns)
+    np.testing.assert_array_equal(cases["history_state"].ravel(), [1, np.nan, np.nan, 2])
+    assert cases["control"].ravel().tolist() == [5, 6, 7]
+    path.write_text("level\n1\n2.5\n-9999\n")
+    with pytest.raises(InputError, match="holds -9999 for case 2"):
+        read_cases(path, columns)
+
+
+def test_a_total_is_no_case(tmp_path):
+    path, columns = tmp_path / "a.csv", Columns(state="level")
+    cases = "case,level,target level\nMax,1,2\nB,2.5,4\nC,3,7\n"
+    path.write_text(cases + "Total,6.5,13\n")
+    assert read_cases(path, columns)["case"].tolist() == ["Max", "B", "C"]
+    for row, message in (("Total,1,1", "is not the sum"), ("Yhteensä,6.5,13", "line 5 is the sum")):
+        path.write_text(cases + row, "utf-8")
+        with pytest.raises(InputError, match=message):
+            read_cases(path, columns)

@@ -96,9 +96,8 @@ def test_rows_in_any_order_by_step_or_by_time(tmp_path):
         (lambda f: f.drop(index=6), "advances by 2 in run '1'"),
         (lambda f: f.drop(index=7), "Run '1' .* has 3 rows, and most have 4"),
         (lambda f: f.assign(pump=f["pump"].drop(index=5)), "line 7: '' in column 'pump'"),
-        (lambda f: f.assign(purity=-9999), "is `bad`"),
+        (lambda f: f.assign(purity=f["purity"].mask(f.index == 3, -9999)), "line 5.*is `bad`"),
         (lambda f: f.rename(columns={"pump": "pumps"}), "The nearest is 'pumps'"),
-        (lambda f: f.drop(columns="Run"), "no column 'run'"),
     ],
 )
 def test_faulty_rows_are_named(tmp_path, edit, message):
@@ -114,8 +113,8 @@ def test_faulty_rows_are_named(tmp_path, edit, message):
         {"state": "reason"},
         {"state": "a", "valid": {"b": [0, 1]}},
         {"state": "a", "valid": {"a": [1, 0]}},
-        {"state": "a", "control": "b", "interval": 60},
-        {"state": "a", "control": "b", "interval": 60, "window": 3, "run": "batch"},
+        {"state": "a", "tag": "name"},
+        {"state": [1, "1"]},
         {"states": ["a"]},
     ],
 )

@@ -1,4 +1,4 @@
-"""Named arrays in `.npz`, HDF5 and NetCDF files. The suffix chooses the format."""
+"""Named arrays in `.npz`, HDF5, NetCDF and MATLAB files. The suffix chooses the format."""
 
 import math
 import zipfile
@@ -19,12 +19,18 @@ from pdeguard.io.headers import check_netcdf, npz_headers
 Arrays = dict[str, np.ndarray]
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
-ARRAY_SUFFIXES = (".npz", *HDF5_SUFFIXES, ".nc")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+ARRAY_SUFFIXES = (".npz", *HDF5_SUFFIXES, ".nc", ".mat")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".parquet", ".xlsx")
 MAX_BYTES = 16 * 2**30
 HDF5_WRITING = {"rdcc_nbytes": 0}  # HDF5 crashes if its cached chunks meet a full disk
 CF_ENCODING = ("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value")
-_PACKAGES = {".npz": (), ".h5": ("h5py",), ".hdf5": ("h5py",), ".nc": ("xarray", "netCDF4")}
+MATLAB_VECTORS = "pdeguard_vectors"  # lists the arrays that have one axis, since MATLAB gives each two
+_PACKAGES = {
+    ".npz": (),
+    **dict.fromkeys((*HDF5_SUFFIXES, ".mat"), ("h5py", "xarray")),
+    ".nc": ("xarray", "netCDF4"),
+    ".xlsx": ("pandas", "pyarrow", "python_calamine", "openpyxl"),
+}
 _UNREADABLE = (
     OSError,
     ValueError,
@@ -84,7 +90,9 @@ def reading(path: PathLike) -> Iterator[None]:
 
 def read_arrays(path: PathLike) -> Arrays:
     """Every array of a file, by lower-case name. One inside an HDF5 group is named `group/name`."""
-    reader = {".npz": _read_npz, ".nc": _read_netcdf}.get(check_suffix(path), _read_hdf5)
+    reader = {".npz": _read_npz, ".nc": _read_netcdf, ".mat": _read_matlab}.get(
+        check_suffix(path), _read_hdf5
+    )
     with reading(path):
         stored = reader(path)
     arrays: Arrays = {}
@@ -99,13 +107,15 @@ def read_dimensions(path: PathLike) -> dict[str, tuple[str, ...]]:
     """The lower-case names of each array's axes. Only NetCDF files have them."""
     if check_suffix(path) != ".nc":
         return {}
-    with reading(path), _open_netcdf(path) as dataset:
-        return {name.lower(): tuple(map(str.lower, array.dims)) for name, array in dataset.variables.items()}
+    with reading(path), _open_netcdf(path) as variables:
+        return {name.lower(): tuple(map(str.lower, array.dimensions)) for name, array in variables.items()}
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, ArrayLike]) -> None:
     """Store arrays of numbers, booleans or text. The file is replaced whole or not at all."""
-    writer = {".npz": _write_npz, ".nc": _write_netcdf}.get(check_destination(path), _write_hdf5)
+    writer = {".npz": _write_npz, ".nc": _write_netcdf, ".mat": _write_matlab}.get(
+        check_destination(path), _write_hdf5
+    )
     with replacing(path) as draft:
         writer(draft, {name: _native(np.asarray(array)) for name, array in arrays.items()})
 
@@ -126,7 +136,12 @@ def require(arrays: Collection[str], names: Iterable[str], source: PathLike) -> 
 
 
 def as_array(value: Any) -> np.ndarray:
-    """`np.asarray`, also for a tensor that is on a GPU or has a gradient. Masked values become NaN."""
+    """`np.asarray`, also for a tensor that is on a GPU or has a gradient. Masked values become NaN.
+
+    Both hold for the items of a list too.
+    """
+    if isinstance(value, list | tuple) and any(not np.isscalar(item) for item in value):
+        return np.asarray([as_array(item) for item in value])
     if np.ma.is_masked(value):
         return np.where(np.ma.getmask(value), np.nan, value)
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
@@ -164,14 +179,6 @@ def _native(array: np.ndarray) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _decoded(name: str, values: np.ndarray, attrs: Mapping[str, Any]) -> np.ndarray:
-    """Packed values unpacked, and NaN where one is marked as missing or was never written."""
-    from pdeguard.io.gridded.variable import Variable
-
-    variable = Variable(name, values, attrs={key: attrs[key] for key in CF_ENCODING if key in attrs})
-    return variable.read() if values.dtype.kind == "f" or (variable.numeric and variable.attrs) else values
-
-
 def _check_claims(path: PathLike, arrays: Iterable[Any]) -> None:
     """Any type but float32 counts as the float64 that it becomes, at least."""
     sizes = ((math.prod(array.shape), np.dtype(array.dtype)) for array in arrays)
@@ -205,12 +212,12 @@ def _write_npz(path: Path, arrays: Arrays) -> None:
 def _read_hdf5(path: PathLike) -> Arrays:
     import h5py
 
+    from pdeguard.io.decode import decode, hdf5_datasets
+
     with h5py.File(path, "r") as file:
-        items: dict[str, Any] = {}
-        file.visititems(items.__setitem__)
-        datasets = {name: item for name, item in items.items() if getattr(item, "shape", None) is not None}
+        datasets = hdf5_datasets(file)
         _check_claims(path, datasets.values())
-        return {name: _decoded(name, np.asarray(item[()]), item.attrs) for name, item in datasets.items()}
+        return {name: decode(dataset) for name, dataset in datasets.items()}
 
 
 def _write_hdf5(path: Path, arrays: Arrays) -> None:
@@ -221,21 +228,67 @@ def _write_hdf5(path: Path, arrays: Arrays) -> None:
             file[name] = array.astype(h5py.string_dtype()) if array.dtype.kind == "U" else array
 
 
-def _open_netcdf(path: PathLike) -> Any:
-    import netCDF4
-    import xarray
+def _read_matlab(path: PathLike) -> Arrays:
+    """Numbers and text, with the fields of a struct as `struct/field`."""
+    import h5py
+    from scipy.io import matlab
 
-    with netCDF4.Dataset(path) as header:  # xarray reads the coordinates as it opens a file
-        check_netcdf(path, header)
-        _check_claims(path, header.variables.values())
-    return xarray.open_dataset(
-        path, engine="netcdf4", mask_and_scale=False, decode_times=False, decode_timedelta=False
-    )
+    if h5py.is_hdf5(path):  # version 7.3, which stores the axes in reverse
+        return {name: array.T for name, array in _read_hdf5(path).items() if not name.startswith("#")}
+
+    def flattened(name: str, array: Any) -> Iterator[tuple[str, np.ndarray]]:
+        if isinstance(array, np.ndarray) and array.dtype.names and array.size == 1:
+            for field in array.dtype.names:
+                yield from flattened(f"{name}/{field}", array[field].item())
+        elif isinstance(array, np.ndarray) and array.dtype == object:  # a cell array, which may hold labels
+            if all(np.asarray(cell).dtype.kind == "U" for cell in array.flat):
+                yield name, np.array(["".join(cell.flat) for cell in array.flat])
+        elif isinstance(array, np.ndarray) and array.dtype.kind in "biufcU":
+            yield name, np.char.rstrip(array) if array.dtype.kind == "U" else array
+
+    try:
+        check_size(path, sum(8 * math.prod(shape) for _, shape, _ in matlab.whosmat(path)))
+        stored = matlab.loadmat(path)
+    except (matlab.MatReadError, IndexError) as error:
+        raise ValueError(error) from None
+    arrays = dict(pair for item in stored.items() if item[0][:2] != "__" for pair in flattened(*item))
+    vectors = set(arrays.pop(MATLAB_VECTORS, ()))
+    return {name: array.ravel() if name in vectors else array for name, array in arrays.items()}
+
+
+def _write_matlab(path: Path, arrays: Arrays) -> None:
+    from scipy.io import savemat
+
+    arrays = arrays | {MATLAB_VECTORS: np.array([name for name in arrays if arrays[name].ndim == 1], str)}
+    cells = {name: array.astype(object) for name, array in arrays.items() if array.dtype.kind == "U"}
+    savemat(path, arrays | cells, appendmat=False, long_field_names=True, oned_as="column")
+
+
+@contextmanager
+def _open_netcdf(path: PathLike) -> Iterator[dict[str, Any]]:
+    import netCDF4
+
+    from pdeguard.io.decode import netcdf_variables
+
+    with netCDF4.Dataset(path) as root:
+        check_netcdf(path, root)
+        yield netcdf_variables(root)
 
 
 def _read_netcdf(path: PathLike) -> Arrays:
-    with _open_netcdf(path) as dataset:
-        return {name: _decoded(name, item.values, item.attrs) for name, item in dataset.variables.items()}
+    import netCDF4
+
+    from pdeguard.io.decode import decode
+
+    with _open_netcdf(path) as variables:
+        _check_claims(path, variables.values())
+        arrays = {name: decode(variable) for name, variable in variables.items()}
+        for name, variable in variables.items():  # what the format has no type for
+            if variable.dtype == "S1" and variable.ndim:
+                arrays[name] = netCDF4.chartostring(arrays[name])
+            elif "dtype" in variable.ncattrs() and variable.getncattr("dtype") == "bool":
+                arrays[name] = arrays[name].astype(bool)
+        return arrays
 
 
 def _write_netcdf(path: Path, arrays: Arrays) -> None:

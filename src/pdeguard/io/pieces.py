@@ -2,27 +2,29 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pdeguard.io.arrays import (
-    CF_ENCODING,
     HDF5_SUFFIXES,
     HDF5_WRITING,
     Arrays,
     check_destination,
     check_size,
+    check_suffix,
     joined,
     reading,
     write_arrays,
 )
 from pdeguard.io.atomic import PathLike, replacing
+from pdeguard.io.columns import ROLES, Columns
+from pdeguard.io.sentinels import without_sentinels
 
 CHUNK_BYTES = 2**16  # a chunk holds whole runs: one, or as many as fit in this
-LARGE = 2**28  # bytes, from which a file is read in pieces
+LARGE = 2**28  # bytes of runs, from which they are read in pieces
 
 
 def write_pieces(path: PathLike, pieces: Iterable[Arrays]) -> None:
@@ -55,28 +57,51 @@ def _stream(path: Path, pieces: Iterable[Arrays]) -> None:
                 dataset[written:] = array
 
 
+class StoredRuns:
+    """One role's array in an open file. Indexing reads some runs, with NaN for whatever is no reading."""
+
+    def __init__(self, role: str, variable: Any, columns: Columns | None) -> None:
+        self._role, self._variable, self._columns = role, variable, columns
+        self.shape, self.dtype, self.ndim = variable.shape, variable.dtype, variable.ndim
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, runs: slice | int | np.ndarray) -> np.ndarray:
+        if isinstance(runs, slice):
+            values = self._variable[runs].to_numpy()
+        else:  # one by one, or all that lies between them would be read too
+            values = np.stack([self._variable[run].to_numpy() for run in np.ravel(runs)])
+        values = without_sentinels(values, self._role, self._columns, axes=2)[0]
+        return values[0] if np.isscalar(runs) else values
+
+
 @contextmanager
-def opened(path: PathLike) -> Iterator[dict[str, Any] | None]:
-    """The arrays of a large HDF5 file of runs, left on disk to be read in pieces; else None."""
-    if (
-        Path(path).suffix.lower() not in HDF5_SUFFIXES
-        or not Path(path).is_file()
-        or Path(path).stat().st_size < LARGE
-    ):
+def opened(path: PathLike, columns: Columns | None = None) -> Iterator[dict[str, Any] | None]:
+    """The runs of a large HDF5 file, as a `StoredRuns` for each role, and their `start`; else None.
+
+    `columns` says which readings are `bad` or `valid`.
+    """
+    if Path(path).suffix.lower() not in HDF5_SUFFIXES or not Path(path).is_file():
         yield None
         return
+    check_suffix(path)
     import h5py
 
-    with reading(path):
-        file = h5py.File(path, "r")
-    with file:
-        arrays = {name.lower(): item for name, item in file.items() if isinstance(item, h5py.Dataset)}
+    from pdeguard.io.decode import decode, decoded, hdf5_datasets
+
+    with ExitStack() as stack:
+        with reading(path):
+            stored = {n.lower(): d for n, d in hdf5_datasets(stack.enter_context(h5py.File(path))).items()}
+            runs = {role: stored[role] for role in ROLES if role in stored}
         if (
-            not {"state", "control"} <= arrays.keys()
-            or arrays["state"].shape[1:2] == arrays["control"].shape[1:2]
-            or any(key in item.attrs for item in arrays.values() for key in CF_ENCODING)
+            not {"state", "control"} <= runs.keys()
+            or sum(dataset.nbytes for dataset in runs.values()) < LARGE
+            or any(dataset.dtype.kind not in "iuf" for dataset in runs.values())
+            or runs["state"].shape[1:2] == runs["control"].shape[1:2]
         ):
-            yield None  # another layout, which is read whole
+            yield None  # small, or another layout, which is read whole
             return
-        check_size(f"One run of {path}", 256 * sum(8 * math.prod(item.shape[1:]) for item in arrays.values()))
-        yield arrays | ({"start": arrays["start"][()]} if "start" in arrays else {})
+        check_size(f"One run of {path}", 256 * sum(8 * math.prod(item.shape[1:]) for item in runs.values()))
+        start = {"start": decode(stored["start"])} if "start" in stored else {}
+        yield {role: StoredRuns(role, decoded(dataset), columns) for role, dataset in runs.items()} | start

@@ -1,4 +1,4 @@
-"""Cases, plans and replays as a table with a row for each case and step.
+"""Cases, plans, predictions and replays as a table with a row for each case and step.
 
 A signal's own column holds what the plant does: its past at negative steps, then the planned control, the
 forecast disturbance and the measured state. A prefix marks every other use, as in `target_level`.
@@ -14,9 +14,10 @@ import numpy as np
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, check_size
-from pdeguard.io.columns import ROLES, Columns, key
+from pdeguard.io.columns import FLAGS, ROLES, Columns, key
 from pdeguard.io.tables import signals
 from pdeguard.io.tables.table import Table
+from pdeguard.io.tables.totals import without_totals
 
 
 class Block(NamedTuple):
@@ -34,8 +35,11 @@ BLOCKS = (
     Block("state", "", "state", "frames"),
     Block("output", "", "output", "frames"),
     *(Block(f"history_{role}", "", role, "past") for role in ROLES),
-    Block("predicted_state", "predicted_", "state", "frames"),
-    Block("predicted_output", "predicted_", "output", "frames"),
+    *(
+        Block(f"{kind}_{role}", f"{kind}_", role, "frames")
+        for kind in ("predicted", "lower", "upper")
+        for role in ("state", "output")
+    ),
     Block("best_effort", "best_effort_", "control", "steps"),
     Block("initial", "initial_", "state", "case"),
     Block("initial_output", "initial_", "output", "case"),
@@ -51,7 +55,7 @@ TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no":
 
 def to_columns(arrays: Arrays, columns: Columns) -> Arrays:
     """The table's columns. Plans get empty ones for the measured state; filled in, they make a replay."""
-    count = len(arrays["initial" if "initial" in arrays else "state"])
+    count = len(next(arrays[name] for name in ("initial", "predicted_state", "state") if name in arrays))
     arrays = {name: np.broadcast_to(array, np.shape(array) or count) for name, array in arrays.items()}
     labels = arrays.pop("case", np.arange(count))
     if len({str(label).strip() for label in labels} - {""}) < count:
@@ -62,7 +66,9 @@ def to_columns(arrays: Arrays, columns: Columns) -> Arrays:
     steps = max((length - (span == "frames") for span, length in lengths if span != "past"), default=0)
     step = np.arange(-past, steps + 1)
 
-    table = [("case" if "initial" in arrays else columns.run, labels.repeat(len(step)))]
+    table = [
+        ("case" if arrays.keys() & {"initial", "predicted_state"} else columns.run, labels.repeat(len(step)))
+    ]
     table.append((columns.step, np.tile(step, count)))
     if "plan_id" in arrays:
         table.append(("steps", np.full(count * len(step), steps)))
@@ -94,6 +100,7 @@ def to_columns(arrays: Arrays, columns: Columns) -> Arrays:
 
 def from_table(table: Table, columns: Columns) -> Arrays:
     """The arrays of a table. A plan that lost a row is left out. Without a step column, a row is a case."""
+    table = without_totals(table)
     label = signals.first_present(table, ["case", columns.run])
     if label is None and columns.step in table:
         labels, index = np.array(["0"]), np.zeros(len(table), int)
@@ -103,7 +110,9 @@ def from_table(table: Table, columns: Columns) -> Arrays:
     signals.refuse_repeats(table, index, step, labels, "case")
 
     found = {(b.prefix, b.role): None for b in BLOCKS}
-    cells = {(prefix, role): signals.read_block(table, columns, role, prefix) for prefix, role in found}
+    cells = {
+        (prefix, role): signals.read_block(table, columns, role, prefix, step < 0) for prefix, role in found
+    }
     values = {block: v for block in BLOCKS if (v := cells[block.prefix, block.role]) is not None}
     past, steps = max(-step.min(), 0), _count_steps(table, columns, step, values)
     width = sum(array[0].size for array in values.values())
@@ -199,10 +208,10 @@ def _case_columns(table: Table, columns: Columns, labels: np.ndarray, index: np.
     for name in ("reason", "plan_id"):
         if name in table:
             arrays[name] = _per_case(table, table.text(name), labels, index, name).astype(str)
-    if "accepted" in table:
-        truth = np.array([TRUTH.get(cell.lower(), np.nan) for cell in table.text("accepted")], float)
-        table.refuse(np.isnan(truth), "accepted", "is neither true nor false")
-        arrays["accepted"] = _per_case(table, truth, labels, index, "accepted").astype(bool)
+    for name in (name for name in FLAGS if name in table):
+        truth = np.array([TRUTH.get(cell.lower(), np.nan) for cell in table.text(name)], float)
+        table.refuse(np.isnan(truth), name, "is neither true nor false")
+        arrays[name] = _per_case(table, truth, labels, index, name).astype(bool)
     taken = {"", "case", "steps", columns.run, columns.step, *arrays}
     taken |= {block.prefix + name for block in BLOCKS for name in (block.role, *columns.names(block.role))}
     others = set(map(key, table.names)) - set(map(key, taken))

@@ -14,20 +14,33 @@ from pdeguard.errors import InputError
 from pdeguard.io.columns import Columns
 from pdeguard.io.tables.table import Table
 
+DATE = (  # a time of day, a date in digits, or one that names its month
+    r"(?i).*(\d:\d\d|\d([-/.])\d\d?\2\d|\d{8}[T ]\d|^\d{4}-\d\d$"
+    r"|\d\W*[a-z]{3,9}\W+\d\d|[a-z]{3}\W+\d\d?,? \d{4})"
+)
+OFFSET = r":\d\d(\.\d+)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)$"
 REMEDY = 'Set `date_format` under [table], such as "%d/%m/%Y %H:%M:%S", or correct the cell.'
 
 
-def read_seconds(table: Table, columns: Columns) -> np.ndarray:
-    """Numbers as they are, and dates as seconds since 1970. An empty or ambiguous local stamp is NaN."""
-    column = table.column(columns.time)
+def holds_dates(table: Table, name: str) -> bool:
+    """Whether a column starts with a date or a time of day."""
+    return bool(re.match(DATE, table.first_cell(name)))
+
+
+def read_seconds(table: Table, name: str, columns: Columns) -> tuple[np.ndarray, bool]:
+    """A column's seconds, and whether they are dates, which count from 1970.
+
+    An empty stamp is NaN, as is a local one that a clock change makes ambiguous.
+    """
+    column = table.column(name)
     if pa.types.is_duration(column.type):
-        return column.to_pandas().dt.total_seconds().to_numpy()
+        return column.to_pandas().dt.total_seconds().to_numpy(), False
     if pa.types.is_timestamp(column.type):
         dates = column.to_pandas()
-    elif not columns.date_format and np.isfinite(table.numbers(columns.time, strict=False)).mean() > 0.5:
-        return table.numbers(columns.time)
+    elif not columns.date_format and not holds_dates(table, name):
+        return table.numbers(name), False
     else:
-        dates = _parse(table, columns)
+        dates = _parse(table, name, columns)
     if dates.dt.tz is None:
         try:
             dates = dates.dt.tz_localize(columns.timezone or "UTC", ambiguous="NaT", nonexistent="NaT")
@@ -35,7 +48,7 @@ def read_seconds(table: Table, columns: Columns) -> np.ndarray:
             raise InputError(
                 f"Unknown timezone {columns.timezone!r}. Use a name like 'Europe/Oslo'."
             ) from None
-    return _seconds(dates)
+    return _seconds(dates), True
 
 
 def in_time_order(stamps: Sequence[str], source: Path) -> np.ndarray | None:
@@ -54,21 +67,22 @@ def in_time_order(stamps: Sequence[str], source: Path) -> np.ndarray | None:
     return _seconds(readings[0]) if readings else None
 
 
-def _parse(table: Table, columns: Columns) -> pd.Series:
+def _parse(table: Table, name: str, columns: Columns) -> pd.Series:
     """The dates, in the one format that reads every cell."""
-    text = pd.Series(table.text(columns.time))
+    text = pd.Series(table.text(name))
     filled = (text != "").to_numpy()
     forms = [columns.date_format] if columns.date_format else _formats(text[filled.argmax()])
+    has_offset = bool(re.search(OFFSET, text[filled.argmax()]))  # summer's and winter's may both occur
     try:
-        best, *rivals = _readings(text, forms, utc=not columns.timezone)
+        best, *rivals = _readings(text, forms, utc=has_offset or not columns.timezone)
     except ValueError as error:
         raise InputError(
             f"Cannot read the dates of {table.path}. Check `date_format` and `timezone`: {error}"
         ) from None
-    table.refuse(filled & best.isna().to_numpy(), columns.time, "is not a date in a known format", REMEDY)
+    table.refuse(filled & best.isna().to_numpy(), name, "is not a date in a known format", REMEDY)
     for rival in rivals:
         differ = filled & (best != rival).to_numpy()
-        table.refuse(differ, columns.time, "may have the day or the month first, or a short year", REMEDY)
+        table.refuse(differ, name, "may have the day or the month first, or a short year", REMEDY)
     return best
 
 

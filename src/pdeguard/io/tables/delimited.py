@@ -27,9 +27,9 @@ _LINE = re.compile(r"[^\r\n]*(\r\n|\r|\n)")
 _CELL = r' *(?:"(?:[^"]|"")*+")?[^{0}\r\n]*'  # for the separator {0}
 
 
-def read_text(path: Path, decimal: str | None) -> Table:
+def read_text(path: Path, text: str, decimal: str | None) -> Table:
     """The rows under the header, which may have titles and comments above it."""
-    data = decode(path)[0].encode()
+    data = text.encode()
     stream = io.TextIOWrapper(io.BytesIO(data), "utf-8")  # a quarter of the memory of a StringIO
     comments = sum(1 for _ in takewhile(COMMENT.match, stream))
     stream.seek(0)

@@ -10,20 +10,56 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import TABLE_SUFFIXES, check_destination, check_size, check_suffix, reading
+from pdeguard.io.arrays import TABLE_SUFFIXES, Arrays, check_destination, check_size, check_suffix, reading
 from pdeguard.io.atomic import PathLike, replacing
 from pdeguard.io.tables.delimited import read_text
 from pdeguard.io.tables.table import FORMULA, Table
+from pdeguard.io.tables.workbook import sheet_as_text, write_sheet
+from pdeguard.io.text import decode
 
 
-def read_table(path: PathLike, decimal: str | None = None) -> Table:
-    """The rows under a table's header. The `decimal` mark is needed only where no cell shows it."""
-    parquet = check_suffix(path, TABLE_SUFFIXES) == ".parquet"
+def read_table(path: PathLike, decimal: str | None = None, sheet: str | None = None) -> Table:
+    """The rows under a table's header, in any of `TABLE_SUFFIXES`.
+
+    The `decimal` mark is needed only where no cell shows it, and the `sheet` where a workbook has several.
+    """
+    suffix, path = check_suffix(path, TABLE_SUFFIXES), Path(path)
     with reading(path):
-        table = _read_parquet(Path(path), decimal) if parquet else read_text(Path(path), decimal)
+        if suffix == ".parquet":
+            table = _read_parquet(path, decimal)
+        else:
+            table = read_text(
+                path, sheet_as_text(path, sheet) if suffix == ".xlsx" else decode(path)[0], decimal
+            )
     if not len(table):
         raise InputError(f"{path} has no rows under its header. Export the table again.")
     return table
+
+
+def table_of_vectors(path: PathLike, arrays: Arrays) -> Table:
+    """The longest vectors of a file of arrays, as columns.
+
+    Column k of a matrix `m` is `m_k`, or just `k` if the file has no other array of that length.
+    """
+    if Path(path).suffix.lower() == ".nc":  # its times have units and a calendar, which a table would lose
+        raise InputError(
+            f"{path} has no `state` of shape (runs, steps + 1, ...). Save a series as CSV or Parquet."
+        )
+    numbers = {name: np.squeeze(array) for name, array in arrays.items() if array.dtype.kind in "biufMm"}
+    numbers = {name: array for name, array in numbers.items() if array.ndim in (1, 2) and array.size}
+    if not numbers:
+        raise InputError(f"{path} has no `state`, and no vectors of numbers. It holds: {list(arrays)}.")
+    rows = max(max(array.shape) for array in numbers.values())
+    numbers = {n: a if len(a) >= rows - 1 else a.T for n, a in numbers.items() if max(a.shape) >= rows - 1}
+    columns = {}
+    for path_in_file, array in numbers.items():
+        last = path_in_file.rpartition("/")[2]  # a field of a struct needs no more, unless others share it
+        name = last if sum(n.rpartition("/")[2] == last for n in numbers) == 1 else path_in_file
+        for k, vector in enumerate(array.reshape(len(array), -1).T):
+            column = pa.array(np.ascontiguousarray(vector), from_pandas=True)
+            label = name if array.ndim == 1 else f"{name}_{k}" if len(numbers) > 1 else str(k)
+            columns[label] = pa.concat_arrays([column, pa.nulls(rows - len(column), column.type)])
+    return Table(Path(path), list(columns), list(columns.values()), np.arange(rows) + 1)
 
 
 def write_table(path: PathLike, columns: Mapping[str, Sequence | np.ndarray]) -> None:
@@ -41,6 +77,8 @@ def write_table(path: PathLike, columns: Mapping[str, Sequence | np.ndarray]) ->
     with replacing(path) as draft:
         if suffix == ".parquet":
             pq.write_table(table, draft)
+        elif suffix == ".xlsx":
+            write_sheet(table.rename_columns([*map(_inert, stored)]), draft)
         else:
             options = pyarrow.csv.WriteOptions(delimiter="\t" if suffix == ".tsv" else ",")
             pyarrow.csv.write_csv(table.rename_columns([*map(_inert, stored)]), draft, options)

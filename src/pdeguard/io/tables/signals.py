@@ -9,6 +9,8 @@ import pandas as pd
 
 from pdeguard.errors import InputError
 from pdeguard.io.columns import Columns, key
+from pdeguard.io.sentinels import declared_bad
+from pdeguard.io.tables.spelling import BLANK
 from pdeguard.io.tables.table import Table
 
 
@@ -17,24 +19,44 @@ def numbered(base: str, shape: tuple[int, ...]) -> list[str]:
     return ["_".join([base, *map(str, index)]) for index in np.ndindex(shape)]
 
 
-def read_block(table: Table, columns: Columns, role: str, prefix: str = "") -> np.ndarray | None:
-    """The values (rows, ...) in the columns of a role, or None if the table has none of them."""
-    if names := columns.names(role):
-        if not any(prefix + name in table for name in names):
-            return None
-        optional = prefix in ("target_", "track_")  # an objective need not read every column
-        absent = np.full(len(table), np.nan)
-        read = (absent if optional and prefix + n not in table else table.numbers(prefix + n) for n in names)
-        values = np.stack(list(read), -1)
-        for name, column in zip(names, values.T, strict=True):
-            if not prefix:
-                table.refuse(is_bad(column, name, columns), name, "is `bad`, or outside its `valid` range")
-        return values
-    return read_numbered(table, prefix + role)
+def read_block(table: Table, columns: Columns, role: str, prefix: str, past: np.ndarray) -> np.ndarray | None:
+    """The values (rows, ...) in the columns of a role, or None if the table has none of them.
+
+    On the `past` rows, which are logged history, a reading may be bad.
+    """
+    names, shape = columns.names(role), numbered_shape(table, prefix + role)
+    if not any(prefix + name in table for name in names) if names else shape is None:
+        return None
+    values = []
+    for name in names or numbered(role, shape or ()):
+        if prefix in ("target_", "track_") and prefix + name not in table:  # an objective need not read all
+            values.append(np.full(len(table), np.nan))
+        elif prefix:
+            values.append(table.numbers(prefix + name))
+        else:
+            values.append(column := read_readings(table, name, past))
+            table.refuse(~past & np.isnan(column) & ~table.matches(name, BLANK), name, "is not a number")
+            table.refuse(~past & declared_bad(column, [name], columns), name, "is `bad`, or not `valid`")
+    return np.stack(values, -1).reshape(len(table), *((len(names),) if names else shape or ()))
+
+
+def read_readings(table: Table, name: str, wanted: np.ndarray) -> np.ndarray:
+    """A column in which words are bad readings. On `wanted` rows a number such as `(1.5)` is an error."""
+    values = table.numbers(name, strict=False)
+    if (unread := np.isnan(values) & wanted).any():
+        table.refuse(unread & table.matches(name, r"^\PL*\pN\PL*$"), name, "is not a plain number")
+    return values
 
 
 def read_numbered(table: Table, base: str) -> np.ndarray | None:
     """The values (rows, ...) in the columns that `numbered` names, or None if there are none."""
+    if (shape := numbered_shape(table, base)) is None:
+        return None
+    return np.stack([table.numbers(name) for name in numbered(base, shape)], -1).reshape(-1, *shape)
+
+
+def numbered_shape(table: Table, base: str) -> tuple[int, ...] | None:
+    """The shape of the array whose values are in the columns that `numbered` names, if there are any."""
     found = (re.fullmatch(rf"{re.escape(base)}((_[0-9]+)*)", key(name)) for name in table.names)
     indices = [[int(digits) for digits in match[1].split("_")[1:]] for match in found if match]
     if not indices:
@@ -45,15 +67,7 @@ def read_numbered(table: Table, base: str) -> np.ndarray | None:
             f"The {len(indices)} columns `{base}_...` of {table.path} do not fill an array of shape {shape}. "
             "Number them from 0 with none left out, or name them under [table]."
         )
-    return np.stack([table.numbers(name) for name in numbered(base, shape)], -1).reshape(-1, *shape)
-
-
-def is_bad(values: np.ndarray, name: str, columns: Columns) -> np.ndarray:
-    """Which numbers of a column the user has declared to be failed readings."""
-    ranges = {key(column): span for column, span in columns.valid.items()}
-    low, high = ranges.get(key(name), (-np.inf, np.inf))
-    sentinel = np.isin(values, columns.bad) | np.isin(values, np.array(columns.bad, np.float32))
-    return sentinel | (values < low) | (values > high)
+    return shape
 
 
 def first_present(table: Table, names: Iterable[str]) -> str | None:

@@ -1,6 +1,8 @@
 """A table's columns, as text or as numbers."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +30,7 @@ class Table:
     separator: str = ""  # of a text file, as is the line of its header
     header_line: int = 1
     has_settings: bool = True  # whether its reader can be told the decimal mark
+    empty_above: np.ndarray | int = 0  # for each row, how many above it have cells, all of them empty
     _parsed: dict[str, np.ndarray] = field(default_factory=dict, init=False)
     _proved: dict[int, dict[str, int]] = field(default_factory=dict, init=False)
 
@@ -51,6 +54,37 @@ class Table:
             raise InputError(f"{self.path} has no column {name!r}.{hint} Its columns: {listed}.")
         return self.columns[positions[0]]
 
+    def named_for(self, wanted: Sequence[str]) -> "Table":
+        """The table with positions for names where it has none. The columns of numbers are `wanted`."""
+        positions = [str(position) for position in range(len(self.names))]
+        if not self.separator or not self._lacks_header(wanted, positions):
+            names = [name or ("" if k in self else k) for name, k in zip(self.names, positions, strict=True)]
+            return replace(self, names=names)
+        if not set(wanted) <= set(positions) or not wanted:
+            raise InputError(
+                f"{self.path} has no header, so its columns are named by position, 0 to {positions[-1]}. "
+                "Name them so under [table], as in `state = [1]`, or add a header."
+            )
+        cells = [
+            pa.concat_arrays([pa.array([name], column.type), column])
+            for name, column in zip(self.names, self.columns, strict=True)
+        ]
+        lines, empty = np.r_[self.header_line, self.lines], np.r_[0, self.empty_above + 0 * self.lines]
+        return replace(self, names=positions, columns=cells, lines=lines, empty_above=empty)
+
+    def without(self, rows: Sequence[int]) -> "Table":
+        """The table less some rows."""
+        if not len(rows):
+            return self
+        kept = np.delete(np.arange(len(self)), rows)
+        columns, empty = [column.take(kept) for column in self.columns], self.empty_above + 0 * self.lines
+        return replace(self, columns=columns, lines=self.lines[kept], empty_above=empty[kept])
+
+    def first_cell(self, name: str) -> str:
+        """The first cell of a column that is not empty, as text."""
+        column = self.columns[self._positions[key(name)][0]] if name in self else self.column(name)
+        return next((str(cell) for cell in column if cell.is_valid and str(cell)), "")
+
     def text(self, name: str) -> np.ndarray:
         """A column as strings, less the apostrophe that guards a formula."""
         cells = self._cells(name)
@@ -60,7 +94,8 @@ class Table:
 
     def filled(self, name: str) -> np.ndarray:
         """Which cells of a column are not empty."""
-        return self.matches(name, ".")
+        column = self.column(name)
+        return np.array(column.is_valid() if _is_numeric(column) else pc.not_equal(self._cells(name), ""))
 
     def matches(self, name: str, pattern: str) -> np.ndarray:
         """Which cells of a column match a regular expression."""
@@ -69,8 +104,15 @@ class Table:
     def numbers(self, name: str, *, strict: bool = True) -> np.ndarray:
         """A column as float64. An empty cell is NaN, and so is other text unless `strict`."""
         column = self.column(name)
-        if pa.types.is_floating(column.type) or pa.types.is_boolean(column.type):
-            return np.array(column.cast(pa.float64()))
+        if _is_numeric(column):  # a decimal goes through its digits, which gives the nearest float
+            exact = column.cast(pa.string()) if pa.types.is_decimal(column.type) else column
+            return np.array(exact.cast(pa.float64(), safe=False))
+        if name not in self._parsed and self.decimal != ",":
+            with suppress(pa.ArrowInvalid):  # plain numbers need no closer look
+                cells = self._cells(name)
+                plain = pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.float64())
+                if self.decimal or "." in spelling.decimal_marks(cells[:1000]) or not _has(cells, "."):
+                    self._parsed[name] = np.array(plain)
         if name not in self._parsed:
             self._parsed[name] = spelling.parse(self._cells(name), self.decimal or self._decimal_mark(name))
         values = self._parsed[name].copy()
@@ -110,6 +152,18 @@ class Table:
         ]
         return {mark for position in texts for mark in self._proofs(position)}
 
+    def _lacks_header(self, wanted: Sequence[str], positions: list[str]) -> bool:
+        """Whether the first row holds readings. Numbers may be names too, such as the 0, 1, 2 of pandas."""
+        if self.names == positions:
+            return not all(_has(column, ".") for column in self.columns)
+        if self.names == ["", *positions[:-1]]:
+            return False
+        if wanted and set(wanted) <= set(positions):
+            cells = [self.names[int(name)] for name in wanted]
+            labelled = "step" in self or "case" in self or "time" in self or "run" in self
+            return not labelled and any(cell and spelling.all_numbers([cell]) for cell in cells)
+        return spelling.all_numbers(self.names) and not (wanted and all(name in self for name in wanted))
+
     def _proofs(self, position: int) -> dict[str, int]:
         if position not in self._proved:
             self._proved[position] = spelling.decimal_marks(_as_text(self.columns[position]))
@@ -140,6 +194,15 @@ class Table:
         remedy = f"Save the table with decimal points and commas between cells{setting}."
         self.refuse(unclear, name, "may hold decimals or thousands", remedy)
         return "."
+
+
+def _is_numeric(column: pa.Array) -> bool:
+    kinds = (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal, pa.types.is_boolean)
+    return any(is_kind(column.type) for is_kind in kinds)
+
+
+def _has(cells: pa.Array, text: str) -> bool:
+    return bool(pc.any(pc.match_substring(cells, text)).as_py())
 
 
 def _as_text(column: pa.Array) -> pa.Array:
