@@ -1,7 +1,9 @@
+import multiprocessing
+
 import numpy as np
 import pytest
 from scipy.stats import beta
-from toy_plants import LIMIT, TASK, furnace, furnace_cases, furnace_planner, replayed
+from toy_plants import LIMIT, TASK, furnace, furnace_cases, furnace_logs, furnace_planner, replayed
 
 import pdeguard as pg
 from pdeguard.control.certify.certificate import Ledger, Outcomes
@@ -87,11 +89,19 @@ def test_one_case_planned_many_times_counts_once(folder):
         (lambda r: r.update(control=0.5 * r["control"], best_effort=0.5 * r["best_effort"]), "edited"),
         (lambda r: r["accepted"].__setitem__(0, False), "edited"),
         (lambda r: r["target"].__setitem__(0, 600), "edited"),
+        (lambda r: r["initial"].__setitem__((4, 1), r["initial"][4, 1] + 0.01), "1 rows .* edited"),
+        (lambda r: r["best_effort"].__setitem__((4, 1, 1), r["best_effort"][4, 1, 1] + 1e-6), "edited"),
+        (lambda r: r.update(best_effort=r["best_effort"][:, ::-1], control=r["control"][:, ::-1]), "edited"),
+        (lambda r: r.update(initial=r["initial"].round(1)), "6 significant digits"),
         (lambda r: r["plan_id"].__setitem__(0, "run 1"), "not planned"),
         (lambda r: r.update(rows(r, [0, 1, 1])), "repeated"),
         (lambda r: r.update(state=np.roll(r["state"], 1, 0)), "initial state"),
         (lambda r: r.update(state=r["predicted_state"]), "copy of"),
         (lambda r: r["state"].__setitem__(3, r["predicted_state"][3]), "1 rows .* copy of"),
+        (lambda r: r.update(state=r.pop("predicted_state")), "copy of"),
+        (lambda r: r["state"][:, 1:].__isub__(273.15), "could not have given.*units"),
+        (lambda r: r["state"][:, 1:, 2].fill(0), "state value 2 reads 0 at step 1"),
+        (lambda r: r["state"].__setitem__(np.s_[:, 1:], r["state"][:, :1]), "frozen"),
         (lambda r: r.update(state=r["state"][:, :-1]), "has shape"),
         (lambda r: r.pop("state"), "no array 'state'"),
     ],
@@ -161,3 +171,93 @@ def test_a_run_that_blew_up_counts_as_unsafe(folder, replay, tmp_path):
     replay["state"][0, 2, 0], replay["state"][1, 4] = -np.inf, np.inf
     np.savez(tmp_path / "replay.npz", **replay)
     assert pg.certify(folder, replay).unsafe == pg.certify(folder, tmp_path / "replay.npz").unsafe == 2
+
+
+def saved_with(digits, arrays):
+    rounded = np.vectorize(lambda value: float(f"{value:.{digits}g}"))
+    return {name: rounded(array) if array.dtype.kind == "f" else array for name, array in arrays.items()}
+
+
+@pytest.mark.parametrize("digits", [6, 7, 9, 15])
+def test_a_replay_saved_with_fewer_digits_is_the_same_audit(folder, replay, digits):
+    rounded = saved_with(digits, replay)
+    assert pg.certify(folder, rounded) == pg.certify(folder, replay)
+    with pytest.raises(pg.InputError, match="fresh cases"):
+        cases = {name: rounded[name][:5] for name in ("initial", "target")}
+        pg.certify(folder, replayed(pg.plan(folder, cases)))
+    rounded["initial"][7, 0] += 0.05
+    with pytest.raises(pg.InputError, match="edited"):
+        pg.certify(folder, rounded)
+
+
+def test_a_noisy_coarse_sensor_on_another_plant_certifies(folder, replay):
+    state = furnace(replay["initial"], 0.9 * replay["control"], -3.0)
+    replay["state"] = (state + np.random.default_rng(0).normal(0, 1, state.shape)).round()
+    certificate = pg.certify(folder, replay)
+    assert (certificate.missing, certificate.unsafe) == (
+        0,
+        (replay["state"][:COUNT] > LIMIT).any((1, 2)).sum(),
+    )
+
+
+def test_a_reading_past_a_limit_counts_whatever_else_is_wrong(folder, replay):
+    replay["state"][:, 1:] -= 273.15
+    replay["state"][0, 0, 0] = replay["state"][1, 2, 0] = 9999
+    certificate = pg.certify(folder, replay)
+    assert (certificate.unsafe, certificate.missing, certificate.failure_bound) == (COUNT, COUNT - 2, 1)
+    assert "in row 2, state value" in str(certificate)
+
+
+def test_a_few_implausible_runs_count_as_unsafe(folder, replay):
+    replay["state"][:3, 4, 1] = -9999
+    assert pg.certify(folder, replay).unsafe == 3
+
+
+def test_audits_survive_training_and_calibrating_into_their_folder(folder, replay):
+    first = pg.certify(folder, replay)
+    trained = pg.train_planner(furnace_logs(600), TASK, folder, steps=5)
+    assert len(trained.ledger.audits) == 1 and not trained.certificate()
+    assert len(pg.calibrate(furnace_planner(), output=folder, coverage=0.9).ledger.audits) == 1
+    furnace_planner().save(folder)
+    assert pg.load_planner(folder).certificate() == first and not furnace_planner().ledger.audits
+
+
+def test_a_stale_planners_audit_takes_its_place_after_the_folders(folder, replay, honest):
+    stale = pg.load_planner(folder)
+    pg.certify(stale, honest)
+    replay["state"][0, 3, 1] = LIMIT + 1
+    pg.certify(folder, replay)
+    for _ in range(2):
+        stale.save(folder)
+    second = pg.load_planner(folder).certificate()
+    assert (second.audit, second.unsafe) == (2, 1)
+    assert second.failure_bound == pytest.approx(beta.ppf(1 - 0.05 / 6, 2, COUNT - 1))
+
+
+def test_a_stale_planner_cannot_bring_picked_cases_into_a_folder(folder, replay):
+    stale = pg.load_planner(folder)
+    pg.certify(folder, replay)
+    pg.certify(stale, replayed(stale.plan({name: replay[name][:5] for name in ("initial", "target")})))
+    with pytest.raises(pg.InputError, match="another folder"):
+        stale.save(folder)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="it needs fork")
+def test_commands_at_once_take_turns(folder, replay):
+    fork = multiprocessing.get_context("fork")
+
+    def together(*commands):
+        gate = fork.Barrier(len(commands))
+        jobs = [fork.Process(target=lambda run=run: (gate.wait(), run())) for run in commands]
+        for act in ("start", "join"):
+            for job in jobs:
+                getattr(job, act)()
+        return [job.exitcode for job in jobs]
+
+    other = replayed(pg.plan(folder, furnace_cases(4, seed=7)))
+    assert together(lambda: pg.certify(folder, replay), lambda: pg.certify(folder, other)) == [0, 0]
+    assert [audit["certificate"]["audit"] for audit in pg.load_planner(folder).ledger.audits] == [1, 2]
+    tighter = TASK | {"safety": {"max": 635}}
+    assert together(lambda: pg.certify(folder, replay), lambda: pg.calibrate(folder, tighter))[1] == 0
+    planner = pg.load_planner(folder)
+    assert planner.task.safety[0].max == 635 and len(planner.ledger.audits) == 2

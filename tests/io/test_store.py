@@ -1,4 +1,8 @@
 import json
+import multiprocessing
+import os
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,9 +22,9 @@ def test_saving_again_replaces_the_model_and_spares_other_files(folder):
     (folder / "notes.txt").write_text("mine")
     store.save(folder, "toy", {"size": 2}, {"weights": torch.ones(2)})
     config, tensors = store.load(folder, "toy")
-    assert (
-        config == {"size": 2} and tensors["weights"].tolist() == [1, 1] and len(list(folder.iterdir())) == 3
-    )
+    assert config == {"size": 2} and tensors["weights"].tolist() == [1, 1]
+    assert (folder / "notes.txt").exists() and len(list(folder.glob("*.safetensors"))) == 1
+    assert store.read(folder, "toy").format == store.FORMAT
 
 
 @pytest.mark.parametrize(
@@ -64,3 +68,74 @@ def test_a_failed_write_leaves_the_old_file_or_model(folder, tmp_path, monkeypat
     with pytest.raises((KeyboardInterrupt, OSError)):
         store.save(folder, "toy", {"size": 2}, {"weights": torch.ones(2)})
     assert store.load(folder, "toy")[0] == {"size": 3}
+
+
+def test_a_ledger_outlives_the_model_and_a_later_format_is_not_overwritten(folder):
+    store.save(folder, "toy", {"ledger": {"audits": [1]}}, {})
+    store.save(folder, "other", {"size": 1}, {})
+    assert store.stored_ledger(folder) == {"audits": [1]}
+    manifest = folder / store.MANIFEST
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    with pytest.raises(InputError, match="format 99"):
+        store.save(folder, "toy", {}, {})
+
+
+def count_up(folder, times):
+    for _ in range(times):
+        with store.locked(folder):
+            size = store.load(folder, "toy")[0]["size"] + 1
+            store.save(folder, "toy", {"size": size}, {"weights": torch.arange(float(size))})
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="fresh processes would each import torch")
+def test_processes_lose_no_update_and_a_reader_sees_whole_models(folder):
+    writers = [multiprocessing.get_context("fork").Process(target=count_up, args=(folder, 25)) for _ in "abc"]
+    for writer in writers:
+        writer.start()
+    while any(writer.is_alive() for writer in writers):
+        config, tensors = store.load(folder, "toy")
+        assert len(tensors["weights"]) == config["size"]
+    assert [writer.exitcode for writer in writers] == [0, 0, 0]
+    assert store.load(folder, "toy")[0]["size"] == 3 + 75
+
+
+def test_a_save_between_the_manifest_and_its_tensors_is_no_damage(folder, monkeypatch):
+    read_bytes = Path.read_bytes
+
+    def overtaken(path):
+        if path.suffix == ".safetensors":
+            monkeypatch.undo()
+            count_up(folder, 1)
+        return read_bytes(path)
+
+    monkeypatch.setattr(Path, "read_bytes", overtaken)
+    assert store.load(folder, "toy")[0] == {"size": 4}
+
+
+def test_reading_writes_nothing_so_a_read_only_folder_opens(folder):
+    (folder / store.LOCK).unlink(missing_ok=True)
+    before = sorted(folder.iterdir())
+    folder.chmod(0o555)
+    try:
+        assert store.load(folder, "toy")[0] == {"size": 3} and sorted(folder.iterdir()) == before
+    finally:
+        folder.chmod(0o755)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_folder_is_replaced_under_the_rules_of_windows(tmp_path, monkeypatch, fails):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "old").touch()
+    rename = os.rename
+
+    def windows(source, target):
+        if Path(target).is_dir() or (fails and Path(source, "new").exists()):
+            raise PermissionError(13, "[WinError 5] Access is denied")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", windows)
+    monkeypatch.setattr(os, "replace", windows)
+    with pytest.raises(PermissionError) if fails else nullcontext(), replacing(tmp_path / "out") as draft:
+        draft.mkdir()
+        (draft / "new").touch()
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["old" if fails else "new", "out"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pdeguard.control.certify import plan_id as tickets
+from pdeguard.control.certify import plan_id
 from pdeguard.control.certify.certificate import Certificate, Ledger
 from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.runs import padded
@@ -106,8 +106,7 @@ class Planner:
             pieces.append(piece)
             announce("Planning", min(len(pieces) * size / len(parsed), 1))
         plans = joined(pieces)
-        digests = parsed.digests(model.criteria)
-        plans["plan_id"] = tickets.issue(self.fingerprint, self.identity(seed), digests, plans)
+        plans["plan_id"] = plan_id.issue(model, self.fingerprint, self.identity(seed), parsed, plans)
         return {name: as_array(array) for name, array in cases.items() if name not in REPLACED} | plans
 
     @torch.no_grad()
@@ -123,13 +122,18 @@ class Planner:
             code = settle(self.judge, situation, code)
         return {name: array[:count] for name, array in verdict(self.judge, cases, situation, code).items()}
 
-    def save(self, folder: PathLike) -> None:
+    def save(self, folder: PathLike) -> "Planner":
+        """Write the planner as a folder, whose audits stay. Returns it as stored, with all of them."""
         config, tensors = self.model.parts()
-        config |= {"settings": asdict(self.settings), "ledger": asdict(self.ledger), "notes": self.notes}
-        store.save(folder, "control", config, tensors)
+        config |= {"settings": asdict(self.settings), "notes": self.notes}
+        with store.locked(folder):
+            ledger = self.ledger.after(Ledger(**store.stored_ledger(folder)))
+            store.save(folder, "control", config | {"ledger": asdict(ledger)}, tensors)
+        return replace(self, ledger=ledger)
 
     @classmethod
     def load(cls, folder: PathLike, functions: Iterable[Function], device: torch.device) -> "Planner":
+        """Read a folder that `save` wrote. `functions` supplies the task's Python functions again."""
         config, tensors = store.load(folder, "control")
         model = Model.restore(config, tensors, functions, device)
         return cls(model, Settings(**config["settings"]), Ledger(**config["ledger"]), config["notes"])

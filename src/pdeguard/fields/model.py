@@ -100,6 +100,7 @@ class FieldModel:
     def load(cls, folder: PathLike, device: torch.device) -> "FieldModel":
         """Read a folder that `save` wrote."""
         config, tensors = store.load(folder, "field")
+        config.pop(store.LEDGER, None)
         with torch.random.fork_rng(devices=[]):
             network = new_network(config["kind"])
         network.load_state_dict(tensors)

@@ -2,14 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 from pdeguard.errors import InputError
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
 _NO_ROOM = re.compile("NetCDF|errno = |No space|File too large|quota exceeded")
 
@@ -51,4 +54,22 @@ def replacing(path: PathLike) -> Iterator[Path]:
                 os.fsync(file.fileno())
         if mode is not None:
             draft.chmod(mode)
-        draft.replace(path)
+        if not (draft.is_dir() and path.is_dir()):
+            patiently(lambda: draft.replace(path))
+            return
+        # No system puts one folder in another's place in one step, so the old one first steps aside.
+        old = path.rename(Path(scratch, f"{path.name}.old"))
+        try:
+            draft.rename(path)
+        except BaseException:
+            old.rename(path)
+            raise
+
+
+def patiently(action: Callable[[], T]) -> T:
+    """Try for half a second. Windows will not replace a file that is open, or open one that it replaces."""
+    for pause in (0.01, 0.03, 0.1, 0.4):
+        with suppress(PermissionError):
+            return action()
+        time.sleep(pause)
+    return action()

@@ -1,7 +1,7 @@
 """Train a planner on logs, plan with it, and certify it."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from pdeguard.io.pieces import opened
 from pdeguard.io.plans import read_cases, read_plans, write_plans
 from pdeguard.io.run_layout import SUFFIXES
 from pdeguard.io.runs import read_runs
-from pdeguard.io.store import check_folder
+from pdeguard.io.store import check_folder, locked
 from pdeguard.problems.catalogue import PLANTS, plant_named
 from pdeguard.training import team
 from pdeguard.training.budget import Budget
@@ -69,7 +69,7 @@ def train_planner(
         model = train(arrays, task, budget, diffusion_share=chosen.diffusion_share, seed=seed, device=where)
         planner = Planner(model, chosen.settings, notes=[str(note) for note in arrays.get("notes", [])])
         if output is not None and not team.rank():
-            planner.save(output)
+            planner = planner.save(output)
     return planner
 
 
@@ -134,17 +134,16 @@ def calibrate(
     output = output or (None if isinstance(planner, Planner) else planner)
     if output is not None:
         check_folder(output)
-    planner = _planner(planner, device)
-    task = planner.task if task is None else _task(task)
-    if coverage is not None:
-        if not 0 < coverage < 1:
-            raise InputError(f"The coverage must lie between 0 and 1, such as 0.99, but it is {coverage}.")
-        task = task.model_copy(update={"margin": task.margin.model_copy(update={"coverage": coverage})})
-    more = None if runs is None else Runs.of(_runs(runs, task))
-    planner = replace(planner, model=planner.model.recalibrated(task, more))
-    if output is not None:
-        planner.save(output)
-    return planner
+    if coverage is not None and not 0 < coverage < 1:
+        raise InputError(f"The coverage must lie between 0 and 1, such as 0.99, but it is {coverage}.")
+    with _editing(output):
+        planner = _planner(planner, device)
+        task = planner.task if task is None else _task(task)
+        if coverage is not None:
+            task = task.model_copy(update={"margin": task.margin.model_copy(update={"coverage": coverage})})
+        more = None if runs is None else Runs.of(_runs(runs, task))
+        planner = replace(planner, model=planner.model.recalibrated(task, more))
+        return planner if output is None else planner.save(output)
 
 
 def certify(
@@ -154,13 +153,20 @@ def certify(
 
     The audit is entered in the planner's ledger, and saved if the planner is given as a folder.
     """
-    loaded = _planner(planner, device)
+    folder = None if isinstance(planner, Planner) else planner
     source = "this replay" if isinstance(replay, Mapping) else Path(replay).name
-    arrays = replay if isinstance(replay, Mapping) else read_plans(replay, loaded.task.table)
-    certificate = audit.certify(loaded, arrays, confidence, source)
-    if not isinstance(planner, Planner):
-        loaded.save(planner)
+    with _editing(folder):
+        loaded = _planner(planner, device)
+        arrays = replay if isinstance(replay, Mapping) else read_plans(replay, loaded.task.table)
+        certificate = audit.certify(loaded, arrays, confidence, source)
+        if folder is not None:
+            loaded.save(folder)
     return certificate
+
+
+def _editing(folder: PathLike | None) -> AbstractContextManager[None]:
+    """The lock on a folder that will be read and then written. One that does not exist yet needs none."""
+    return locked(folder) if folder is not None and Path(folder).is_dir() else nullcontext()
 
 
 def _planner(planner: Planner | PathLike, device: str | None) -> Planner:

@@ -1,7 +1,6 @@
 """Audits: check that a replay is what this planner planned, count its failures, and certify."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,17 +9,20 @@ from torch import Tensor
 
 from pdeguard.conformal.failure import failure_bound
 from pdeguard.control.certify.certificate import Certificate, Outcomes
-from pdeguard.control.certify.plan_id import Ticket
+from pdeguard.control.certify.digits import DIGITS, SINGLE, saving_unit, span_of
+from pdeguard.control.certify.plan_id import PlanId, case_names, edited
+from pdeguard.control.certify.plausibility import Sensors, copied, implausible
+from pdeguard.control.certify.sensors import predict, sensors_of, watches_of
 from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.runs import Runs, flat, tensor
+from pdeguard.control.model import Model
 from pdeguard.control.planner import Planner
 from pdeguard.control.task.criteria import spread
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, as_array, require, without_infinities
 
 ROUNDING, COARSEST_ROUNDING = 1e-3, 0.02  # of an actuator's logged range
-START_TOLERANCE = 0.25  # between a run's first state and its case's, beside a typical state's 1
-PAST_LUCK = 16  # values that match to the last bit
+START_TOLERANCE = 0.05  # of the logged range, between a run's first state and its case's, beyond noise
 SCALES = (2.0, 1.5, 1.0, 0.7, 0.4, 0.0)
 
 
@@ -73,11 +75,11 @@ def choose_margin(
 
 @torch.no_grad()
 def outcomes(planner: Planner, replay: Mapping[str, Any]) -> Outcomes:
-    """Which accepted plans were safe, and which not. One with a NaN outcome is neither, and so missing."""
-    criteria, layout = planner.model.criteria, planner.model.surrogate.layout
+    """Which accepted plans were safe, and which not. One with a NaN or implausible outcome is neither."""
+    model, criteria = planner.model, planner.model.criteria
+    layout = criteria.layout
     require(replay, ["state", "plan_id", "accepted", "control", "best_effort"], "REPLAY")
     cases = Cases.of(replay, criteria)
-    digests = cases.digests(criteria)
 
     def take(name: str, frames: int, shape: tuple[int, ...]) -> Tensor:
         wanted = (len(cases), frames, *shape)
@@ -91,87 +93,129 @@ def outcomes(planner: Planner, replay: Mapping[str, Any]) -> Outcomes:
 
     control, planned = (take(name, layout.steps, layout.control) for name in ("control", "best_effort"))
     state, output = (take(name, layout.steps + 1, getattr(layout, name)) for name in ("state", "output"))
-    ticket, accepted = _check_tickets(planner, replay, digests, planned.numpy())
+    ids, accepted = _check_ids(planner, replay, cases, planned.numpy())
     not_run = flat(state)[:, 1:].isnan().all((1, 2)) & flat(control).isnan().all((1, 2))
     _refuse(
-        accepted & ~not_run & _altered(planner, control, planned),
+        accepted & ~not_run & _altered(model, control, planned),
         "have a control that is not the planned one",
         "Replay the plans as they are; if the plant rounds set-points, state [control] resolution.",
     )
 
-    start = cases.state[:, -1:]
-    codec = planner.model.surrogate.coding.state
-    gap = (flat(state[:, :1] - start)[:, 0] / codec.scale.cpu()).nan_to_num().norm(dim=1)
-    _refuse(
-        accepted & (gap > START_TOLERANCE),
-        "do not start from their case's initial state",
-        "Check that `state` is in the plans' order and units.",
-    )
-    for name, true in (("state", state), ("output", output)):
-        if f"predicted_{name}" in replay:
-            predicted = take(f"predicted_{name}", layout.steps + 1, getattr(layout, name))
-            _refuse(
-                _copied(true, predicted, accepted),
-                f"have a `{name}` that is a copy of `predicted_{name}`",
-                "Give what the plant or its simulator did.",
-            )
-
     # A first frame that was not recorded again is the case's own, which was checked when it was accepted.
+    start = cases.state[:, -1:]
+    offset = flat(state[:, :1] - start)[:, 0].numpy()
     state[:, :1] = start.where(state[:, :1].isnan(), state[:, :1])
     runs = Runs(state, control, output, cases.forecast, cases.target)
     later = criteria.scores(runs)
-    failed = (criteria.scores(runs, first=0) > 0).any(1) | (later > 0).any(1)
-    safe = (later <= 0).all(1) & ~failed & ~not_run
+    failed = accepted & ((criteria.scores(runs, first=0) > 0).any(1) | (later > 0).any(1))
+    safe = accepted & (later <= 0).all(1) & ~failed & ~not_run
 
-    def named(rows: Tensor) -> list[str]:
-        return sorted(digests[i][:16] for i in (rows & accepted).nonzero().flatten().tolist())
-
-    return Outcomes(ticket.planner, ticket.batch, ticket.cases, ticket.accepted, named(safe), named(failed))
-
-
-def _check_tickets(
-    planner: Planner, replay: Mapping[str, Any], digests: list[str], planned: np.ndarray
-) -> tuple[Ticket, Tensor]:
-    """The batch's ticket, and which rows were accepted."""
-    ids, accepted = np.asarray(replay["plan_id"]).astype(str), as_array(replay["accepted"]).astype(bool)
-    if not ids.shape == accepted.shape == (len(digests),):
-        raise InputError(
-            f"REPLAY has {len(digests)} cases, {ids.size} ids and {accepted.size} verdicts. Keep all."
+    faults: list[str] = []
+    if safe.any():
+        sensors = sensors_of(model)
+        _refuse(
+            safe & _starts_elsewhere(offset, flat(start)[:, 0].numpy(), sensors["state"]),
+            "do not start from their case's initial state",
+            "Check that `state` is in the plans' order and units.",
         )
-    tickets = [Ticket.read(text) for text in ids]
+        # Failed runs still show how a sensor behaves, but no finding on them can change their count.
+        rows = accepted & ~not_run
+        reasons = np.full(len(cases), "", object)
+        for name, known in sensors.items():
+            if f"predicted_{name}" in replay:
+                predicted = take(f"predicted_{name}", layout.steps + 1, getattr(layout, name))[rows]
+            else:
+                predicted = getattr(predict(model, cases[rows], planned[rows]), name)
+            evidence = flat(getattr(runs, name)[rows]).numpy(), flat(predicted).numpy()
+            watches = watches_of(model, name)
+            _refuse(
+                safe & rows.masked_scatter(rows, torch.from_numpy(copied(*evidence, known, watches))),
+                f"have a `{name}` that is a copy of `predicted_{name}`",
+                "Give what the plant or its simulator did.",
+            )
+            found = implausible(*evidence, known, watches)
+            reasons[rows.numpy()] = np.where(found != "", found, reasons[rows.numpy()])
+        suspect = safe & torch.from_numpy(reasons != "")
+        faults = [f"in row {row}, {reasons[row]}" for row in suspect.nonzero().flatten().tolist()]
+        if 2 * len(faults) > safe.sum() and not failed.any():  # nothing is lost by asking for a better file
+            raise InputError(
+                f"{len(faults)} rows of REPLAY have readings that the plant could not have given: "
+                f"{faults[0]}. Check the units and the sensors, and leave empty what was not measured."
+            )
+        safe &= ~suspect
+
+    def named(chosen: Tensor) -> list[str]:
+        return sorted(ids[row].case for row in chosen.nonzero().flatten().tolist())
+
+    first = ids[0]
+    as_saved = (name for name, kept in zip(case_names(model, cases), accepted, strict=True) if kept)
+    return Outcomes(
+        first.planner,
+        first.batch,
+        first.cases,
+        first.accepted,
+        named(safe),
+        named(failed),
+        faults=faults,
+        rounded=sorted(set(as_saved) - {plan.case for plan in ids}),
+    )
+
+
+def _check_ids(
+    planner: Planner, replay: Mapping[str, Any], cases: Cases, planned: np.ndarray
+) -> tuple[list[PlanId], Tensor]:
+    """Each row's id, and whether it was accepted."""
+    texts, accepted = np.asarray(replay["plan_id"]).astype(str), as_array(replay["accepted"]).astype(bool)
+    if not texts.shape == accepted.shape == (len(cases),):
+        raise InputError(
+            f"REPLAY has {len(cases)} cases, {texts.size} ids and {accepted.size} verdicts. Keep all."
+        )
+    parsed = [PlanId.read(text) for text in texts]
     foreign = [
-        ticket is None or ticket.sealed(planner.fingerprint, digests[i], planned[i], accepted[i]) != ids[i]
-        for i, ticket in enumerate(tickets)
+        plan is None or plan.sealed(planner.fingerprint, kept) != text
+        for plan, text, kept in zip(parsed, texts, accepted, strict=True)
     ]
+    advice = "Add `state` to the PLANS file and change nothing else"
     _refuse(
         torch.tensor(foreign),
         "were not planned by this model as it now is, or were edited afterwards",
-        "Add `state` to the PLANS file and change nothing else.",
+        f"{advice}.",
+    )
+    ids = [plan for plan in parsed if plan]
+    _refuse(
+        torch.from_numpy(edited(planner.model, ids, cases, planned)),
+        "have a case or a `best_effort` that was edited after planning",
+        f"{advice}, and save it with at least {DIGITS} significant digits.",
     )
     repeated = torch.ones(len(ids), dtype=torch.bool)
-    repeated[np.unique(ids, return_index=True)[1]] = False
+    repeated[np.unique(texts, return_index=True)[1]] = False
     _refuse(repeated, "are repeated", "Give each plan once.")
-    batches = {replace(ticket, row=0) for ticket in tickets if ticket}
+    batches = {(plan.planner, plan.batch, plan.accepted) for plan in ids}
     if len(batches) > 1:
         raise InputError(f"REPLAY mixes {len(batches)} PLANS files. Plan an audit's cases in one call.")
-    return batches.pop(), torch.from_numpy(accepted)
+    return ids, torch.from_numpy(accepted)
 
 
-def _copied(true: Tensor, predicted: Tensor, accepted: Tensor) -> Tensor:
-    """The accepted rows that equal their prediction in more values than a good model would by luck."""
-    same = accepted & (true == predicted)[:, 1:].reshape(len(true), -1).all(1)
-    telling = (flat(predicted).diff(dim=1) != 0).sum((1, 2))
-    return same & ((telling[same].sum() if same.equal(accepted) else telling) >= PAST_LUCK)
+def _starts_elsewhere(offset: np.ndarray, initial: np.ndarray, sensors: Sensors) -> Tensor:
+    """The rows whose first reading, `offset` from the case's (cases, values), is off by more than noise."""
+    span, given = span_of(sensors.logged), ~np.isnan(offset).all(1)
+    gap = np.sqrt(np.mean(np.nan_to_num(offset / span) ** 2, 1))
+    noise = np.median(gap[given]) if given.any() else 0.0
+    if noise > np.sqrt(np.mean(np.var(initial / span, 0))) / 2:  # about as near to any other case's start
+        noise = np.median(sensors.typical_error / span)
+    return torch.from_numpy(gap > START_TOLERANCE + 6 * noise)
 
 
-def _altered(planner: Planner, control: Tensor, planned: Tensor) -> Tensor:
+def _altered(model: Model, control: Tensor, planned: Tensor) -> Tensor:
     """The rows whose control differs from the plan by more than a plant's rounding of set-points."""
-    layout, (low, high) = planner.model.surrogate.layout, planner.model.support.control.cpu()
-    control, span = flat(control), (high - low).where(high > low, high.abs())
-    gap = (control - flat(planned)).abs()
-    stated = spread(planner.task.control.resolution or 0.0, layout.control, "[control] resolution").flatten()
-    single = torch.finfo(torch.float32).eps * control.abs()
-    near = gap <= torch.maximum(stated, ROUNDING * span) + single
+    control, planned = flat(control), flat(planned)
+    span = torch.from_numpy(span_of(model.support.control.cpu().double().numpy()))
+    gap = (control - planned).abs()
+    shape = model.criteria.layout.control
+    stated = spread(model.task.control.resolution or 0.0, shape, "[control] resolution").flatten()
+    saved = torch.from_numpy(sum(saving_unit(part.numpy(), span.numpy()) for part in (control, planned)))
+    near = gap <= torch.maximum(stated, ROUNDING * span) + saved
+    single = SINGLE * control.abs()
     place = 10 ** (COARSEST_ROUNDING * span).log10().floor()
     for unit in (place, place / 10):  # rounded or cut to some decimal place
         near |= (gap <= unit) & ((control - unit * (control / unit).round()).abs() < 1e-3 * unit + single)

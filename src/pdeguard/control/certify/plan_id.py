@@ -1,43 +1,117 @@
 """A plan's id. It ties the plan to its planner, its case, its control and the batch that it was planned in.
 
-The id is `planner-batch-row-cases-accepted-seal`. Any one row of a replay thus says how many accepted plans
-there should be. The seal is a hash that catches edits and mix-ups; it is no defence against a forger.
+A hash of the numbers would not survive a spreadsheet's rounding, so the id holds a sketch of them instead:
+
+    s = W (x − low) / span,
+
+where x is the case or the control, low and span are its logged range, and W has two rows of random weights
+±[1, 2]. Rounding each xᵢ to a unit uᵢ moves s by at most Σ|wᵢuᵢ| / 2 spanᵢ, and by Hoeffding's inequality
+hardly ever by more than 7 ‖w u / 2 span‖. A larger move is an edit. The digits of a replay show its uᵢ, so a
+file that kept all its digits is held to single precision.
+
+A seal, which is a hash, covers the id's own fields. It catches mix-ups, and is no defence against a forger.
 """
 
 import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
+from typing import Self
 
 import numpy as np
+import torch
 
+from pdeguard.control.certify.digits import SINGLE, saving_unit, span_of
+from pdeguard.control.data.cases import Cases
+from pdeguard.control.data.runs import flat
+from pdeguard.control.model import Model
 from pdeguard.io.store import digest
 
-PATTERN = re.compile(r"p([0-9a-f]{12})-([0-9a-f]{12})-(\d{1,9})-(\d{1,9})-(\d{1,9})-[0-9a-f]{12}")
+PATTERN = re.compile(
+    r"p(\w{12})-(\w{12})-(\d{1,9})-(\d{1,9})-(\d{1,9})-(\w{16})-([0-9a-f]{32})-\w{12}", re.ASCII
+)
+DEVIATIONS = 7  # rounding passes this with a chance under 2 exp(−7² / 2) = 5e-11
+RANGES = {"forecast": "disturbance", "in_force": "control"}  # other parts of a case have their own names'
 
 
 @dataclass(frozen=True)
-class Ticket:
-    planner: str
+class PlanId:
+    """The fields of an id. Any one row of a replay says how many accepted plans there should be."""
+
+    planner: str  # its identity
     batch: str
     row: int
     cases: int
     accepted: int
+    case: str  # the start of its digest, as it was planned
+    sketch: str  # of the case and then of the control, as four float32
 
-    def sealed(self, fingerprint: str, case: str, control: np.ndarray, accepted: bool) -> str:
-        content = hashlib.sha256((control.astype(np.float32) + 0.0).tobytes()).hexdigest()
-        seal = digest([astuple(self), fingerprint, case, content, bool(accepted)])[:12]
+    def sealed(self, fingerprint: str, accepted: bool) -> str:
+        """The id as text, sealed with the model's fingerprint and the plan's verdict."""
+        seal = digest([astuple(self), fingerprint, bool(accepted)])[:12]
         return "p" + "-".join([*map(str, astuple(self)), seal])
 
     @classmethod
-    def read(cls, text: str) -> "Ticket | None":
-        match = PATTERN.fullmatch(text)
-        return cls(match[1], match[2], int(match[3]), int(match[4]), int(match[5])) if match else None
+    def read(cls, text: str) -> Self | None:
+        """The fields of a text that has the form of an id. Its seal is not checked."""
+        if not (match := PATTERN.fullmatch(text)):
+            return None
+        return cls(match[1], match[2], int(match[3]), int(match[4]), int(match[5]), match[6], match[7])
 
 
-def issue(fingerprint: str, planner: str, cases: list[str], plans: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The id of each plan of a batch, given the digests of its cases."""
-    batch, accepted = digest([planner, cases])[:12], plans["accepted"]
-    tickets = (Ticket(planner, batch, row, len(cases), int(accepted.sum())) for row in range(len(cases)))
-    rows = zip(tickets, cases, plans["best_effort"], accepted, strict=True)
-    return np.array([ticket.sealed(fingerprint, case, control, kept) for ticket, case, control, kept in rows])
+def case_names(model: Model, cases: Cases) -> list[str]:
+    """What ids and ledgers call each case."""
+    return [text[:16] for text in cases.digests(model.criteria)]
+
+
+def issue(
+    model: Model, fingerprint: str, planner: str, cases: Cases, plans: Mapping[str, np.ndarray]
+) -> np.ndarray:
+    """The id of each plan of a batch, from its `accepted` (cases,) and `best_effort` (cases, steps, ...)."""
+    names, accepted = case_names(model, cases), plans["accepted"]
+    batch, count = digest([planner, names])[:12], int(accepted.sum())
+    sketches = _sketch(model, cases, plans["best_effort"])[0].astype(">f4")
+    ids = (
+        PlanId(planner, batch, row, len(names), count, name, sketches[row].tobytes().hex())
+        for row, name in enumerate(names)
+    )
+    return np.array([plan.sealed(fingerprint, accepted[plan.row]) for plan in ids])
+
+
+def edited(model: Model, ids: list[PlanId], cases: Cases, planned: np.ndarray) -> np.ndarray:
+    """Whether each case, or its `planned` control, differs from its id's by more than rounding."""
+    issued = np.array([np.frombuffer(bytes.fromhex(plan.sketch), ">f4") for plan in ids], float)
+    sketches, tolerance = _sketch(model, cases, planned)
+    return ~(np.abs(sketches - issued) <= tolerance + SINGLE * np.abs(issued)).all(1)
+
+
+def _sketch(model: Model, cases: Cases, control: np.ndarray) -> np.ndarray:
+    """The sketches, and how far rounding may have moved them: (2, cases, 4)."""
+    parts, criteria = cases.tensors(), model.criteria
+    case = [
+        (flat(part if name != "in_force" else part[:, None]), getattr(model.support, RANGES.get(name, name)))
+        for name, part in parts.items()
+        if name != "target"
+    ]
+    if cases.target is not None:  # of which only the values that are read matter
+        logged = getattr(model.support, criteria.wanted.of).cpu().double()
+        case.append((criteria.read(cases.target), criteria.wanted.pick(logged[None])[0]))
+    groups = case, [(flat(torch.tensor(control)), model.support.control)]
+    return np.concatenate([_project(group) for group in groups], -1)
+
+
+def _project(parts: list[tuple[torch.Tensor, torch.Tensor]]) -> np.ndarray:
+    """Two sums and their tolerances, (2, cases, 2), of values (cases, frames, n) with ranges (2, n)."""
+    scaled, rounding = [], []
+    for part, logged in parts:
+        values, bounds = part.double().numpy(), logged.cpu().double().numpy()
+        span = span_of(bounds)
+        # A value that was not given counts as one far outside the logs.
+        scaled.append(np.nan_to_num((values - bounds[0]) / span, nan=-10.0).reshape(len(part), -1))
+        rounding.append(np.nan_to_num(saving_unit(values, span) / span).reshape(len(part), -1))
+    x, error = np.concatenate(scaled, 1), np.concatenate(rounding, 1) / 2 + SINGLE
+    # Unlike a random generator's stream, a hash is the same in every release of every library.
+    uniform = np.frombuffer(hashlib.shake_128(b"plan").digest(8 * x.shape[1]), "<i4").reshape(-1, 2) / 2**31
+    weights = uniform + np.sign(uniform)
+    likely = DEVIATIONS * np.sqrt(error**2 @ weights**2)
+    return np.stack([x @ weights, np.minimum(2 * error @ np.abs(weights), likely)])
