@@ -6,7 +6,9 @@ from .conservation import Mixture as Mixture
 from .conservation import Monotone as Monotone
 from .conservation import Posterior as Posterior
 from .conservation import smooth as smooth
+from .conservation.nn import Atmosphere as Atmosphere
 from .conservation.nn import Conserving as Conserving
+from .conservation.nn import OnChannels as OnChannels
 from .conservation.nn import Total as Total
 from .control.certify.audit import choose_margin as choose_margin
 from .control.certify.certificate import Certificate as Certificate

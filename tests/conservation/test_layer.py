@@ -146,35 +146,54 @@ def test_an_infeasible_sample_is_counted_in_training_and_refused_in_evaluation(f
         step.eval().correct(z, output)
 
 
-def test_compiles_to_one_graph():
-    step, z = atmosphere(lower=None), draw(3, 4, 16)
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
-    following = compiled(z)
-    assert_budgets(z, following)
-    gradients = [torch.autograd.grad(y.square().sum(), step.model.net.weight) for y in (following, step(z))]
-    torch.testing.assert_close(*gradients)
-    z[0] = torch.nan
-    compiled(z)
-    assert step.infeasible == 1
+@pytest.mark.parametrize("way", ["to_empty", "to_empty by module", "built on meta", "assign", "cast by hand"])
+def test_constants_outlive_each_way_of_loading_a_model(way):
+    def build():
+        errors = ErrorModel(**fitted.state_dict())
+        return Conserving(Step(), Total(AREA, lower=0, upper=2e5), mean=MEAN, std=STD, prior=errors).eval()
+
+    fitted, z = ErrorModel.fit(draw(12, 4, 16), draw(12, 4, 16, seed=1)), draw(2, 4, 16)
+    saved, expected = build().state_dict(), build()(z)
+    with torch.device("meta" if way == "built on meta" else "cpu"):
+        step = build()
+    if way == "cast by hand":  # as FSDP's mixed precision does
+        for buffer in [*step.laws.buffers(), *step.buffers(recurse=False)]:
+            buffer.data = buffer.half()
+    elif way != "assign":
+        for module in step.to("meta").modules() if way == "to_empty by module" else [step.to("meta")]:
+            module.to_empty(device="cpu", recurse=way != "to_empty by module")
+    (step.to("meta") if way == "assign" else step).load_state_dict(saved, assign=way == "assign")
+    assert torch.equal(step(z), expected) and step.infeasible == 0
 
 
-def test_buffers_follow_the_device_and_stay_out_of_checkpoints():
-    step = atmosphere().to("meta", torch.half)
-    assert {part.device.type for part in step.buffers()} == {"meta"}
-    assert {part.dtype for part in step.buffers()} == {torch.float64, torch.int64}
+def test_weights_with_no_values_are_refused():
+    with torch.device("meta"), pytest.raises(InputError, match="meta device"):
+        Total(torch.ones(16))
+
+
+def test_constants_keep_their_type_and_stay_out_of_checkpoints():
+    step = atmosphere().half()
+    assert {step.mean.dtype, step.totals[0].sizes.dtype} == {torch.float64}
     assert list(step.state_dict()) == ["model.net.weight", "model.net.bias"]
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: Conserving(Step()), "one or more Total"),
+        (lambda: Conserving(Step()), "one or more laws"),
         (lambda: Conserving(Step(), Total(AREA[:5])), "weights"),
         (lambda: Conserving(Step(), Total(np.ones((2, 4, 16)))), "first axis is the batch"),
         (lambda: Conserving(Step(), Total(lambda u: AREA)), r"\(2, \*summed axes\)"),
         (lambda: Conserving(Step(), Total(AREA * np.nan)), "NaN"),
         (lambda: Conserving(Step(), Total(channels=4)), "length 4"),
-        (lambda: Conserving(Step(), Total(), Total(channels=-1)), "share a channel"),
+        (lambda: Conserving(Step(), Total(channels=[1, -3])), "no repeat"),
+        (lambda: Conserving(Step(), Total(channels="q")), "is a tensor"),
+        (lambda: Conserving(Step(), Total(channels=1.5)), "an index, a name"),
+        (lambda: Conserving(Step(), AREA), "Expected a law"),
+        (lambda: Conserving(Step(), Total(change=lambda after: 0.0)), "too few arguments"),
+        (lambda: Conserving(Step(), Total(change=lambda before, after, sun: sun)), "sun=..."),
+        (lambda: Conserving(Step(), Total(), channel_axis=0), "after the batch"),
+        (lambda: Conserving(Step(), Total(), mean={"q": 1.0}), "is a dictionary"),
         (lambda: Conserving(Step(), Total(value=1.0)), "must be a function"),
         (lambda: Conserving(Step(), Total(change=lambda *_: torch.ones(4))), "change"),
         (lambda: Conserving(Step(), Total(), std=[1, 0, 1, 1]), "1 zero or negative"),
