@@ -33,7 +33,7 @@ GRAVITY = 9.80665  # g, m s⁻²
 HEAT_CAPACITY = 1004.6  # cₚ of dry air, J kg⁻¹ K⁻¹
 LATENT_HEAT = 2.5e6  # L of vaporisation, J kg⁻¹
 
-Flux = Key | Mapping[Key, float]
+Flux = Key | Mapping[Any, float]
 
 
 class Atmosphere(KeepsPrecision):

@@ -27,7 +27,7 @@ def as_channels(channels: Any) -> Channels:
     try:
         if channels is None or isinstance(channels, str | slice):
             return channels
-        if isinstance(channels, Sequence) or getattr(channels, "ndim", 0):
+        if isinstance(channels, Sequence) or getattr(channels, "ndim", 0) > 0:
             return [key if isinstance(key, str) else index(key) for key in channels]
         return index(channels)
     except TypeError:
@@ -63,6 +63,8 @@ def precision(state: Fields, output: Fields) -> torch.dtype:
 
 class State:
     """The fields of one side of a step, with their scales, on a device that has float64."""
+
+    z: Fields
 
     def __init__(
         self,
@@ -102,7 +104,7 @@ class State:
 
     def keys(self, channels: Channels = None) -> list[Any]:
         """The chosen channels, each once."""
-        known = list(self.z) if self.named else list(range(self.z.shape[1]))
+        known: list[Any] = list(self.z) if self.named else list(range(self.z.shape[1]))
         if channels is None or (isinstance(channels, slice) and not self.named):
             chosen: list[Any] = known[channels or slice(None)]
         else:

@@ -49,7 +49,7 @@ def meet_together(
 
     # A graph holds all its sweeps. So many reach the precision where each leaves 2% of the error.
     most = sweeps or (torch.finfo(predicted.dtype).bits // 8 if tracing() else MOST_SWEEPS)
-    allowed, best, stalls = tolerance(predicted.dtype), None, 0
+    allowed, best = tolerance(predicted.dtype), None
     for sweep in range(most):
         for g in moving if sweep else range(len(groups)):
             used[g] = latest.of(members[g])
@@ -66,8 +66,10 @@ def meet_together(
         if error is None or tracing():
             break
         # A chain of laws gains nothing for up to one sweep for each link. Rounding never does.
-        stalls = stalls + (torch.zeros_like(error) if best is None else ~(error < best))
-        best = error if best is None else torch.fmin(best, error)
+        if best is None:
+            best, stalls = error, torch.zeros_like(error)
+        else:
+            best, stalls = torch.fmin(best, error), stalls + ~(error < best)
         if settled(~(error > max(AIM * allowed, 1e-14)) | (stalls > len(checks))):
             break
     found = [check for some in checks for check in some]
