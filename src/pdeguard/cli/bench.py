@@ -26,6 +26,7 @@ def bench(
     contexts: Annotated[
         Path | None, typer.Option(help="Test a field problem on this file's contexts.")
     ] = None,
+    data: Annotated[Path | None, typer.Option(help="The folder of the measured plants.")] = None,
     minutes: Minutes = None,
     steps: Steps = None,
     seed: Seed = 0,
@@ -48,6 +49,7 @@ def bench(
             held_back=held_back,
             cache=cache,
             contexts=contexts,
+            data=data,
         )
     if as_json:
         print(json.dumps(table.as_json(), indent=2))

@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 MOST_LAGS = 21
 MOST_WINDOWS = 500  # on which an order is scored
+SAMPLES = 4000  # rollouts of the residuals, for a margin
 
 Series = tuple[np.ndarray, np.ndarray]  # y (steps + 1, k) and v (steps, m)
 
@@ -67,6 +68,8 @@ class ARX:
         """The best model that needs at most `history` steps before the present one."""
         most = min(history + 1, MOST_LAGS)
         early, late = split(series, 0.8, most - 1)
+        if not len(windows(late, most - 1 + horizon)[0]):  # then stretches need only end in the last fifth
+            _, late = split(series, 0.8, most - 2 + horizon)
         while not len((stretches := windows(late, most - 1 + horizon))[0]) and horizon > 1:
             horizon //= 2  # short or broken logs hold no stretch as long as the horizon
         y, v = (values[:: 1 + len(values) // MOST_WINDOWS] for values in stretches)

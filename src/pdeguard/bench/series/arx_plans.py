@@ -2,21 +2,20 @@
 
     minimise ‖ŷ(u) − target‖²  subject to  ŷ_k(u) + Q σ_k ≤ limit  and the controls' ranges
 
-ŷ is affine in u, so this is a quadratic program. The limit is a stiff penalty with a slack, which makes it a
-bounded least-squares problem, and gives a best effort where the limit cannot be kept.
+ŷ is affine in u, so this is a quadratic program. The limit is a stiff penalty, which leaves a best effort
+where it cannot be kept.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy.optimize import lsq_linear
 
-from pdeguard.bench.series.arx import ARX, margin, series_of
+from pdeguard.bench.series.arx import ARX, SAMPLES, margin, series_of
+from pdeguard.bench.series.qp import solve_qp
 from pdeguard.problems.process.logs import Arrays, Trial
 from pdeguard.problems.process.process import COVERAGE
 
-SAMPLES = 4000  # rollouts of the residuals
 STIFFNESS = 300.0  # the weight of an excess, beside 1 for a tracking error
 TOLERANCE = 0.01  # the share of the margin that the penalty may give away in an accepted plan
 DAMPING = 1e-3  # on moves from the control in force, beside the largest gain, so that the plan is unique
@@ -41,22 +40,14 @@ def plan_with_arx(runs: Mapping[str, Any], trial: Trial, seed: int = 0) -> Array
     tracking = (probes[:-1] - probes[-1])[..., process.tracked].reshape(size, -1).T
     excess = (process.excess(probes[:-1]) - process.excess(probes[-1])).T
     damping = DAMPING * np.linalg.norm(tracking, 2)
-    matrix = np.block(
-        [
-            [tracking, np.zeros((len(tracking), horizon))],
-            [STIFFNESS * excess, STIFFNESS * np.eye(horizon)],
-            [damping * np.eye(size), np.zeros((size, horizon))],
-        ]
-    )
-    bounds = np.r_[low, np.zeros(horizon)], np.r_[high, np.full(horizon, np.inf)]
+    matrix = np.vstack([tracking, damping * np.eye(size)])
     free, plans = predict(np.arange(count), np.zeros((count, size))), []
     for response, in_force in zip(free, past["control"][:, -1], strict=True):
         wanted = np.r_[
-            (process.target - response)[:, process.tracked].ravel(),
-            -STIFFNESS * (process.excess(response) + back_off),
-            damping * np.tile(in_force, horizon),
+            (process.target - response)[:, process.tracked].ravel(), damping * np.tile(in_force, horizon)
         ]
-        plans.append(lsq_linear(matrix, wanted, bounds, method="bvls", max_iter=20 * size).x[:size])
-    control = np.clip(plans, low, high)
+        room = -process.excess(response) - back_off
+        plans.append(solve_qp(matrix, wanted, STIFFNESS * excess, STIFFNESS * room, low, high))
+    control = np.array(plans)
     worst = process.excess(free) + control @ excess.T + (1 - TOLERANCE) * back_off
     return {"best_effort": control.reshape(count, horizon, -1), "accepted": (worst <= 0).all(1)}
