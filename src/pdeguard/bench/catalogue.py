@@ -18,7 +18,9 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
     "bands": ("bands", "bench_bands"),
     **{name: (f"control.{name}", f"bench_{name}") for name in ("burgers", "tokamak", "smoke")},
     **{name: ("control.plants", "bench_plant", name) for name in ("aquifer", "tanks", "exchanger", "beam")},
+    "measured": ("series.measured", "bench_measured"),
     "feedback": ("series.feedback", "bench_feedback"),
+    "loops": ("loops.tables", "bench_loops"),
 }
 
 

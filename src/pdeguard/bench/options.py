@@ -23,6 +23,7 @@ class Options:
     methods: tuple[str, ...] = ()  # all, unless some are named
     cache: Path | None = None  # a folder that keeps finished work for the next run
     contexts: Path | None = None  # for a field problem, a file of test contexts instead of fresh ones
+    data: Path | None = None  # the folder of the measured plants
     plants: tuple[str, ...] = ()  # for a table of several plants: all, unless some are named
     held_back: bool = False  # the plants that are kept to test a finished design, instead of the others
 
@@ -36,15 +37,24 @@ class Options:
         """Those of a table's methods that were asked for, in any letter case."""
         return _named("method", self.methods, methods)
 
-    def chosen_plants(self, usual: Iterable[str], held_back: Iterable[str] = ()) -> list[str]:
-        """Those of a table's plants that were asked for. One that is held back runs only on request."""
+    def chosen_plants(
+        self, usual: Iterable[str], held_back: Iterable[str] = (), others: Iterable[str] = ()
+    ) -> list[str]:
+        """Those of a table's plants that were asked for. Only the `usual` ones run unasked."""
         if self.plants:
-            return _named("plant", self.plants, [*usual, *held_back])
+            return _named("plant", self.plants, [*usual, *held_back, *others])
         return list(held_back if self.held_back else usual)
 
     def folder(self, problem: str, name: str) -> Path | None:
         """Where one piece of finished work is kept. Other code, budgets and seeds have other places."""
-        key = digest([_source(PACKAGE), self.training(), self.quick])[:10]
+        return self._place(problem, name, [_source(PACKAGE), self.training()])
+
+    def untrained_folder(self, problem: str, name: str, *packages: str) -> Path | None:
+        """The same for work that needs no training, and rests only on the code in these subpackages."""
+        return self._place(problem, name, [[_source(PACKAGE / package) for package in packages], self.seed])
+
+    def _place(self, problem: str, name: str, causes: list[Any]) -> Path | None:
+        key = digest([*causes, self.quick])[:10]
         return None if self.cache is None else self.cache / f"{problem}-{key}" / name
 
 
@@ -58,5 +68,5 @@ def _named(kind: str, asked: tuple[str, ...], names: Iterable[str]) -> list[str]
 
 @cache
 def _source(package: Path) -> str:
-    """A hash of all the code, since any of it may bear on a figure."""
+    """A hash of all a package's code, since any of it may bear on a figure."""
     return digest([file.read_text(encoding="utf-8") for file in sorted(package.rglob("*.py"))])

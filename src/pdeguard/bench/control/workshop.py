@@ -9,10 +9,9 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from pdeguard.baselines.baseline import Baseline, Lessons
 from pdeguard.baselines.catalogue import BASELINES
+from pdeguard.bench.cache import kept
 from pdeguard.bench.control.replays import Trial
 from pdeguard.bench.control.rivals import steered, tuned
 from pdeguard.bench.control.study import Study
@@ -22,7 +21,6 @@ from pdeguard.control.planner import Planner
 from pdeguard.control.settings import METHODS
 from pdeguard.io import store
 from pdeguard.io.arrays import Arrays, read_arrays, write_arrays
-from pdeguard.io.atomic import check_output, replacing
 from pdeguard.io.pieces import write_pieces
 from pdeguard.training.budget import Budget
 from pdeguard.training.loop import seeded
@@ -31,17 +29,6 @@ from pdeguard.workflows.control import load_planner, train_planner
 TRAINING = "training.json"
 BASELINE_MINUTES = 1.0
 QUICK = {"denoising": 2, "refinement": 2, "joins": 8, "tuning": 1}  # the most that a quick run allows
-
-
-def kept(path: Path, make: Callable[[Path], object]) -> Path:
-    """The file or folder `path`, which `make` writes unless it exists. Other processes wait for it."""
-    if not path.exists():
-        check_output(path).parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
-            if not path.exists():
-                with replacing(path) as draft:
-                    make(draft)
-    return path
 
 
 def _result(path: Path, run: Callable[[], Trial]) -> Trial:
