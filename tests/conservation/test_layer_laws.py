@@ -241,6 +241,7 @@ class Forced(nn.Module):
         lambda step, z, sun: step(Forced())(sun=sun, u=z),
         lambda step, z, sun: step(nn.Tanh())(x=z, y=None, sun=sun),
         lambda step, z, sun: step(lambda *args: args[0] ** 2)(z, sun),
+        lambda step, z, sun: step(lambda **batch: batch["x"] ** 2)(sun=sun, x=z),
         lambda step, z, sun: step(Forced()).correct(z, z**2, sun=sun),
     ],
 )
@@ -248,6 +249,11 @@ def test_a_budget_reads_forcing(call):
     law = pg.Total(change=lambda before, after, sun, dt=0.5: dt * sun)
     z, sun = draw(2, 1, 8), draw(2, seed=1)
     assert_close(call(lambda model: pg.Conserving(model, law), z, sun).sum((1, 2)), z.sum((1, 2)) + sun / 2)
+
+
+def test_laws_that_do_not_read_the_input_take_any():
+    generator = pg.Conserving(nn.Embedding(9, 3), pg.Bounds(lower=0), mean=MEAN, std=STD)
+    assert (generator(torch.arange(9)) * STD + MEAN).min() >= 0
 
 
 def test_a_keyword_that_nothing_takes_is_not_dropped():

@@ -10,10 +10,12 @@ from pdeguard.errors import InputError
 
 from .arrays import Array, as_real, require
 
+NO_FLOAT64 = {"mps"}  # Apple's GPU
+
 
 def with_float64(device: torch.device) -> torch.device:
-    """`device`, or the CPU in place of Apple's GPU, which has no float64."""
-    return torch.device("cpu") if device.type == "mps" else device
+    """`device`, or the CPU in place of one that has no float64."""
+    return torch.device("cpu") if device.type in NO_FLOAT64 else device
 
 
 class KeepsPrecision(nn.Module):

@@ -55,6 +55,11 @@ def meet(keys: list[Key], terms: Sequence[Term], state: State, prior: Prior) -> 
     if others:
         field, checks = _meet_on_u(others, sums, bounds, Prior(z, variance, factor), mean, std)
         return field.to(state.dtype), checks
+    if bounds is not None and not sums and factor is None:  # each cell is on its own
+        lower, upper = (side.to(state.dtype) for side in bounds)
+        room = lower <= upper
+        if settled(room):
+            return z.to(state.dtype).clamp(lower, upper), []
 
     offsets = [0.0 if mean is None else (s.weights * mean).flatten(-s.summed).sum(-1) for s in sums]
     integrals = [

@@ -101,6 +101,9 @@ class Conserving(KeepsPrecision):
         readers = [part.signature for part in self.laws.modules() if isinstance(part, Reader)]
         self._read = [name for signature in readers for name in signature.names]
         self._read += [name for law in self.laws if isinstance(law, Atmosphere) for name in law.names]
+        self._reads_input = any(
+            law.reads_prediction if isinstance(law, OnChannels) else True for law in self.laws
+        )
         self._reads_any = any(signature.takes_any for signature in readers)
 
     @property
@@ -117,7 +120,7 @@ class Conserving(KeepsPrecision):
         """
         ordered = self._signature.ordered
         names = [name for name in (*ordered[:1], *STATE) if name in kwargs]
-        if not args and names:
+        if not args and names and (ordered or self._signature.takes_many):
             args, kwargs = (kwargs[names[0]],), {key: x for key, x in kwargs.items() if key != names[0]}
         passed = {key: x for key, x in kwargs.items() if self._signature.takes(key) or not self._keeps(key)}
         first = next(self.model.parameters(), None) if isinstance(self.model, nn.Module) else None
@@ -132,7 +135,7 @@ class Conserving(KeepsPrecision):
         if separate and any(name in output for name in named):
             state = {name: field for name, field in named.items() if name in output}
         elif args or named:
-            state = args[0] if args else next(iter(named.values()))
+            state = args[0] if args else named[(names or list(named))[0]]
         else:
             raise InputError("The step needs a state, as in `step(state)`.")
         return self._correct(state, output, None, Forcing(named, args[1:]))
@@ -164,7 +167,9 @@ class Conserving(KeepsPrecision):
     def _correct(self, state: Fields, output: Fields, variance: Fields, forcing: Forcing) -> Fields:
         axis, dtype = 1 if self.channel_axis is None else self.channel_axis, precision(state, output)
         after = State(output, "output", mean=self.mean, std=self.std, axis=axis, dtype=dtype)
-        before = State(state, "input", mean=self.input_mean, std=self.input_std, axis=axis)
+        before = after  # where no law reads the input, that may be anything
+        if self._reads_input:
+            before = State(state, "input", mean=self.input_mean, std=self.input_std, axis=axis)
         if before.batch != after.batch:
             raise InputError(f"The input has a batch of {before.batch}, but the output has {after.batch}.")
         if self.channel_axis is None and not after.named:

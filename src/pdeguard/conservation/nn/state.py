@@ -125,8 +125,8 @@ class State:
 
     def take(self, channels: Channels, fields: Fields) -> Any:
         """The chosen channels of `fields`, which are laid out like `z`, or None."""
-        if fields is None:
-            return None
+        if fields is None or (channels is None and not self.named):
+            return fields
         keys = self.keys(channels)
         if is_single(channels):
             return fields[keys[0]] if self.named else fields[:, keys[0]]
