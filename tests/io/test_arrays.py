@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import check_suffix, numeric, read_arrays, require, write_arrays
+from pdeguard.io.arrays import as_array, check_suffix, numeric, read_arrays, require, write_arrays
 
 SUFFIXES = [".npz", ".h5", ".nc", ".NPZ", ".HDF5"]
 ARRAYS = {
@@ -121,3 +121,8 @@ def test_checks_give_names_counts_and_places():
     with pytest.raises(InputError, match="complex"):
         numeric([1j], "state")
     assert numeric([1, 2], "state").dtype == np.float64
+
+
+def test_masks_survive_in_lists():
+    member = np.ma.array([1, -9999], mask=[False, True])
+    np.testing.assert_array_equal(as_array([[member, [2, np.ma.masked]]]), [[[1, np.nan], [2, np.nan]]])

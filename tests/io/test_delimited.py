@@ -21,6 +21,9 @@ SAVED = {
     "long comment": ("# made on 1 May, 2024\n" * 70 + CLEAN).encode(),
     "aligned": b'  tag "Temp \xb0C"   flow \n    A       1.5  -2e-3\n    B   1234.25    nan\n',
     "bytes beyond windows-1252": CLEAN.replace("flow", "flow,\x8d\x90").encode("latin-1"),
+    "a hint for Excel": ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
+    "commas in names": "tag;Temp °C;flow;by, at, for\nA;1,5;-0,002;\nB;1234,25;;\n".encode(),
+    "semicolons in remarks": "tag,Temp °C,flow,note\nA,1.5,-2e-3,a;b\nB,1234.25,,c;d\n".encode(),
     "retyped": " TAG , temp_°c , Flow\n A , 1.5 , -2E-3 ,\nB,1234.25\n".encode(),
 }
 

@@ -114,6 +114,24 @@ def test_a_control_logged_only_on_change_holds(tmp_path):
     assert_series(read, u=U[np.arange(61) // 20 * 20])
 
 
+@pytest.mark.parametrize("long", [True, False])
+def test_signals_on_rows_of_their_own(tmp_path, long):
+    time = 10.0 * np.arange(61)
+    frame = pd.concat([pd.DataFrame({"time": time, "y": Y}), pd.DataFrame({"time": time + 0.1, "u": U})])
+    frame = frame.melt("time", var_name="tag").dropna() if long else frame
+    read = logs(tmp_path, frame, tag="tag" if long else None)
+    assert_series(read)
+    assert read["interval"] == 10
+
+
+def test_a_slow_state_between_the_instants_is_bridged_only_on_request(tmp_path):
+    frame = {"time": range(61), "u": 1, "y": np.where(np.arange(61) % 20 == 3, np.arange(61), np.nan)}
+    with pytest.raises(InputError, match=r"'y' has the fewest readings.*max_gap"):
+        logs(tmp_path, frame, interval=5)
+    state = logs(tmp_path, frame, interval=5, max_gap=20)["state"].ravel()
+    np.testing.assert_allclose(state, [np.nan, *range(5, 45, 5), *[np.nan] * 4])
+
+
 def test_uneven_stamps_are_bridged_and_long_gaps_split(tmp_path):
     time = np.cumsum(np.random.default_rng(0).integers(4, 18, 61)) + 10**9 * (np.arange(61) > 30)
     read = logs(tmp_path, {"time": time, "u": 1, "y": time % 10**9}, interval=10)
@@ -183,3 +201,25 @@ def test_measured_files_are_read_as_they_are(name, table, rows):
     frame.columns = [str(column).strip('"') for column in frame.columns]
     assert state.shape == (1, rows, 1)
     np.testing.assert_allclose(state.ravel(), frame[first], 1e-12)
+
+
+def test_the_sheet_with_numbers_or_the_named_one(tmp_path):
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        pd.DataFrame({"about": ["a step test"]}).to_excel(book, sheet_name="Read me", index=False)
+        pd.DataFrame({"u": U, "y": Y}).to_excel(book, sheet_name="May", index=False)
+    assert_series(read_logs(tmp_path / "a.xlsx", Columns(state="y", control="u")))
+    with pd.ExcelWriter(tmp_path / "a.xlsx", mode="a") as book:
+        pd.DataFrame({"u": Y, "y": U}).to_excel(book, sheet_name="June", index=False)
+    with pytest.raises(InputError, match=r"\['May', 'June'\].*`sheet`"):
+        read_logs(tmp_path / "a.xlsx", Columns(state="y", control="u"))
+    assert_series(read_logs(tmp_path / "a.xlsx", Columns(state="y", control="u", sheet="june")), U, Y)
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.mat"])
+@pytest.mark.parametrize("kept", [0, 0.1, 0.5])
+def test_a_file_that_was_cut_short(tmp_path, name, kept):
+    path = tmp_path / name
+    save_workbook(path) if name == "a.xlsx" else savemat(path, {"u": U, "y": Y})
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(InputError, match="Cannot read"):
+        read_logs(path, Columns(state="y", control="u"))

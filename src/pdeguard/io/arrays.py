@@ -49,7 +49,7 @@ def check_suffix(path: PathLike, suffixes: Collection[str] = ARRAY_SUFFIXES) -> 
     suffix = Path(path).suffix.lower()
     if suffix not in suffixes:
         raise InputError(f"Cannot tell the format of {path} by its suffix. Use one of {', '.join(suffixes)}.")
-    for package in _PACKAGES.get(suffix, ("pandas", "pyarrow")):
+    for package in _PACKAGES.get(suffix, ("pandas", "pyarrow", "duckdb")):
         if find_spec(package) is None:
             raise InputError(f"{suffix} files need {package}. Run: pip install 'pdeguard[files]'")
     return suffix

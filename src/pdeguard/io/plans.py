@@ -52,7 +52,7 @@ def read_cases(path: PathLike, columns: Columns | None = None) -> Arrays:
 
     control = cases.pop("control", np.full((count, 1), np.nan))
     applied = _given_steps(control)
-    if length := applied.any(0).nonzero()[0].max(initial=-1) + 1:
+    if length := np.flatnonzero(applied.any(0)).max(initial=-1) + 1:
         cases["control"] = control[:, :length]
     if "disturbance" in cases:
         forecast = _given_steps(cases["disturbance"])

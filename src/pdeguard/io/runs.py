@@ -63,10 +63,7 @@ def read_runs(path: PathLike, columns: Columns | None = None, history: int = 0) 
     columns = columns or Columns()
     log = _open(path, columns)
     if isinstance(log, dict):
-        roles = log.keys() & ROLES
-        return log | {
-            r: numeric(without_sentinels(numeric(log[r], r), r, columns, axes=2)[0], r) for r in roles
-        }
+        return log | {role: _complete(log[role], role, columns) for role in ROLES if role in log}
     if columns.window:
         return log.windows(history + columns.window)
     return log.whole_runs()
@@ -100,6 +97,16 @@ def _open(path: PathLike, columns: Columns) -> "Log | Arrays":
     )
     names = [name for names in columns.signals().values() for name in names]
     return Log(table.named_for([columns.value] if columns.tag else names), columns)
+
+
+def _complete(array: np.ndarray, role: str, columns: Columns) -> np.ndarray:
+    values = numeric(array, role)
+    if (lost := np.isnan(without_sentinels(values, role, columns, axes=2)[0])).any():
+        raise InputError(
+            f"`{role}` holds a failed reading in {lost.sum():,} places, first {values[lost][0]:g} in run "
+            f"{lost.nonzero()[0][0]}. Repair or remove them."
+        )
+    return values
 
 
 def _holds_vectors(arrays: Arrays, columns: Columns) -> bool:

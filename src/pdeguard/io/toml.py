@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pdeguard.errors import InputError
-from pdeguard.io.text import decode
+from pdeguard.io.tables.encoding import decode
 
 
 def read_sections(path: Path, words: Collection[str]) -> dict[str, Any]:

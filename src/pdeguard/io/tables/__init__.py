@@ -1,4 +1,5 @@
-"""CSV and Parquet tables, read as people and spreadsheets save them, and the runs and cases that they hold.
+"""Tables, read as people and spreadsheets save them, and the logs and cases that they hold.
 
-These modules import pandas and pyarrow, which are slow to load and optional. Import them where first needed.
+`files` turns a file into a `table.Table`, and is where a new format goes. `logs` and `cases` turn that into
+arrays. All but `encoding` import optional packages that are slow to load, so import them where first needed.
 """

@@ -16,8 +16,8 @@ from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, check_size
 from pdeguard.io.columns import FLAGS, ROLES, Columns, key
 from pdeguard.io.tables import signals
+from pdeguard.io.tables.annotations import case_rows
 from pdeguard.io.tables.table import Table
-from pdeguard.io.tables.totals import without_totals
 
 
 class Block(NamedTuple):
@@ -100,7 +100,7 @@ def to_columns(arrays: Arrays, columns: Columns) -> Arrays:
 
 def from_table(table: Table, columns: Columns) -> Arrays:
     """The arrays of a table. A plan that lost a row is left out. Without a step column, a row is a case."""
-    table = without_totals(table)
+    table = case_rows(table)
     label = signals.first_present(table, ["case", columns.run])
     if label is None and columns.step in table:
         labels, index = np.array(["0"]), np.zeros(len(table), int)

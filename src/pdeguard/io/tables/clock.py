@@ -101,6 +101,8 @@ def _unnamed_clock(table: Table, columns: Columns, order: np.ndarray, run: np.nd
         spacing = np.diff(clock.time[order])[within]
         if not dated and not max((spacing > 0).sum(), (spacing < 0).sum()) > 0.75 * len(spacing):
             continue  # such as a temperature T
+        if not spacing.any():
+            continue  # such as the day of the export
         usual = np.median(spacing)
         if not (usual > 0 and np.all(np.abs(spacing - usual) <= 2 * JITTER * usual)):
             fault = "does not advance evenly"

@@ -12,19 +12,19 @@ from pandas.tseries.api import guess_datetime_format
 
 from pdeguard.errors import InputError
 from pdeguard.io.columns import Columns
+from pdeguard.io.tables.spelling import all_numbers
 from pdeguard.io.tables.table import Table
 
-DATE = (  # a time of day, a date in digits, or one that names its month
-    r"(?i).*(\d:\d\d|\d([-/.])\d\d?\2\d|\d{8}[T ]\d|^\d{4}-\d\d$"
-    r"|\d\W*[a-z]{3,9}\W+\d\d|[a-z]{3}\W+\d\d?,? \d{4})"
-)
-OFFSET = r":\d\d(\.\d+)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)$"
+TIME_OF_DAY = r"^(\d+:\d\d:\d\d(\.\d+)?)?$"
 REMEDY = 'Set `date_format` under [table], such as "%d/%m/%Y %H:%M:%S", or correct the cell.'
 
 
 def holds_dates(table: Table, name: str) -> bool:
     """Whether a column starts with a date or a time of day."""
-    return bool(re.match(DATE, table.first_cell(name)))
+    cell = table.first_cell(name)
+    if all_numbers([cell]) or not re.search(r"\d", cell):
+        return False
+    return bool(re.match(TIME_OF_DAY, cell) or _readings(pd.Series([cell]), _formats(cell))[0].count())
 
 
 def read_seconds(table: Table, name: str, columns: Columns) -> tuple[np.ndarray, bool]:
@@ -37,8 +37,10 @@ def read_seconds(table: Table, name: str, columns: Columns) -> tuple[np.ndarray,
         return column.to_pandas().dt.total_seconds().to_numpy(), False
     if pa.types.is_timestamp(column.type):
         dates = column.to_pandas()
-    elif not columns.date_format and not holds_dates(table, name):
+    elif not columns.date_format and all_numbers([table.first_cell(name)]):
         return table.numbers(name), False
+    elif not columns.date_format and table.matches(name, TIME_OF_DAY).all():
+        return pd.to_timedelta(table.text(name), errors="coerce").total_seconds().to_numpy(), False
     else:
         dates = _parse(table, name, columns)
     if dates.dt.tz is None:
@@ -69,11 +71,10 @@ def in_time_order(stamps: Sequence[str], source: Path) -> np.ndarray | None:
 
 def _parse(table: Table, name: str, columns: Columns) -> pd.Series:
     """The dates, in the one format that reads every cell."""
-    text = pd.Series(table.text(name))
-    filled = (text != "").to_numpy()
+    text, filled = table.cells(name).to_pandas(), table.filled(name)
     forms = [columns.date_format] if columns.date_format else _formats(text[filled.argmax()])
-    has_offset = bool(re.search(OFFSET, text[filled.argmax()]))  # summer's and winter's may both occur
-    try:
+    try:  # offsets, which may be summer's and winter's, leave nothing for `timezone` to say
+        has_offset = _readings(text[filled][:1], forms, utc=False)[0].dt.tz is not None
         best, *rivals = _readings(text, forms, utc=has_offset or not columns.timezone)
     except ValueError as error:
         raise InputError(

@@ -1,13 +1,20 @@
-"""Delimited text: finds the table in it, and rewrites single cells of it."""
+"""Delimited text: reads the table in it, and rewrites single cells of it.
+
+DuckDB finds the separator, and pandas splits the cells. What they cannot tell is settled here: decimal
+commas, runs of spaces, and titles, which spreadsheets fill out with separators so that they look like rows.
+"""
 
 import io
 import re
+import tempfile
 from collections.abc import Iterable
-from itertools import groupby, islice, takewhile
+from functools import cache
+from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from statistics import median_high
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -15,33 +22,37 @@ import pyarrow.compute as pc
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import check_size
-from pdeguard.io.tables.spelling import ANY_NUMBER, all_numbers, matches
+from pdeguard.io.tables.encoding import decode
+from pdeguard.io.tables.spelling import all_numbers
 from pdeguard.io.tables.table import FORMULA, Table
-from pdeguard.io.text import decode
 
 Edit = tuple[int, int, float]  # a line, a column and the number to write there
 
-SAMPLE_ROWS = 50  # in which the separator and the header are looked for
-COMMENT = re.compile(r"\s*#(\s|$)")
+SAMPLE_LINES = 50  # in which the separator and the header are looked for
+_COMMENTS = re.compile(r"(?:[ \t]*#(?:[ \t].*)?\n)*")
+_DECIMAL_COMMA = re.compile(r"(?m)(?:^(?=.*[;\t|])|(?<=[;\t|]))([^;\t|,\n]*\d),(?=\d[^,\n;\t|]*([;\t|]|$))")
+_QUOTED = re.compile(r'(?<![^,;\t| \n])"(?:[^"]|"")*+"')
 _LINE = re.compile(r"[^\r\n]*(\r\n|\r|\n)")
 _CELL = r' *(?:"(?:[^"]|"")*+")?[^{0}\r\n]*'  # for the separator {0}
+_SNIFF = """SELECT Delimiter, len(Columns)
+FROM sniff_csv(?, quote = '"', escape = '"', null_padding = true, strict_mode = false, max_line_size = ?)"""
 
 
-def read_text(path: Path, text: str, decimal: str | None) -> Table:
-    """The rows under the header, which may have titles and comments above it."""
-    data = text.encode()
-    stream = io.TextIOWrapper(io.BytesIO(data), "utf-8")  # a quarter of the memory of a StringIO
-    comments = sum(1 for _ in takewhile(COMMENT.match, stream))
-    stream.seek(0)
-    sample = [line.rstrip("\n") for line in islice(stream, comments + SAMPLE_ROWS)]
-    separator = _separator(sample[comments:])
-    header = _header(sample, separator)
-    widest = max(len(_split(line, separator)) for line in sample[header:])
-    check_size(path, 8 * widest * max(data.count(b"\n"), data.count(b"\r")))  # short lines are filled out
-    stream.seek(0)
-    stream.read(sum(len(line) + 1 for line in sample[:header]) + _comment_mark(sample[header]))
+def read_text(path: Path, text: str, decimal: str | None, separator: str | None = None) -> Table:
+    """The rows under the header, which may have titles and comments above it. `text` is that of `path`."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    commented = _COMMENTS.match(text).end()  # type: ignore[union-attr]
+    comments = [line.lstrip()[1:] for line in text[:commented].split("\n")[:-1]]
+    sample = [line[0][:-1] for line in islice(_LINE.finditer(text + "\n", commented), SAMPLE_LINES)]
+    separator = separator or _separator(sample)
+    rows = [[cell.strip(' \t"') for cell in _split(line, separator)] for line in comments + sample]
+    header = _header(rows, len(comments))
+    widest = max(map(len, rows[header:]))
+    check_size(path, 8 * widest * text.count("\n"))  # short lines are filled out
+    text = text.split("\n", header)[-1]
+    data = (text.lstrip()[1:] if header < len(comments) else text).encode()
     frame = pd.read_csv(
-        stream,
+        io.BytesIO(data),
         sep=separator,
         names=range(widest + 1),
         dtype="string[pyarrow]",
@@ -58,14 +69,20 @@ def read_text(path: Path, text: str, decimal: str | None) -> Table:
             f"{path}, line {header + beyond.argmax() + 1}: the row has more cells than the header on "
             f"line {header + 1}. Name every column, and quote any cell that holds {separator!r}."
         )
-    rows = np.flatnonzero(filled.any(0))[1:]
-    if separator == " " and (short := rows[~filled[width - 1, rows]]).size:
+    used = np.flatnonzero(filled.any(0))[1:]
+    if separator == " " and (short := used[~filled[width - 1, used]]).size:
         raise InputError(
             f"{path}, line {header + short[0] + 1}: the row has fewer cells than line {header + 1}, and "
             "spaces do not show which is missing. Write nan there, or put commas between cells."
         )
-    columns = [column.take(rows) for column in columns[:width]]
-    return Table(path, names[:width], columns, header + rows + 1, decimal, separator, header + 1)
+    empty = np.zeros(len(frame), bool)  # a blank line is no row, and a line of separators is an empty one
+    if used.size + 1 < len(frame) and separator != " " and re.search(f"\n[{separator}]+\n", text):
+        records = islice(_records(text, separator), len(frame))
+        empty = ~filled.any(0) & np.array([separator in record[1] for record in records])
+    columns = [column.take(used) for column in columns[:width]]
+    return Table(
+        path, names[:width], columns, header + used + 1, decimal, separator, header + 1, empty.cumsum()[used]
+    )
 
 
 def write_copy(table: Table, draft: Path, edits: Iterable[Edit]) -> None:
@@ -73,8 +90,7 @@ def write_copy(table: Table, draft: Path, edits: Iterable[Edit]) -> None:
     text, encoding = decode(table.path)
     separator, marks = table.separator, table.decimal_marks()
     titles = [*islice(_LINE.finditer(text), table.header_line - 1)]
-    record = re.compile(rf"({_CELL}(?:[{{0}}]{_CELL})*+)(?:\r\n|\r|\n|\Z)".format(separator))
-    records = enumerate(record.finditer(text, titles[-1].end() if titles else 0), table.header_line)
+    records = enumerate(_records(text, separator, titles[-1].end() if titles else 0), table.header_line)
     with draft.open("w", encoding=encoding, newline="") as file:
         copied = 0
         for line, of_line in groupby(edits, itemgetter(0)):
@@ -89,23 +105,27 @@ def write_copy(table: Table, draft: Path, edits: Iterable[Edit]) -> None:
 
 
 def _separator(lines: list[str]) -> str:
-    """The one that yields most numbers. A space is one only if that is rare, since dates hold spaces too."""
+    """DuckDB's choice for the later lines, which are no titles, less quoted cells and decimal commas."""
+    lines = [line for line in _QUOTED.sub("text", "\n".join(lines)).split("\n") if line.strip()]
+    body = "".join(f"{line}\n" for line in lines[len(lines) // 2 :])
+    sample = _DECIMAL_COMMA.sub(r"\1.", body).encode() or b"\n0\n"
+    with tempfile.TemporaryDirectory() as folder, _database().cursor() as database:
+        (file := Path(folder) / "sample.csv").write_bytes(sample)
+        try:
+            [(separator, width)] = database.execute(_SNIFF, [str(file), len(sample) + 1]).fetchall()
+        except duckdb.Error:
+            raise ValueError("its lines are not rows of one table") from None
+    return separator if width > 1 else " " if re.search(r"\S +\S", body) else ","
 
-    def count_numbers(separator: str) -> int:
-        rows = [_words(line, separator) for line in lines if separator in line]
-        cells = pa.array([cell for row in rows for cell in row], pa.string())
-        return int(matches(cells, ANY_NUMBER).sum())
 
-    counts = {separator: count_numbers(separator) for separator in "\t;|,"}
-    best = max(counts, key=counts.__getitem__) if any(counts.values()) else ","
-    spaced = sum(" " in line.strip() for line in lines)
-    return " " if spaced > 2 * sum(best in line for line in lines) else best
+@cache
+def _database() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
 
 
-def _header(lines: list[str], separator: str) -> int:
+def _header(rows: list[list[str]], comments: int) -> int:
     """The index of the header, or else of the first row. A title stops short of the last column."""
-    rows = [_words(line[_comment_mark(line) :], separator) for line in lines]
-    extents = [0 if _comment_mark(line) else _extent(row) for line, row in zip(lines, rows, strict=True)]
+    extents = [0] * comments + [_extent(row) for row in rows[comments:]]
     used = [extent for extent in extents if extent] or [0]
     body = median_high(used[len(used) // 2 :])
     first = next(
@@ -115,9 +135,14 @@ def _header(lines: list[str], separator: str) -> int:
     )
     # Just above the first row of numbers may stand a header as NumPy writes it, or one that lacks a name.
     if first and rows[first][0] and all_numbers(rows[first][:1]) and not all_numbers(rows[first - 1]):
-        names = body if _comment_mark(lines[first - 1]) else body - 1
-        return first - 1 if _extent(rows[first - 1]) == names > 1 else first
+        return first - 1 if _extent(rows[first - 1]) == body - (first > comments) > 1 else first
     return first
+
+
+def _records(text: str, separator: str, start: int = 0) -> Iterable[re.Match]:
+    """Each record, which may span lines. Group 1 lacks its line end."""
+    record = re.compile(rf"({_CELL}(?:[{{0}}]{_CELL})*+)(?:\r\n|\r|\n|\Z)".format(separator))
+    return record.finditer(text, start)
 
 
 def _split(record: str, separator: str) -> list[str]:
@@ -125,15 +150,6 @@ def _split(record: str, separator: str) -> list[str]:
     if separator != " " and '"' not in record:
         return record.split(separator)
     return re.findall(f"({_CELL})[{{0}}]".format(separator), record + separator)
-
-
-def _words(line: str, separator: str) -> list[str]:
-    return [cell.strip(' \t"') for cell in _split(line, separator)]
-
-
-def _comment_mark(line: str) -> int:
-    """The length of the mark that makes a line a comment, or 0."""
-    return mark.end() if (mark := COMMENT.match(line)) else 0
 
 
 def _extent(cells: list) -> int:

@@ -13,9 +13,9 @@ from pdeguard.errors import InputError
 from pdeguard.io.arrays import TABLE_SUFFIXES, Arrays, check_destination, check_size, check_suffix, reading
 from pdeguard.io.atomic import PathLike, replacing
 from pdeguard.io.tables.delimited import read_text
+from pdeguard.io.tables.encoding import decode
 from pdeguard.io.tables.table import FORMULA, Table
 from pdeguard.io.tables.workbook import sheet_as_text, write_sheet
-from pdeguard.io.text import decode
 
 
 def read_table(path: PathLike, decimal: str | None = None, sheet: str | None = None) -> Table:
@@ -27,10 +27,10 @@ def read_table(path: PathLike, decimal: str | None = None, sheet: str | None = N
     with reading(path):
         if suffix == ".parquet":
             table = _read_parquet(path, decimal)
+        elif suffix == ".xlsx":
+            table = read_text(path, sheet_as_text(path, sheet), decimal, ",")
         else:
-            table = read_text(
-                path, sheet_as_text(path, sheet) if suffix == ".xlsx" else decode(path)[0], decimal
-            )
+            table = read_text(path, decode(path)[0], decimal)
     if not len(table):
         raise InputError(f"{path} has no rows under its header. Export the table again.")
     return table

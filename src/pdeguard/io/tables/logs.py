@@ -12,10 +12,10 @@ from pdeguard.io.arrays import MAX_BYTES, Arrays, check_size
 from pdeguard.io.columns import HELD, ROLES, Columns, key
 from pdeguard.io.sentinels import without_sentinels
 from pdeguard.io.tables import signals
+from pdeguard.io.tables.annotations import logged_rows
 from pdeguard.io.tables.clock import read_clock, read_labels, split_at_restarts
 from pdeguard.io.tables.resampling import JITTER, SLACK, Hold, Sampling, Timeline
 from pdeguard.io.tables.table import Table
-from pdeguard.io.tables.totals import without_footer
 
 MAX_SUBSTEPS = 60
 LONG_GAP = 50  # intervals without a row, after which a new experiment begins: no model coasts so far
@@ -38,11 +38,12 @@ class Log:
     """A table's readings in the order of their experiments and times, ready to be resampled."""
 
     def __init__(self, table: Table, columns: Columns) -> None:
-        table = without_footer(table)
+        table = logged_rows(table)
         self.table, self.columns, self.notes = table, columns, list[str]()
         self.shapes = {role: _shape(table, columns, role) for role in ROLES}
         self.signals = list(self._read_signals())
-        self.labels, run = read_labels(table, columns) or (None, None)
+        labelled = read_labels(table, columns)
+        self.labels, run = (None, None) if labelled is None else labelled
         self.clock = read_clock(table, columns, run)
         self.run = np.zeros(len(table), int) if run is None else run
         if self.labels is not None and not (columns.interval or columns.tag):
@@ -50,9 +51,10 @@ class Log:
         self._sort()
         self.signals = [self._without_clashes(signal) for signal in self.signals]
 
-        measured = [signal for signal in self.signals if signal.role not in HELD]
-        fastest = max(measured, key=lambda signal: signal.read.sum()).read
-        self.beat = fastest if columns.tag else np.ones_like(fastest)
+        # The rows set the log's rate, unless each signal has rows of its own.
+        fastest = max((signal.read for signal in self.signals if signal.role not in HELD), key=np.sum)
+        together = any((fastest & signal.read).any() for signal in self.signals if signal.role in HELD)
+        self.beat = np.ones_like(fastest) if together else fastest
         self.sampling = Sampling.of(self.time[self.beat], self.experiment[self.beat])
         self.measured_period = Sampling.of(self.time[fastest], self.experiment[fastest]).period
         if np.isnan(self.measured_period):
@@ -60,11 +62,10 @@ class Log:
                 f"No run of {table.path} has readings at two times. Check that {columns.run!r} names the "
                 "run, and that each row is a step."
             )
-        # The clock's units in one step of a plan, and in a second.
-        self.interval = (self.clock.in_seconds and columns.interval) or float(f"{self.sampling.period:.6g}")
-        self.second = self.interval / (columns.interval or self.interval) if self.clock.column else 1.0
-        if not self.clock.column:
-            self.interval, self.second = 1.0, 1 / (columns.interval or 1)
+        # Times are in the clock's unit: so many make one step of a plan, and so many one second.
+        spacing = float(f"{self.sampling.period:.6g}") if self.clock.column else 1.0
+        self.interval = columns.interval if self.clock.in_seconds and columns.interval else spacing
+        self.second = self.interval / (columns.interval or self.interval)
         usual_gap = (3 if self.clock.in_seconds else 1) * self.interval
         self.max_gap = columns.max_gap * self.second if columns.max_gap else usual_gap
         self.max_hold = columns.max_hold * self.second if columns.max_hold else self.max_gap
@@ -77,7 +78,7 @@ class Log:
         substeps = int(max(1, min(substeps, MAX_BYTES / 16 // max(1, 8 * steps * len(self.signals)))))
         timeline, first, steps = self._timeline(substeps)
         arrays, known = self._resample(timeline, first, steps, bridge=False)
-        if not known.any():
+        if not known.any() or np.isnan(arrays["state"]).all():
             raise self._too_short(0, 1)
         ends = np.cumsum(steps + 1).astype(int)
         logs: dict[str, Any] = {}
@@ -260,19 +261,22 @@ class Log:
         )
         hold, strict = Hold(max_hold, max_gap, 0), self.sampling.even and not bridge
         if strict:
-            max_gap = min(max_gap, max(1.5 * period, 1))
             hold = Hold(max_hold, 0, max(period, round(period)) if period <= max_hold * (1 + JITTER) else 0)
         columns: dict[str, list[np.ndarray]] = {}
         for signal in self.signals:
+            dense = 2 * signal.read.sum() > self.beat.sum() + 1
             if signal.role in HELD:
                 # An empty cell is a lost reading, unless its column is logged only now and then.
-                dense = 2 * signal.read.sum() > len(signal.read) + 1 or not self.clock.in_seconds
-                lost = strict and dense and not (self.columns.max_hold or self.columns.tag)
+                lost = strict and self.beat.all() and not self.columns.max_hold
+                lost = lost and (dense or not self.clock.in_seconds)
                 failed = np.isnan(signal.values) & (signal.read | lost)
                 values = timeline.average(signal.values, failed, instants, hold)
                 values[np.cumsum(steps + 1).astype(int) - 1] = np.nan
             else:
-                values = timeline.interpolate(signal.values, instants, max_gap)
+                # Only a slow signal that is read between the instants must be bridged to be seen at all.
+                aligned = 2 * np.count_nonzero(timeline.position[signal.read] % 1) <= signal.read.sum()
+                longest = min(max_gap, max(1.5 * period, 1)) if strict and (dense or aligned) else max_gap
+                values = timeline.interpolate(signal.values, instants, longest)
             columns.setdefault(signal.role, []).append(values)
         arrays = {r: np.stack(v, -1).reshape(-1, *self.shapes[r] or ()) for r, v in columns.items()}
         return arrays, np.all([_finite(arrays[role]) for role in HELD if role in arrays], 0)

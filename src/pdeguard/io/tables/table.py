@@ -29,8 +29,8 @@ class Table:
     decimal: str | None = None
     separator: str = ""  # of a text file, as is the line of its header
     header_line: int = 1
+    empty_above: np.ndarray | int = 0  # for each row, how many rows of empty cells were left out above it
     has_settings: bool = True  # whether its reader can be told the decimal mark
-    empty_above: np.ndarray | int = 0  # for each row, how many above it have cells, all of them empty
     _parsed: dict[str, np.ndarray] = field(default_factory=dict, init=False)
     _proved: dict[int, dict[str, int]] = field(default_factory=dict, init=False)
 
@@ -80,14 +80,27 @@ class Table:
         columns, empty = [column.take(kept) for column in self.columns], self.empty_above + 0 * self.lines
         return replace(self, columns=columns, lines=self.lines[kept], empty_above=empty[kept])
 
+    def row(self, row: int) -> list[str]:
+        """The cells of a row, as text."""
+        return [str(column[row]) if column[row].is_valid else "" for column in self.columns]
+
     def first_cell(self, name: str) -> str:
         """The first cell of a column that is not empty, as text."""
         column = self.columns[self._positions[key(name)][0]] if name in self else self.column(name)
         return next((str(cell) for cell in column if cell.is_valid and str(cell)), "")
 
+    def cells(self, name: str) -> pa.Array:
+        """A column as Arrow strings, which are empty where it has no value."""
+        column = self.column(name)
+        if pa.types.is_nested(column.type):
+            raise InputError(
+                f"Column {name!r} of {self.path} holds lists. Give each value a column of its own."
+            )
+        return _as_text(column)
+
     def text(self, name: str) -> np.ndarray:
         """A column as strings, less the apostrophe that guards a formula."""
-        cells = self._cells(name)
+        cells = self.cells(name)
         if self.separator:
             cells = pc.replace_substring_regex(cells, f"^'({FORMULA})", r"\1", max_replacements=1)
         return cells.to_numpy(zero_copy_only=False)
@@ -95,11 +108,11 @@ class Table:
     def filled(self, name: str) -> np.ndarray:
         """Which cells of a column are not empty."""
         column = self.column(name)
-        return np.array(column.is_valid() if _is_numeric(column) else pc.not_equal(self._cells(name), ""))
+        return np.array(column.is_valid() if _is_numeric(column) else pc.not_equal(self.cells(name), ""))
 
     def matches(self, name: str, pattern: str) -> np.ndarray:
         """Which cells of a column match a regular expression."""
-        return spelling.matches(self._cells(name), pattern)
+        return spelling.matches(self.cells(name), pattern)
 
     def numbers(self, name: str, *, strict: bool = True) -> np.ndarray:
         """A column as float64. An empty cell is NaN, and so is other text unless `strict`."""
@@ -109,12 +122,12 @@ class Table:
             return np.array(exact.cast(pa.float64(), safe=False))
         if name not in self._parsed and self.decimal != ",":
             with suppress(pa.ArrowInvalid):  # plain numbers need no closer look
-                cells = self._cells(name)
+                cells = self.cells(name)
                 plain = pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.float64())
                 if self.decimal or "." in spelling.decimal_marks(cells[:1000]) or not _has(cells, "."):
                     self._parsed[name] = np.array(plain)
         if name not in self._parsed:
-            self._parsed[name] = spelling.parse(self._cells(name), self.decimal or self._decimal_mark(name))
+            self._parsed[name] = spelling.parse(self.cells(name), self.decimal or self._decimal_mark(name))
         values = self._parsed[name].copy()
         if strict and np.isnan(values).any():
             self.refuse(np.isnan(values) & ~self.matches(name, spelling.BLANK), name, "is not a number")
@@ -131,7 +144,7 @@ class Table:
         if wrong.any():
             row, count = int(wrong.argmax()), int(wrong.sum())
             others = f", the first of {count:,} such cells" if count > 1 else ""
-            cell = self._cells(name)[row].as_py()[:60]
+            cell = self.cells(name)[row].as_py()[:60]
             raise InputError(f"{self.place(row)}: {cell!r} in column {name!r} {fault}{others}. {remedy}")
 
     def place(self, row: int) -> str:
@@ -169,17 +182,9 @@ class Table:
             self._proved[position] = spelling.decimal_marks(_as_text(self.columns[position]))
         return self._proved[position]
 
-    def _cells(self, name: str) -> pa.Array:
-        column = self.column(name)
-        if pa.types.is_nested(column.type):
-            raise InputError(
-                f"Column {name!r} of {self.path} holds lists. Give each value a column of its own."
-            )
-        return _as_text(column)
-
     def _decimal_mark(self, name: str) -> str:
         """The mark that the column proves, or else the one that the rest of the table does."""
-        cells, proofs = self._cells(name), self._proofs(self._positions[key(name)][0])
+        cells, proofs = self.cells(name), self._proofs(self._positions[key(name)][0])
         if len(proofs) == 2:
             wrong = np.arange(len(self)) == max(proofs.values())
             self.refuse(wrong, name, "has another decimal mark than the cells above", "Use one mark.")

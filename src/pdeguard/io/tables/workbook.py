@@ -17,7 +17,7 @@ MAX_ROWS, MAX_COLUMNS = 2**20, 2**14  # of a sheet
 
 
 def sheet_as_text(path: Path, sheet: str | None) -> str:
-    """Comma-separated text of the one sheet that has cells, or of `sheet` where several have."""
+    """Comma-separated text of `sheet`, or else of the one sheet that has numbers."""
     import openpyxl
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -31,17 +31,18 @@ def sheet_as_text(path: Path, sheet: str | None) -> str:
             sheets = {one.title: book.get_sheet_by_name(one.title) for one in extents}
         except (CalamineError, SyntaxError) as error:
             raise ValueError(error) from None
-    filled = [name for name, cells in sheets.items() if cells.height]
-    chosen = [name for name in filled if name.casefold() == (sheet or "").casefold()] or filled
+    rows = {name: cells.to_python(skip_empty_area=False) for name, cells in sheets.items()}
+    numeric = [name for name in rows if any(type(cell) is float for row in rows[name] for cell in row)]
+    filled = numeric or [name for name in rows if rows[name]]
+    chosen = [name for name in rows if name.casefold() == (sheet or "").casefold()] or filled
     if len(chosen) != 1:
         raise InputError(
-            f"{path} has cells on the sheets {filled}. Name the one to read as `sheet` under [table]."
+            f"{path} has data on the sheets {filled}. Name the one to read as `sheet` under [table]."
             if filled
             else f"{path} is empty. Export the table again."
         )
     text = io.StringIO()
-    rows = sheets[chosen[0]].to_python(skip_empty_area=False)
-    csv.writer(text, lineterminator="\n").writerows([_spelled(cell) for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_spelled, row) for row in rows[chosen[0]])
     return text.getvalue()
 
 
