@@ -74,7 +74,7 @@ def coded(folder):
 def test_cells_that_are_no_readings(tmp_path, monkeypatch, save):
     path, expected = save(tmp_path), [[300, 301, np.nan]] * 2
     np.testing.assert_array_equal(read_logs(path)["state"], expected)
-    with pytest.raises(InputError, match="(NaN or infinite|failed reading) in 2"):
+    with pytest.raises(InputError, match=r"(NaN or infinite|failed reading) in 2"):
         read_runs(path)
     if path.suffix == ".h5":
         monkeypatch.setattr(pieces, "LARGE", 0)

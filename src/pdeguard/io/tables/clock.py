@@ -27,11 +27,11 @@ class Clock(NamedTuple):
     dated: bool = False
 
 
-def read_labels(table: Table, columns: Columns) -> tuple[np.ndarray, np.ndarray] | None:
+def read_labels(table: Table, columns: Columns) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
     """The labels of the runs in sorted order, and the number of each row's run; None for one series."""
     name = columns.run if columns.is_named("run") else signals.first_present(table, ["run", "case"])
     if not name:
-        return None
+        return None, None
     labels, index = signals.group(table, name)
     order = np.lexsort((labels, np.char.str_len(labels)))  # "9" comes before "10"
     return labels[order], order.argsort()[index]
