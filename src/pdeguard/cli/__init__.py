@@ -13,6 +13,7 @@ import sys
 import typer
 
 from pdeguard.cli import bench, conserve, control, demo, field, simulate
+from pdeguard.cli.shared import allow_any_text
 from pdeguard.errors import InputError, TrainingError
 
 app = typer.Typer(
@@ -47,6 +48,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Run one command, and exit with its status."""
     if arguments is None:
         _set_up_process()
+    allow_any_text()
     if os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ:
         sys.stdout = io.StringIO()  # under torchrun, one process speaks
     try:

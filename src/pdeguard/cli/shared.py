@@ -1,5 +1,7 @@
 """Options and progress bars that several commands share."""
 
+import io
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +25,13 @@ Scheduler = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 Report = Annotated[Path | None, typer.Option(help="Also write an HTML report here.")]
+
+
+def allow_any_text() -> None:
+    """Write files and pipes in UTF-8, where Windows would choose a code page that lacks ≤ and σ."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
 
 
 @contextmanager
@@ -58,6 +67,7 @@ def print_table(table: Table) -> None:
     from rich import box, console
     from rich.table import Table as Grid
 
+    allow_any_text()
     screen = console.Console(markup=False, highlight=False)
     screen.width = screen.width if screen.is_terminal else 200
     parts = [(comparison.title, comparison.cells()) for comparison in table.comparisons]
