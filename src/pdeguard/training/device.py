@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from threading import Lock, Thread
 
 import torch
 
 from pdeguard.errors import InputError
+
+_changing_threads = Lock()
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -32,12 +35,23 @@ def low_precision(device: torch.device) -> torch.autocast:
     return torch.autocast("cpu", torch.bfloat16, enabled=native)
 
 
-@contextmanager
-def threads_for(values: int) -> Iterator[None]:
+def threads_for(values: int) -> AbstractContextManager[None]:
     """A block that works on about this many values. On few, waking threads costs more than it saves."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1 if values < 2**15 else before)
+    return one_thread() if values < 2**15 else nullcontext()
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """A block in which the calling thread's torch uses no others. Other threads keep their own numbers."""
+    with _changing_threads:
+        if (before := torch.get_num_threads()) > 1:
+            # This also sets the number that new threads start with, which another thread can put back.
+            torch.set_num_threads(1)
+            restorer = Thread(target=torch.set_num_threads, args=(before,))
+            restorer.start()
+            restorer.join()
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        if before > 1:
+            torch.set_num_threads(before)
