@@ -8,10 +8,10 @@ from scipy import stats
 from pdeguard.control.task.sections import Task
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import joined
-from pdeguard.problems import smoke_room
-from pdeguard.problems.smoke import Smoke, frames
-from pdeguard.problems.smoke_policy import Route, fly, normals
-from pdeguard.problems.smoke_solver import HOLD, LANES, RHO, Flow
+from pdeguard.problems.smoke import room
+from pdeguard.problems.smoke.plant import Smoke, frames
+from pdeguard.problems.smoke.policy import Route, fly, normals
+from pdeguard.problems.smoke.solver import HOLD, LANES, RHO, Flow
 
 
 def close(actual, expected, tolerance):
@@ -64,7 +64,7 @@ def test_policy_matches_the_reference(golden):
                 field = random.standard_normal((2, 128, 128)).transpose(1, 2, 0)
             else:
                 field = random.standard_normal((128, 128, 2))
-            yield np.repeat(field[smoke_room.IN_RING, None], LANES, axis=1).astype(np.float32)
+            yield np.repeat(field[room.IN_RING, None], LANES, axis=1).astype(np.float32)
 
     _, flow = fly([route], noise().__next__)
     close(flow.tallies()[0][0], reference["policy_tally_a"][-1], 2e-3)
@@ -82,11 +82,11 @@ def test_the_route_round_the_baffle_reaches_the_target():
 @given(st.integers(0, 2**32 - 1))
 def test_a_step_leaves_no_divergence_and_no_flow_through_walls(seed):
     flow = Flow(puff(40, 24), 0.8)
-    flow.advance(np.random.default_rng(seed).normal(size=(len(smoke_room.RING), LANES)).astype(np.float32))
+    flow.advance(np.random.default_rng(seed).normal(size=(len(room.RING), LANES)).astype(np.float32))
     u, v = flow.velocity[:, :, 0], flow.velocity[:, :, 1]
     close((np.diff(u, axis=1)[:-1] + np.diff(v, axis=0)[:, :-1])[1:-1, 1:-1], 0, 1e-4)
-    assert smoke_room.SOLID.sum() == 383
-    assert not flow.velocity[smoke_room.BLOCKED].any()
+    assert room.SOLID.sum() == 383
+    assert not flow.velocity[room.BLOCKED].any()
 
 
 def test_noise_is_standard_normal():

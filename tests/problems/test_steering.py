@@ -3,7 +3,7 @@ import pytest
 
 from pdeguard.problems.catalogue import plant_named
 from pdeguard.problems.smoke import on_the_left
-from pdeguard.problems.smoke_policy import Route
+from pdeguard.problems.smoke.policy import Route
 
 
 @pytest.mark.parametrize(("name", "count"), [("burgers", 3), ("tokamak", 3), ("smoke", 17)])

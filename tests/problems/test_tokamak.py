@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from pdeguard.control.task.sections import Task
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import joined
-from pdeguard.problems import kstar, kstar_networks, kstar_weights
-from pdeguard.problems.tokamak import Tokamak
+from pdeguard.problems.tokamak import Tokamak, kstar, networks
+from pdeguard.problems.tokamak import weights as kstar_weights
 
 WEIGHTS = Path(__file__).parents[3] / "shared" / "kstar"
 STATE = [1, 4, 6]  # the columns of the reference's outputs
@@ -117,11 +117,11 @@ def test_logs_replay_to_their_states_whatever_the_count_and_threads(plant, reque
 @settings(max_examples=5)
 @given(st.integers(0, 2**32 - 1), st.integers(1, 23))
 def test_sliding_windows_agree_with_a_plain_lstm_on_each_window(weights, seed, steps):
-    layers = kstar_networks.read_layers(weights / kstar_weights.DYNAMICS)
+    layers = networks.read_layers(weights / kstar_weights.DYNAMICS)
     norm = layers["batch_normalization"]
     noise = torch.from_numpy(np.random.default_rng(seed).normal(size=(steps + 1, 2, 18)))
     rows = norm["moving_mean"] + norm["moving_variance"].sqrt() * noise
-    sliding = kstar_networks.SlidingLSTM(layers, rows[0])
+    sliding = networks.SlidingLSTM(layers, rows[0])
     outputs = [sliding.push(row) for row in rows[1:]]
 
     x = rows[np.arange(steps - 9, steps + 1).clip(0)]

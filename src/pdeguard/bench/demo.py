@@ -6,6 +6,7 @@ import numpy as np
 
 from pdeguard.bench.control.burgers import LOGS, NOTES, score_burgers
 from pdeguard.bench.fields.scores import score_field
+from pdeguard.bench.plots.waves import comparison
 from pdeguard.bench.table import Table
 from pdeguard.fields.model import FieldModel
 from pdeguard.io.arrays import joined
@@ -15,7 +16,6 @@ from pdeguard.problems.families import FAMILIES, stefan_front
 from pdeguard.problems.plant import CASES
 from pdeguard.report.field import field_section
 from pdeguard.report.page import Section, write_page
-from pdeguard.report.waves import comparison
 from pdeguard.training.budget import Budget
 from pdeguard.workflows.control import train_planner
 from pdeguard.workflows.field import predict_field, train_field

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numba
 import numpy as np
 
 from pdeguard.io.arrays import Arrays
+from pdeguard.jit import compiled
 from pdeguard.problems.plant import Plant
 
 NODES, STEPS = 128, 10
@@ -47,7 +47,7 @@ class Burgers(Plant):
         )
 
 
-@numba.njit(cache=True, fastmath={"contract", "reassoc"}, inline="always")
+@compiled(fastmath={"contract", "reassoc"}, inline="always")
 def _advance(out: np.ndarray, base: np.ndarray, u: np.ndarray, w: np.ndarray, dt: np.float32) -> None:
     """out = base + dt · u_t, by central differences. All but `w` include the walls."""
     advection, diffusion = np.float32((NODES + 1) / 4), np.float32(VISCOSITY * (NODES + 1) ** 2)
@@ -57,7 +57,7 @@ def _advance(out: np.ndarray, base: np.ndarray, u: np.ndarray, w: np.ndarray, dt
         out[i + 1] = base[i + 1] + dt * rate
 
 
-@numba.njit(cache=True, fastmath={"contract", "reassoc"}, nogil=True)
+@compiled(fastmath={"contract", "reassoc"})
 def _integrate(initial: np.ndarray, control: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     runs, steps, _ = control.shape
     state, peak = np.empty((runs, steps + 1, NODES), np.float32), np.empty(runs, np.float32)

@@ -12,6 +12,7 @@ PLANTS = ("burgers", "tokamak", "smoke", "aquifer", "tanks", "exchanger", "beam"
 
 
 def plant_named(name: str) -> "Plant":
+    """The built-in plant with one of the names in `PLANTS`, in any case of letters."""
     if name.lower() not in PLANTS:
         raise unknown("control problem", name, PLANTS)
     return getattr(import_module(f"pdeguard.problems.{name.lower()}"), name.title())()

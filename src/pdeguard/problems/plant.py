@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pdeguard.conservation.compiled.threads import side_by_side
 from pdeguard.control.data.runs import Layout, Runs
 from pdeguard.control.task.criteria import Criteria
 from pdeguard.control.task.sections import Task
@@ -21,6 +22,12 @@ OUTCOMES = ("state", "control", "output")
 # From a step's number, and the `state` and any `output` of each run at its start, to its controls.
 Policy = Callable[[int, Arrays], np.ndarray]
 Mapper = Callable[..., Iterator[Arrays]]  # as `map`, but perhaps on other machines
+
+
+def in_blocks(work: Callable[..., Arrays], size: int, *arrays: np.ndarray) -> Arrays:
+    """`work(*arrays)`, done `size` runs at a time, on as many threads as the caller has allowed torch."""
+    starts = range(0, len(arrays[0]), size)
+    return joined(side_by_side(work, [tuple(array[i : i + size] for array in arrays) for i in starts]))
 
 
 class Plant(ABC):

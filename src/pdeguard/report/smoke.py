@@ -8,7 +8,7 @@ from matplotlib.colors import ListedColormap, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from pdeguard.problems.smoke_room import BUCKETS, HAZARD, SIDE, SOLID, TARGET
+from pdeguard.problems.smoke.room import BUCKETS, HAZARD, SIDE, SOLID, TARGET
 from pdeguard.report.page import AFTER, LIMIT, TRUTH, Animation
 
 EXTENT = (0, SIDE, 0, SIDE)

@@ -12,13 +12,13 @@ from torch import Tensor
 from pdeguard.baselines.fields.catalogue import METHODS
 from pdeguard.bench.fields.cases import Group
 from pdeguard.bench.fields.paper import SHOCKS, published
+from pdeguard.bench.plots.field_methods import shock_section
 from pdeguard.bench.table import Comparison
 from pdeguard.fields.belief import Belief
 from pdeguard.fields.model import FieldModel
 from pdeguard.fields.noise import Measurements
 from pdeguard.fields.shock import shock_position
 from pdeguard.problems.families import FAMILIES
-from pdeguard.report.field_methods import shock_section
 from pdeguard.report.page import Section
 
 __all__ = ["NOTES", "compare", "log_likelihood"]

@@ -8,12 +8,12 @@ from pdeguard.bench.fields.cases import RANGE, Group, fresh_groups, read_groups
 from pdeguard.bench.fields.methods import NOTES, compare
 from pdeguard.bench.fields.scores import noise_rows, score_field
 from pdeguard.bench.options import Options
+from pdeguard.bench.plots.field_methods import profiles_section
 from pdeguard.bench.table import Row, Table, peak_memory
 from pdeguard.fields.model import FieldModel
 from pdeguard.io.store import MANIFEST, check_folder
 from pdeguard.problems.families import family
 from pdeguard.progress import announce
-from pdeguard.report.field_methods import profiles_section
 from pdeguard.training.budget import Budget
 from pdeguard.training.device import choose_device
 from pdeguard.training.loop import seeded

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-import numba
 import numpy as np
 from scipy.special import ndtri
 
 from pdeguard.io.arrays import Arrays
-from pdeguard.problems.smoke_room import IN_RING, RING, RING_AXIS, RING_X, RING_Y, SIDE
-from pdeguard.problems.smoke_solver import HOLD, LANES, Flow, aligned, lanes
-from pdeguard.problems.vectors import store
+from pdeguard.jit import compiled
+from pdeguard.problems.smoke.room import IN_RING, RING, RING_AXIS, RING_X, RING_Y, SIDE
+from pdeguard.problems.smoke.solver import HOLD, LANES, Flow, aligned
 
 STEPS, FRAMES = 256, 31
 DRAUGHT, JITTER = 0.2, np.float32(0.1)
@@ -93,12 +92,13 @@ def _quantiles() -> np.ndarray:
     return ndtri((np.arange(2**16) + 0.5) / 2**16).astype(np.float32)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return table[indices]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(fastmath={"contract"})
 def _jitter(velocity: np.ndarray, normal: np.ndarray, control: np.ndarray) -> None:
     for k, face in enumerate(RING):
-        store(control, k, lanes(velocity, face) + JITTER * lanes(normal, k))
+        for lane in range(control.shape[1]):
+            control[k, lane] = velocity[face, lane] + JITTER * normal[k, lane]

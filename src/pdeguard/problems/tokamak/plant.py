@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays
-from pdeguard.problems.kstar import HIGH, LOW, Kstar, Operator, read_actor, truncated
-from pdeguard.problems.kstar_weights import weights_folder
-from pdeguard.problems.plant import Plant, Policy
-from pdeguard.problems.threads import in_blocks
+from pdeguard.problems.plant import Plant, Policy, in_blocks
+from pdeguard.problems.tokamak.kstar import HIGH, LOW, Kstar, Operator, read_actor, truncated
+from pdeguard.problems.tokamak.weights import weights_folder
+from pdeguard.training.device import one_thread
 
 STEPS, BLOCK = 121, 64
 Q95, LIMIT = 1, 4.98
@@ -117,11 +116,7 @@ def _in_blocks(work: Callable[[np.ndarray], Arrays], array: np.ndarray) -> Array
     """Each block keeps torch to its own thread, so that the number of threads changes no rounding."""
 
     def alone(block: np.ndarray) -> Arrays:
-        torch.set_num_threads(1)
-        return work(block)
+        with one_thread():
+            return work(block)
 
-    threads = torch.get_num_threads()
-    try:
-        return in_blocks(alone, BLOCK, array)
-    finally:
-        torch.set_num_threads(threads)
+    return in_blocks(alone, BLOCK, array)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from pdeguard.conservation.compiled.threads import side_by_side
 from pdeguard.io.arrays import Arrays, joined
-from pdeguard.problems.plant import Mapper, Plant, Policy
-from pdeguard.problems.smoke_policy import FRAMES, kept_episodes
-from pdeguard.problems.smoke_room import RING, RING_AXIS, RING_X, RING_Y, SIDE, TARGET
-from pdeguard.problems.smoke_solver import HOLD, LANES, RHO, Flow, aligned
-from pdeguard.problems.threads import in_blocks, side_by_side
+from pdeguard.problems.plant import Mapper, Plant, Policy, in_blocks
+from pdeguard.problems.smoke.policy import FRAMES, kept_episodes
+from pdeguard.problems.smoke.room import RING, RING_AXIS, RING_X, RING_Y, SIDE, TARGET
+from pdeguard.problems.smoke.solver import HOLD, LANES, RHO, Flow, aligned
 
 DRAUGHT, LIMIT = 0.8, 0.1
 
@@ -41,7 +41,7 @@ class Smoke(Plant):
         parts: list[Arrays] = []
         while (missing := count - sum(len(part["initial"]) for part in parts)) > 0:
             blocks = min(torch.get_num_threads(), 1 + 3 * missing // LANES)
-            parts.append(side_by_side(kept_episodes, random.integers(2**63, size=blocks).tolist()))
+            parts += side_by_side(kept_episodes, random.integers(2**63, size=(blocks, 1)).tolist())
         return {name: array[:count] for name, array in joined(parts).items()}
 
     def respond(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
@@ -54,7 +54,7 @@ class Smoke(Plant):
         flows = [frames(initial[block], control[block]) for block in blocks]
 
         def advance() -> Arrays:
-            return side_by_side(lambda flow: _observed(next(flow)), flows)
+            return joined(side_by_side(lambda flow: _observed(next(flow)), [(flow,) for flow in flows]))
 
         seen = [advance()]
         for step in range(self.steps):

@@ -1,32 +1,30 @@
 """The smoke simulator: overwrite the ring's velocity, project, advect, absorb.
 
 Velocity is not advected, so this is not Navier–Stokes, and the advection does not conserve mass.
-Sixteen runs share each vector of velocity and pressure. A run's three copies of the density share another:
+Sixteen runs lie side by side in the velocity and the pressure. Each has three copies of the density:
 ρ is observed, A is absorbed by the buckets, and B by the buckets and the hazard.
 """
 
 import math
 from functools import cache
 
-import numba
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from pdeguard.problems.smoke_room import BLOCKED, BUCKETS, CELLS, FLUID, HAZARD, RING, SIDE, SOLID
-from pdeguard.problems.vectors import loader, store
+from pdeguard.jit import compiled
+from pdeguard.problems.smoke.room import BLOCKED, BUCKETS, CELLS, FLUID, HAZARD, RING, SIDE, SOLID
 
-LANES, COPIES = 16, 4  # the fourth copy only fills the vector
+LANES, COPIES = 16, 3
+TERMS = 8  # in one update of the pressure
 RHO, A, B = range(3)
 HOLD = 8  # steps in a frame
 EMPTY = SIDE * SIDE  # a cell past the grid that stays zero, as its neighbours do
 TINY = np.float32(1e-24)
 
-lanes, _copies = loader(LANES), loader(COPIES)
-_compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
+_compiled = compiled(error_model="numpy", fastmath={"contract"})
 
 _REGIONS = np.array([*BUCKETS, HAZARD])
-_SPARED = np.array([[1, 0, 0, 0]] * len(BUCKETS) + [[1, 1, 0, 0]], np.float32)  # by region and copy
 _OPEN = (~BLOCKED).astype(np.float32).ravel()
 _CORRECTED = ~BLOCKED  # the outermost faces keep their values
 _CORRECTED[:, [0, CELLS], 0] = _CORRECTED[[0, CELLS], :, 1] = False
@@ -56,11 +54,12 @@ class Flow:
 
     def advance(self, control: np.ndarray) -> None:
         """Set the ring's velocity to `control` (ring entries, 16), project, and carry the smoke one step."""
-        _overwrite(self.velocity, control)
-        _diverge(self.velocity, self._pressure)
+        velocity = self.velocity.reshape(-1, LANES)
+        _overwrite(velocity, control)
+        _diverge(velocity, self._pressure)
         _substitute(self._pressure, *_factors())
-        _correct(self.velocity, self._pressure)
-        _advect(self.velocity, self.density, self._spare)
+        _correct(velocity, self._pressure)
+        _advect(velocity, self.density, self._spare)
         self.density, self._spare = self._spare, self.density
 
     def absorb(self, skip: np.ndarray | None = None) -> None:
@@ -90,51 +89,57 @@ def _factors() -> tuple[np.ndarray, ...]:
     lower = sparse.tril(lu.L, -1, format="csr")
     lower.eliminate_zeros()
     rows = sparse.vstack([lower, lower.T.tocsr()[::-1]], format="csr")
-    return (
-        np.r_[cells, cells[::-1]].astype(np.uint16),
-        np.r_[np.ones(len(cells)), 1 / lu.U.diagonal()[::-1]].astype(np.float32),
-        rows.indptr.astype(np.uint32),
-        cells[rows.indices].astype(np.uint16),
-        rows.data.astype(np.float32),
-    )
+
+    # A long row becomes several updates. Spare terms take nothing from a cell that no update writes.
+    lengths = np.diff(rows.indptr)
+    updates = np.maximum(1, -(-lengths // TERMS))
+    first = updates.cumsum() - updates
+    place = np.arange(rows.nnz) + np.repeat(TERMS * first - rows.indptr[:-1], lengths)
+    a = np.zeros((updates.sum(), TERMS), np.float32)
+    other = np.full(a.shape, EMPTY - 1, np.uint16)
+    other.flat[place], a.flat[place] = cells[rows.indices], rows.data
+    scales = np.ones(updates.sum(), np.float32)
+    scales[first[len(cells) :]] = 1 / lu.U.diagonal()[::-1]
+    return np.r_[cells, cells[::-1]].repeat(updates).astype(np.uint16), scales, other, a
 
 
 @_compiled
 def _overwrite(velocity: np.ndarray, control: np.ndarray) -> None:
     for k, face in enumerate(RING):
-        store(velocity, face, _OPEN[face] * lanes(control, k))
+        for lane in range(LANES):
+            velocity[face, lane] = _OPEN[face] * control[k, lane]
 
 
 @_compiled
 def _diverge(velocity: np.ndarray, out: np.ndarray) -> None:
     for cell in range(CELLS * SIDE):
         u, v = 2 * cell, 2 * cell + 1
-        across = lanes(velocity, u + 2) - lanes(velocity, u)
-        store(out, cell, across + (lanes(velocity, v + 2 * SIDE) - lanes(velocity, v)))
+        for lane in range(out.shape[1]):
+            across = velocity[u + 2, lane] - velocity[u, lane]
+            out[cell, lane] = across + (velocity[v + 2 * SIDE, lane] - velocity[v, lane])
 
 
 @_compiled
 def _substitute(
-    p: np.ndarray, cells: np.ndarray, scales: np.ndarray, starts: np.ndarray, other: np.ndarray, a: np.ndarray
+    p: np.ndarray, cells: np.ndarray, scales: np.ndarray, other: np.ndarray, a: np.ndarray
 ) -> None:
-    """Forward and back substitution. Four terms at a time, so that each need not wait for the last."""
-    # Unsigned indices are faster.
-    one, two, three, four = np.uint64(1), np.uint64(2), np.uint64(3), np.uint64(4)
-    for row, cell in enumerate(cells):
-        value = scales[row] * lanes(p, cell)
-        k, end = np.uint64(starts[row]), np.uint64(starts[row + 1])
-        while k + four <= end:
-            value = value - (
-                a[k] * lanes(p, other[k])
-                + a[k + one] * lanes(p, other[k + one])
-                + a[k + two] * lanes(p, other[k + two])
-                + a[k + three] * lanes(p, other[k + three])
-            )
-            k += four
-        while k < end:
-            value = value - a[k] * lanes(p, other[k])
-            k += one
-        store(p, cell, value)
+    """Forward and back substitution, as the updates of `_factors`."""
+    flat, width = p.reshape(-1), np.uint64(LANES)
+    for k in range(len(cells)):
+        first = cells[k] * width
+        scale, weights, sources = scales[k], _terms(a, k), _terms(other, k)
+        for lane in range(width):
+            total = np.float32(0)
+            for term in range(TERMS):
+                total += weights[term] * flat[sources[term] * width + lane]
+            flat[first + lane] = scale * flat[first + lane] - total
+
+
+@compiled(inline="always")
+def _terms(array: np.ndarray, k: int) -> tuple:
+    """A row of `TERMS` as a tuple, which stays in registers whatever a loop writes."""
+    row = array[k]
+    return row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7]
 
 
 @_compiled
@@ -144,8 +149,8 @@ def _correct(velocity: np.ndarray, p: np.ndarray) -> None:
             cell = y * SIDE + x
             for axis, before in enumerate((cell - 1, cell - SIDE)):
                 if _CORRECTED[y, x, axis]:
-                    face = 2 * cell + axis
-                    store(velocity, face, lanes(velocity, face) - (lanes(p, cell) - lanes(p, before)))
+                    for lane in range(p.shape[1]):
+                        velocity[2 * cell + axis, lane] -= p[cell, lane] - p[before, lane]
 
 
 @_compiled
@@ -155,11 +160,13 @@ def _advect(velocity: np.ndarray, old: np.ndarray, new: np.ndarray) -> None:
     source, right, up = np.empty(size, np.uint32), np.empty(size, np.float32), np.empty(size, np.float32)
     zero, half, last = np.float32(0), np.float32(0.5), np.float32(CELLS - 1)
     columns = (np.arange(size) // LANES).astype(np.float32)
+    beside, over = np.uint64(COPIES), np.uint64(SIDE * COPIES)  # unsigned indices are faster
     for y in range(CELLS):
         for x in range(CELLS):
             u = 2 * (y * SIDE + x)
-            store(right, x, half * (lanes(velocity, u) + lanes(velocity, u + 2)))
-            store(up, x, half * (lanes(velocity, u + 1) + lanes(velocity, u + 1 + 2 * SIDE)))
+            for lane in range(velocity.shape[1]):
+                right[x * LANES + lane] = half * (velocity[u, lane] + velocity[u + 2, lane])
+                up[x * LANES + lane] = half * (velocity[u + 1, lane] + velocity[u + 1 + 2 * SIDE, lane])
         for k in range(size):
             sx, sy = columns[k] - right[k], np.float32(y) - up[k]
             inside = (sx <= last) & (sy <= last)  # false for NaN too
@@ -168,29 +175,31 @@ def _advect(velocity: np.ndarray, old: np.ndarray, new: np.ndarray) -> None:
             source[k] = np.int32(y0 * np.float32(SIDE) + x0 if inside else np.float32(EMPTY))
             right[k], up[k] = sx - x0, sy - y0
         for run in range(len(old)):
-            base = run * (SIDE + 2) * SIDE
+            before, after = old[run].reshape(-1), new[run, y]
             for x in range(CELLS):
                 at = np.uint64(x * LANES + run)
-                cell = base + np.int64(source[at])
-                below, above = _copies(old, cell), _copies(old, cell + SIDE)
-                below = below + right[at] * (_copies(old, cell + 1) - below)
-                above = above + right[at] * (_copies(old, cell + SIDE + 1) - above)
-                value = below + up[at] * (above - below)
-                store(new, base + y * SIDE + x, (value + TINY) - TINY)  # subnormal numbers are slow
+                across, upward, rho = right[at], up[at], source[at] * beside
+                if not (
+                    before[rho] or before[rho + beside] or before[rho + over] or before[rho + over + beside]
+                ):
+                    after[x, RHO] = after[x, A] = after[x, B] = 0  # where there is no ρ, there is no A or B
+                    continue
+                for copy in range(np.uint64(COPIES)):
+                    cell = rho + copy
+                    below, above = before[cell], before[cell + over]
+                    below += across * (before[cell + beside] - below)
+                    above += across * (before[cell + over + beside] - above)
+                    after[x, copy] = (below + upward * (above - below) + TINY) - TINY  # subnormals are slow
 
 
 @_compiled
 def _absorb(density: np.ndarray, absorbed: np.ndarray, runs: np.ndarray) -> None:
-    taken = np.empty(COPIES, np.float32)
     for run in runs:
         for region, (bottom, top, left, right) in enumerate(_REGIONS):
-            spared, taken[:] = _copies(_SPARED, region), 0
-            total = _copies(taken, 0)
-            for y in range(bottom, top):
-                row = (run * (SIDE + 2) + y) * SIDE
-                for cell in range(row + left, row + right):
-                    total = total + _copies(density, cell)
-                    store(density, cell, spared * _copies(density, cell))
-            store(taken, 0, total)
-            for copy in range(COPIES):
-                absorbed[run, region, copy] += taken[copy]
+            for copy in range(A if region < len(BUCKETS) else B, COPIES):
+                total = np.float32(0)
+                for y in range(bottom, top):
+                    for x in range(left, right):
+                        total += density[run, y, x, copy]
+                        density[run, y, x, copy] = 0
+                absorbed[run, region, copy] += total

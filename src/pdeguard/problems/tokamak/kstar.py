@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdeguard.problems import kstar_weights
-from pdeguard.problems.kstar_networks import Perceptron, SlidingLSTM, read_layers
+from pdeguard.problems.tokamak.networks import Perceptron, SlidingLSTM, read_layers
+from pdeguard.problems.tokamak.weights import BETA, DYNAMICS, POLICY, STEADY
 
 LOW = np.array([0.3, 0, 0, 0, 1.6, 0.15, 0.5, 1.265, 2.14])
 HIGH = np.array([0.8, 1.75, 1.75, 1.5, 1.95, 0.5, 0.85, 1.36, 2.3])
@@ -54,14 +54,12 @@ class Kstar:
             return [(layers[f"batch_normalization_{k}"], layers[f"dense_{k}"]) for k in numbers]
 
         self.steady = Perceptron(
-            numbered(kstar_weights.STEADY),
+            numbered(STEADY),
             offset=[1.22379703, 5.2361062, 1.64438005, 1.12040048],
             scale=[0.72255576, 1.5622809, 0.96563557, 0.23868018],
         )
-        self.beta = Perceptron(
-            numbered(kstar_weights.BETA), offset=[1.021588, 187408.512], scale=[0.643390272, 122543.529]
-        )
-        self.layers = read_layers(folder / kstar_weights.DYNAMICS)
+        self.beta = Perceptron(numbered(BETA), offset=[1.021588, 187408.512], scale=[0.643390272, 122543.529])
+        self.layers = read_layers(folder / DYNAMICS)
         head = [self.layers[f"time_distributed{end}"] for end in ("", "_2", "_3", "_4")]
         self.head = Perceptron(
             [(head[0], head[1]), (head[2], head[3])],
@@ -87,20 +85,21 @@ class Kstar:
         return torch.hstack([self.beta(torch.hstack([y[:, :1], shape]))[:, :1], y[:, 1::2]]).numpy()
 
 
-def read_actor(folder: Path) -> list[tuple[np.ndarray, np.ndarray]]:
+def read_actor(folder: Path) -> list[tuple[Tensor, Tensor]]:
     """The kernel and bias of the policy's three layers."""
-    with zipfile.ZipFile(folder / kstar_weights.POLICY) as archive:
+    with zipfile.ZipFile(folder / POLICY) as archive:
         stored = np.load(io.BytesIO(archive.read("parameters")), allow_pickle=False)
-    return [
-        (stored[f"model/pi/{name}/kernel:0"].astype(float), stored[f"model/pi/{name}/bias:0"].astype(float))
-        for name in ("fc0", "fc1", "dense")
-    ]
+
+    def read(layer: str, part: str) -> Tensor:
+        return torch.from_numpy(stored[f"model/pi/{layer}/{part}:0"].astype(float))
+
+    return [(read(layer, "kernel"), read(layer, "bias")) for layer in ("fc0", "fc1", "dense")]
 
 
 class Operator:
     """The policy during a batch of runs. It sees its last three actions, their results, and a set-point."""
 
-    def __init__(self, actor: list[tuple[np.ndarray, np.ndarray]], runs: int) -> None:
+    def __init__(self, actor: list[tuple[Tensor, Tensor]], runs: int) -> None:
         self.actor = actor
         self.action = np.full((runs, len(LOW)), -1.0)  # all that it sees is scaled to [−1, 1]
         self.frames = [np.hstack([self.action, np.zeros((runs, 3))])] * 3
@@ -109,9 +108,9 @@ class Operator:
         """The next action, given the state that the last one produced."""
         state, setpoint = (2 * (u - STATE_LOW) / (STATE_HIGH - STATE_LOW) - 1 for u in (state, setpoint))
         self.frames = [*self.frames[1:], np.hstack([self.action, state])]
-        x = np.hstack([*self.frames, setpoint])
+        x = torch.from_numpy(np.hstack([*self.frames, setpoint]))
         *hidden, last = self.actor
         for kernel, bias in hidden:
-            x = np.maximum(x @ kernel + bias, 0)
-        self.action = np.tanh(x @ last[0] + last[1])
+            x = (x @ kernel + bias).relu()
+        self.action = np.tanh((x @ last[0] + last[1]).numpy())
         return LOW + (self.action + 1) / 2 * (HIGH - LOW)

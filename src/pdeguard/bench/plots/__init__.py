@@ -1,0 +1,1 @@
+"""Pictures that only the built-in problems and their benchmarks need."""
