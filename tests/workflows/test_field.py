@@ -220,11 +220,11 @@ def test_heavy_noise_averages_out_and_the_error_bars_still_hold(folder):
 
 
 def test_an_absurd_spread_does_not_hide_noise():
-    def lost(context, points):
+    def vague(context, points):
         zero = 0 * points[..., 0]
         return Belief.gaussian(zero, zero + 200, zero[..., None])
 
-    model = SimpleNamespace(belief=lost, units=Units([0, 0, 0], [1, 1, 1]))
+    model = SimpleNamespace(belief=vague, units=Units([0, 0, 0], [1, 1, 1]))
     context = 0.3 * torch.from_numpy(np.random.default_rng(0).normal(size=(1, 1000, 3)))
     assert noise_level(model, context).item() == pytest.approx(0.3, rel=0.1)
 

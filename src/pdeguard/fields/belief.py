@@ -49,7 +49,7 @@ class Belief:
             torch.lerp(self.factor[0], self.factor[1], p[..., None]),
         )
 
-    def doubt(self) -> Tensor:
+    def level_variance(self) -> Tensor:
         """The variance that comes from not knowing the level, which `pooled` leaves out."""
         means = (self.mean[1] - self.mean[0]).square()
         factors = (self.factor[1] - self.factor[0]).square().sum(-1)
@@ -58,7 +58,7 @@ class Belief:
     def moments(self) -> tuple[Tensor, Tensor]:
         """Each point's mean and variance."""
         mean, variance, factor = self.pooled()
-        return mean, variance + factor.square().sum(-1) + self.doubt()
+        return mean, variance + factor.square().sum(-1) + self.level_variance()
 
     def sample(self, count: int) -> Tensor:
         """Whole profiles, along a new first axis."""

@@ -22,7 +22,7 @@ __all__ = ["Measurements", "noise_level"]
 FEWEST = 8  # points, from which a noise level can be told
 SHARE, REACH = 0.8, 1.2816  # that share of a normal's draws lies within so many standard deviations
 TOLERANCE = 2.0  # misses up to this multiple of the model's spread are not put down to noise
-LOST = 3.0  # a spread, in standard deviations of the field, that no model of it should give
+ABSURD_STD = 3.0  # a spread, in standard deviations of the field, that no model of it should give
 REPEATS = 8
 HARMLESS = 0.01  # noise that does not bias a network, as a share of the field's standard deviation
 BIAS = 8.0  # times σ²/points: the error that all the repeats may share
@@ -80,7 +80,9 @@ def noise_level(model: FieldModel, context: Tensor) -> Tensor:
     belief = model.belief(shown, held[:, None, :, :2])
     mean, variance = (part[:, 0].cpu() for part in belief.moments())
     # Noise can throw a network so far that it claims to know less than nothing, which would excuse any miss.
-    variance = variance.where(variance - belief.doubt()[:, 0].cpu() < (LOST * model.units.scale[2]) ** 2, 0)
+    variance = variance.where(
+        variance - belief.level_variance()[:, 0].cpu() < (ABSURD_STD * model.units.scale[2]) ** 2, 0
+    )
     needed = ((held[..., 2] - mean) / REACH).square()
     noisy = (needed - TOLERANCE**2 * variance).quantile(SHARE, -1) > 0
     return torch.where(noisy, (needed - variance).quantile(SHARE, -1), 0).sqrt()

@@ -86,14 +86,14 @@ def _project(
     """Update Gaussians centred on `profiles`. Gives means, variances, and the fronts' share of variance."""
     _, variance, factor = belief.pooled()
     factor, smooth = factor.expand(*profiles.shape, -1), variance + factor.square().sum(-1)
-    play = front = belief.doubt().expand_as(profiles)
+    play = front = belief.level_variance().expand_as(profiles)
     laws: list[Law] = [] if bounds is None else [bounds]
     if total is not None:
         laws.append(Integral(x, total=total))
         w = trapezoid(x)
         lack = (total - profiles @ w)[..., None]
         unresolved = _unresolved(lack.sign() * profiles, x)
-        # Doubt between two levels is no reason to move past them.
+        # Uncertainty between two levels is no reason to move past them.
         room = torch.maximum(*(lack.sign() * (level - profiles) for level in belief.mean)).clamp_min(0)
         play, front = torch.minimum(front, room.square()) + unresolved, front + unresolved
         # What the model cannot explain is spread evenly, or it would pile up in the least certain cell.

@@ -26,7 +26,7 @@ EVERY = 10.0  # seconds
 
 
 @dataclass
-class Standing:
+class FitState:
     """How far one fit has come. Its random numbers follow from `step`, and its schedule from `done`."""
 
     job: str
@@ -41,24 +41,24 @@ class Standing:
 class Journal:
     folder: Path | None = None
     key: str = ""
-    earlier: list[tuple[Standing, dict[str, Tensor]]] = field(default_factory=list)
-    fits: list[tuple[Standing, dict[str, Tensor]]] = field(default_factory=list)
+    earlier: list[tuple[FitState, dict[str, Tensor]]] = field(default_factory=list)
+    fits: list[tuple[FitState, dict[str, Tensor]]] = field(default_factory=list)
     skipped: float = 0.0
     written: float = field(default_factory=time.monotonic)
 
     def now(self) -> float:
-        return team.leaders(time.monotonic() + self.skipped)
+        return team.broadcast(time.monotonic() + self.skipped)
 
-    def begin(self, fresh: Standing) -> tuple[Standing, dict[str, Tensor]]:
+    def begin(self, fresh: FitState) -> tuple[FitState, dict[str, Tensor]]:
         """Where the next fit stands, and its tensors if an earlier attempt got that far."""
-        standing, tensors = self.earlier.pop(0) if self.earlier else (fresh, {})
-        if standing.job != fresh.job or not math.isclose(standing.first_loss, fresh.first_loss, rel_tol=1e-4):
-            standing, tensors, self.earlier = fresh, {}, []
+        state, tensors = self.earlier.pop(0) if self.earlier else (fresh, {})
+        if state.job != fresh.job or not math.isclose(state.first_loss, fresh.first_loss, rel_tol=1e-4):
+            state, tensors, self.earlier = fresh, {}, []
         if tensors:
             announce("Resuming from a checkpoint", 1.0)
-        self.skipped += standing.seconds
-        self.fits.append((standing, tensors))
-        return standing, tensors
+        self.skipped += state.seconds
+        self.fits.append((state, tensors))
+        return state, tensors
 
     @property
     def due(self) -> bool:
@@ -70,7 +70,7 @@ class Journal:
             return
         self.fits[-1] = self.fits[-1][0], {name: value.detach().clone() for name, value in tensors.items()}
         if self.due:
-            config = {"key": self.key, "fits": [asdict(standing) for standing, _ in self.fits]}
+            config = {"key": self.key, "fits": [asdict(state) for state, _ in self.fits]}
             named = {
                 f"{i}/{name}": value for i, (_, kept) in enumerate(self.fits) for name, value in kept.items()
             }
@@ -83,11 +83,11 @@ class Journal:
             config, named = store.load(self.folder or "", "checkpoint")
         except InputError:
             return
-        for i, standing in enumerate(config["fits"] if config["key"] == self.key else []):
+        for i, state in enumerate(config["fits"] if config["key"] == self.key else []):
             tensors = {
                 name.partition("/")[2]: value for name, value in named.items() if name.startswith(f"{i}/")
             }
-            self.earlier.append((Standing(**standing), tensors))
+            self.earlier.append((FitState(**state), tensors))
 
 
 _journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
@@ -107,7 +107,7 @@ def training_run(output: PathLike | None, settings: Any) -> Iterator[None]:
     if output is not None:
         model = store.check_folder(output).resolve()
         folder = model.with_name(f".{model.name}.checkpoint")
-    with team.assembled():
+    with team.process_group():
         current = Journal(folder, store.digest([settings, team.size()]))
         if folder is not None:
             current.read()

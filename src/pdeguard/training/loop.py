@@ -11,7 +11,7 @@ from pdeguard.errors import TrainingError
 from pdeguard.progress import announce
 from pdeguard.training import team
 from pdeguard.training.budget import Budget, now
-from pdeguard.training.checkpoint import Standing, journal
+from pdeguard.training.checkpoint import FitState, journal
 from pdeguard.training.soap import Soap
 
 WARM_UP = 30  # steps
@@ -40,8 +40,13 @@ def fit(
 ) -> int:
     """Lower `loss` until the budget is spent, and return the number of steps taken.
 
-    `loss(done)` draws a batch and scores it; `done` is the share of the budget used so far.
-    The learning rate falls linearly to zero over the budget.
+    Arguments:
+        model: The module whose parameters change. It is left in evaluation mode.
+        loss: Draws a batch and returns a scalar, given the share of the budget used so far.
+        budget: The time or the steps that it may take.
+        job: A name for the progress bar, the checkpoint and any error.
+        rate: The learning rate, which falls linearly to zero over the budget.
+        weight_decay: The share of each weight that a step removes, for each unit of learning rate.
     """
     parameters = [
         parameter for parameter in model.parameters() if parameter.requires_grad and parameter.numel()
@@ -63,7 +68,7 @@ def fit(
 
     with seeded(seed):
         model.train()
-        at, stored = record.begin(Standing(job, gradient(0, 0.0)))
+        at, stored = record.begin(FitState(job, gradient(0, 0.0)))
         if stored:
             model.load_state_dict({name: stored[name] for name in model.state_dict()})
             optimiser.restore(stored)

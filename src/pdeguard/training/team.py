@@ -19,7 +19,7 @@ def rank() -> int:
 
 
 @contextmanager
-def assembled() -> Iterator[None]:
+def process_group() -> Iterator[None]:
     """Join the other processes for a block, if `torchrun` started some and the caller has not joined them."""
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "MASTER_ADDR" not in os.environ or size() > 1:
         yield
@@ -31,7 +31,7 @@ def assembled() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def leaders(value: float) -> float:
+def broadcast(value: float) -> float:
     """The leader's value, so that all take the same decisions."""
     if size() == 1:
         return value

@@ -51,6 +51,8 @@ def train_field(
         model: "anp" (an attentive neural process), "gp" (a Gaussian process) or "ensemble".
         minutes: The wall-clock budget; 2 unless this or `steps` is given.
         steps: A number of steps instead, which makes training reproducible.
+        seed: Of the first weights and of the batches.
+        device: "cpu", "cuda", or by default a GPU where there is one.
     """
     where = choose_device(device)
     data = None if isinstance(source, Mapping) else [str(source), stamp(source)]
@@ -63,7 +65,7 @@ def train_field(
 
 
 def load_field(folder: PathLike, *, device: str | None = None) -> FieldModel:
-    """The model that `train_field` saved in a folder."""
+    """The model that `train_field` saved in `folder`, on `device`: by default a GPU where there is one."""
     return FieldModel.load(folder, choose_device(device))
 
 
@@ -86,6 +88,8 @@ def predict_field(
         contexts: A file or mapping with `t`, `x`, `u` (cases, points), `query_t` (one time or several),
             `query_x`, and optionally `total` (cases[, times]), the trapezoid integral over `query_x`.
         output: A file in which to store the result.
+        lower: The least value that the field can take, in the units of `u`.
+        upper: The greatest.
         shock_draws: How many posterior draws of the shock's position to add, made from `seed`.
         report: An HTML page to write, on the first case.
 

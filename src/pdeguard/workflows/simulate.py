@@ -27,8 +27,17 @@ def simulate(
 ) -> Arrays:
     """Logged RUNS of a control problem, or with `cases` its test CASES. A field problem gives CONTEXTS.
 
-    Logs and cases come from separate random streams, so one seed may serve for both. With the address of a
-    Dask `scheduler`, its workers share the runs, and the result is the same.
+    Arguments:
+        problem: A built-in problem's name.
+        count: How many runs, cases or contexts. The first of a control problem's do not depend on it.
+        seed: Logs and cases come from separate random streams, so one seed may serve for both.
+        cases: Whether to draw test cases in place of logs.
+        scheduler: A Dask scheduler's address. Its workers share the runs, and the result is the same.
+
+    Returns:
+        In the problem's own units, `state` (count, steps + 1, ...) and `control` (count, steps, ...), with
+        any `output` and `disturbance`; or `initial` (count, ...) and any `target`; or what `predict_field`
+        takes, with the `truth`.
     """
     _check_count(count)
     if problem in FAMILIES:
@@ -69,7 +78,18 @@ def replay(
     *,
     scheduler: str | None = None,
 ) -> Arrays:
-    """PLANS with the true `state` added, which is NaN for a refused case."""
+    """Apply plans in a built-in problem's simulator.
+
+    Arguments:
+        problem: A built-in control problem's name.
+        plans: A PLANS file or mapping, with `initial` (cases, ...), `control` (cases, steps, ...) and any
+            `disturbance`, in the problem's own units.
+        output: A file in which to store the result.
+        scheduler: A Dask scheduler's address, whose workers share the runs.
+
+    Returns:
+        The plans with the true `state` (cases, steps + 1, ...) and any `output`: NaN for a refused case.
+    """
     plant = plant_named(problem)
     if output is not None:
         check_destination(check_output(output, *([] if isinstance(plans, Mapping) else [plans])), SUFFIXES)
