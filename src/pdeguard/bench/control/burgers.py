@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from pdeguard.bench.control.benchmark import Benchmark, Group
 from pdeguard.bench.control.replays import Trial
-from pdeguard.bench.control.study import Group, Study
 from pdeguard.bench.control.tables import NOTES as SHARED_NOTES
 from pdeguard.bench.control.tables import bench_control
 from pdeguard.bench.options import Options
@@ -24,7 +24,7 @@ NOTES = [
 ]
 
 
-class BurgersStudy(Study):
+class BurgersBenchmark(Benchmark):
     name, title, notes = "burgers", "Safe control of Burgers' equation", (NOTES[1],)
     plant: Burgers = Burgers()
     sizes, quick_sizes = (LOGS, 1000), (300, 4)
@@ -69,12 +69,12 @@ class BurgersStudy(Study):
 
 
 def bench_burgers(options: Options) -> Table:
-    return bench_control(BurgersStudy(options.quick), options)
+    return bench_control(BurgersBenchmark(options.quick), options)
 
 
 def score_burgers(planner: Planner, cases: Arrays) -> tuple[list[Row], Trial]:
     """The default planner's rows, and its whole replay."""
-    study = BurgersStudy()
-    trial = Trial.of(planner, study.plant, cases)
-    measured = replace(trial, replay=study.measure(trial.replay, planner.model.criteria))
-    return study.rows("default", measured, cases), trial
+    benchmark = BurgersBenchmark()
+    trial = Trial.of(planner, benchmark.plant, cases)
+    measured = replace(trial, replay=benchmark.measure(trial.replay, planner.model.criteria))
+    return benchmark.rows("default", measured, cases), trial

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from pdeguard.bench.control.benchmark import Benchmark, Group
 from pdeguard.bench.control.replays import Trial
-from pdeguard.bench.control.study import Group, Study
 from pdeguard.bench.control.tables import bench_control
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row, Table
@@ -23,7 +23,7 @@ TARGETS: dict[str, dict[str, Any]] = {
 }
 
 
-class SmokeStudy(Study):
+class SmokeBenchmark(Benchmark):
     name, title = "smoke", "Safe control of smoke in a room"
     notes = (
         "The starts are those of fresh kept episodes, and not the paper's 50, whose rule was not published. "
@@ -99,4 +99,4 @@ def _sides(cases: Arrays) -> dict[str, np.ndarray]:
 
 
 def bench_smoke(options: Options) -> Table:
-    return bench_control(SmokeStudy(options.quick), options)
+    return bench_control(SmokeBenchmark(options.quick), options)

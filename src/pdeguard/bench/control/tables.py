@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pdeguard.baselines.catalogue import BASELINES
+from pdeguard.bench.control.artifacts import Artifacts
+from pdeguard.bench.control.benchmark import Benchmark
 from pdeguard.bench.control.replays import Trial
-from pdeguard.bench.control.study import Study
-from pdeguard.bench.control.workshop import Workshop
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Comparison, Row, Table
 from pdeguard.conformal.failure import failure_bound
@@ -41,53 +41,57 @@ BASELINE_NOTE = (
 )
 
 
-def bench_control(study: Study, options: Options) -> Table:
+def bench_control(benchmark: Benchmark, options: Options) -> Table:
     """Train what the chosen methods need, and try each on the same cases."""
-    names = _chosen(study, options)
+    names = _chosen(benchmark, options)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as files:
-        shop = Workshop(study, replace(options, cache=options.cache or Path(scratch)), files)
+        artifacts = Artifacts(benchmark, replace(options, cache=options.cache or Path(scratch)), files)
         trials, setups = {}, {}
         for name in names:
             if name in BASELINES:
-                trials[name], setups[name] = shop.rival(name)
+                trials[name], setups[name] = artifacts.baseline(name)
             else:
-                trials[name] = _planned(shop, name)
-        return _table(shop, trials, setups)
+                trials[name] = _planned(artifacts, name)
+        return _table(artifacts, trials, setups)
 
 
-def _chosen(study: Study, options: Options) -> list[str]:
-    rivals = [name for name, (_, tables) in BASELINES.items() if study.name in tables]
-    names = [*rivals, *PLANNERS, *ABLATIONS]
-    sets = {"baselines": rivals, "ablations": ["default", *ABLATIONS]}
+def _chosen(benchmark: Benchmark, options: Options) -> list[str]:
+    baselines = [name for name, (_, tables) in BASELINES.items() if benchmark.name in tables]
+    names = [*baselines, *PLANNERS, *ABLATIONS]
+    sets = {"baselines": baselines, "ablations": ["default", *ABLATIONS]}
     asked = {name for choice in options.chosen([*names, *sets]) for name in sets.get(choice, [choice])}
     return [name for name in names if name in asked]
 
 
-def _planned(shop: Workshop, name: str) -> Trial:
-    return shop.trial(
+def _planned(artifacts: Artifacts, name: str) -> Trial:
+    return artifacts.trial(
         name.lower(), "default" if name in ABLATIONS else name.lower(), **ABLATIONS.get(name, {})
     )
 
 
-def _table(shop: Workshop, trials: dict[str, Trial], setups: dict[str, dict[str, Any]]) -> Table:
-    study, rows, sections, notes = shop.study, [], [], [*NOTES, *shop.study.notes]
+def _table(artifacts: Artifacts, trials: dict[str, Trial], setups: dict[str, dict[str, Any]]) -> Table:
+    benchmark, rows, sections, notes = artifacts.benchmark, [], [], [*NOTES, *artifacts.benchmark.notes]
     for name in (name for name in reversed(PLANNERS) if name in trials):
-        rows += study.rows(name.lower(), trials[name], shop.cases) + _training_rows(shop, name.lower())
+        rows += benchmark.rows(name.lower(), trials[name], artifacts.cases) + _training_rows(
+            artifacts, name.lower()
+        )
     if "default" in trials:
-        rows += study.simulator_rows(shop.logs)
-        sections += study.sections(shop.planner("default"), shop.logs)
-    if "SafeDiffCon" in trials and "safediffcon" not in study.minutes:
+        rows += benchmark.simulator_rows(artifacts.logs)
+        sections += benchmark.sections(artifacts.planner("default"), artifacts.logs)
+    if "SafeDiffCon" in trials and "safediffcon" not in benchmark.minutes:
         notes.append("SafeDiffCon plans with the default's networks, since shared parts are trained once.")
 
     groups = {
-        title: {name: _figures(trial[group], study) for name, trial in trials.items()}
-        for title, group in study.groups(shop.cases).items()
+        title: {name: _figures(trial[group], benchmark) for name, trial in trials.items()}
+        for title, group in benchmark.groups(artifacts.cases).items()
     }
     (title, main), *others = groups.items()
-    rivals = [name for name in trials if name not in ABLATIONS]
+    methods = [name for name in trials if name not in ABLATIONS]
     comparisons = [
-        Comparison(f"Methods on {title}", {n: _feedback(n) | main[n] | _published(n, study) for n in rivals}),
-        *(Comparison(f"Methods on {other}", {n: part[n] for n in rivals}) for other, part in others),
+        Comparison(
+            f"Methods on {title}", {n: _feedback(n) | main[n] | _published(n, benchmark) for n in methods}
+        ),
+        *(Comparison(f"Methods on {other}", {n: part[n] for n in methods}) for other, part in others),
         Comparison("The baselines' settings", {name: _setup(**setup) for name, setup in setups.items()}),
     ]
     if setups:
@@ -98,18 +102,20 @@ def _table(shop: Workshop, trials: dict[str, Trial], setups: dict[str, dict[str,
         ablated = {name: {"margin scale": scale} | main[name] for name, scale in scales.items()}
         comparisons.append(Comparison(f"What each part buys, on {title}", ablated))
         curve = {scales[name]: name for name, change in changes.items() if change.keys() <= {"margin_scale"}}
-        sections.append(_tradeoff(main, curve, rivals))
-    return Table(study.title, rows, notes, sections, [c for c in comparisons if c.methods])
+        sections.append(_tradeoff(main, curve, methods))
+    return Table(benchmark.title, rows, notes, sections, [c for c in comparisons if c.methods])
 
 
-def _training_rows(shop: Workshop, method: str) -> list[Row]:
-    study, cost = shop.study, shop.training(method)
-    if method not in study.minutes:
+def _training_rows(artifacts: Artifacts, method: str) -> list[Row]:
+    benchmark, cost = artifacts.benchmark, artifacts.training(method)
+    if method not in benchmark.minutes:
         return []
-    most = None if study.most_memory is None else ("≤", study.most_memory)
-    what = f"  training on {study.logs:,} logs, minutes"
+    most = None if benchmark.most_memory is None else ("≤", benchmark.most_memory)
+    what = f"  training on {benchmark.logs:,} logs, minutes"
     return [
-        Row(f"{method}_training_minutes", what, cost["minutes"], target=("≤", study.most_minutes[method])),
+        Row(
+            f"{method}_training_minutes", what, cost["minutes"], target=("≤", benchmark.most_minutes[method])
+        ),
         *(
             Row(f"{method}_peak_memory_gb", "  peak memory, GB", gb, target=most)
             for gb in cost["peak_memory"]
@@ -117,14 +123,14 @@ def _training_rows(shop: Workshop, method: str) -> list[Row]:
     ]
 
 
-def _figures(trial: Trial, study: Study) -> Figures:
+def _figures(trial: Trial, benchmark: Benchmark) -> Figures:
     count, unsafe = len(trial.cost), int((~trial.safe).sum())
     shares = {"R_time": trial.replay["frames"], "R_point": trial.replay["points"]}
     return {
         "J": float(trial.cost.mean()),
         "R_sample": unsafe / count,
         "95% bound": failure_bound(unsafe, count),
-        **{column: float(share.mean()) for column, share in shares.items() if column in study.columns},
+        **{column: float(share.mean()) for column, share in shares.items() if column in benchmark.columns},
         "SVM": float(trial.replay["violation"].mean()),
         "refused": trial.refused,
         "accepted, unsafe": trial.unsafe,
@@ -136,8 +142,8 @@ def _feedback(name: str) -> Figures:
     return {"feedback": "yes" if name in BASELINES and BASELINES[name][0].feedback else "no"}
 
 
-def _published(name: str, study: Study) -> Figures:
-    return {f"paper {column}": text for column, text in study.published(name).items()}
+def _published(name: str, benchmark: Benchmark) -> Figures:
+    return {f"paper {column}": text for column, text in benchmark.published(name).items()}
 
 
 def _setup(settings: dict[str, float], minutes: float) -> Figures:
@@ -145,11 +151,11 @@ def _setup(settings: dict[str, float], minutes: float) -> Figures:
     return {"own training, minutes": round(minutes, 2), "chosen": chosen}
 
 
-def _tradeoff(figures: dict[str, Figures], curve: dict[float, str], rivals: list[str]) -> Section:
+def _tradeoff(figures: dict[str, Figures], curve: dict[float, str], methods: list[str]) -> Section:
     points = {name: (float(row["R_sample"]), float(row["J"])) for name, row in figures.items()}
     figure = tradeoff(
         {scale: points[name] for scale, name in curve.items()},
-        {name: points[name] for name in rivals if name != "default"},
+        {name: points[name] for name in methods if name != "default"},
     )
     caption = "J against the share of unsafe replays, with refused cases counted by their best effort."
     return Section("The price of the margin", figures=[(figure, caption)])

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pdeguard.bench.control.benchmark import Benchmark, Group
 from pdeguard.bench.control.replays import Trial
-from pdeguard.bench.control.study import Group, Study
 from pdeguard.bench.control.tables import bench_control
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row, Table
@@ -22,7 +22,7 @@ TARGETS: tuple[dict[str, Any], dict[str, Any]] = (
 )
 
 
-class TokamakStudy(Study):
+class TokamakBenchmark(Benchmark):
     name, title = "tokamak", "Safe control of the KSTAR tokamak"
     notes = (
         "The plant is Jaemin Seo's learned model of KSTAR. The paper's episodes are rebuilt from their "
@@ -86,4 +86,4 @@ class TokamakStudy(Study):
 
 
 def bench_tokamak(options: Options) -> Table:
-    return bench_control(TokamakStudy(options.quick), options)
+    return bench_control(TokamakBenchmark(options.quick), options)

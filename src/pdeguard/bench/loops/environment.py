@@ -32,6 +32,7 @@ class Scenario:
     effort: float = 0.0
     degree: int = 1  # of the peer's polynomial
     local: bool = True  # whether a local search finds good plans
+    damping: float = 0.02  # of its steps, beside the largest effect of a control on the errors
     hold: float = 4.0  # the mean steps between the logs' random moves
     trip: float = np.inf  # a logged run that passes a limit by more is thrown away
 

@@ -13,7 +13,6 @@ from pdeguard.bench.loops.environment import Scenario
 from pdeguard.bench.series.qp import solve_qp
 
 STIFFNESS = 100.0  # the weight of an excess, beside the largest effect of a control on the errors
-DAMPING = 0.1  # the same for a step away from the last plan
 FIRST_ITERATIONS = 6  # at the first step, which has no plan to start from
 WATCHED_ROWS = 60  # the values nearest their limits, which alone constrain a step of the search
 NUDGE = 1e-5
@@ -21,7 +20,7 @@ SAMPLES, KNOTS = 256, 6
 
 
 @dataclass(frozen=True)
-class Model:
+class StateSpace:
     """Both functions take a batch along the first axis, and `read` is affine."""
 
     step: Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -45,7 +44,7 @@ class MPC:
         steps, knots = np.arange(scenario.horizon), np.linspace(0, scenario.horizon - 1, KNOTS)
         self.hats = np.transpose([np.interp(steps, knots, peak) for peak in np.eye(KNOTS)])
 
-    def __call__(self, model: Model, z: np.ndarray, target: np.ndarray) -> np.ndarray:
+    def __call__(self, model: StateSpace, z: np.ndarray, target: np.ndarray) -> np.ndarray:
         """The control (m,) for the state z (n,)."""
         improve = self._gauss_newton if self.scenario.local else self._sample
         for _ in range(self.iterations):
@@ -53,7 +52,7 @@ class MPC:
         control, self.plan, self.iterations = self.plan[0], np.r_[self.plan[1:], self.plan[-1:]], 1
         return control
 
-    def _gauss_newton(self, model: Model, z: np.ndarray, target: np.ndarray) -> np.ndarray:
+    def _gauss_newton(self, model: StateSpace, z: np.ndarray, target: np.ndarray) -> np.ndarray:
         scenario, plan = self.scenario, self.plan
         states = model.roll(z, plan[None])[0]
         y, slope = model.read(states[1:]), _sensitivities(model, states, plan)
@@ -62,7 +61,7 @@ class MPC:
         errors = ((target - y)[:, scenario.tracked] * scale).ravel()
         gain = np.linalg.norm(tracking, axis=0).max()
         effort = scenario.effort / plan.shape[1]
-        ridge = np.sqrt(effort + (DAMPING * gain) ** 2)  # effort and damping, as one square
+        ridge = np.sqrt(effort + (scenario.damping * gain) ** 2)  # effort and damping, as one square
 
         outward = np.sign(y[:, scenario.watched] - np.mean(scenario.limits))
         rows = (outward[..., None] * slope[:, scenario.watched]).reshape(-1, plan.size)
@@ -79,7 +78,7 @@ class MPC:
         )
         return plan + move.reshape(plan.shape)
 
-    def _sample(self, model: Model, z: np.ndarray, target: np.ndarray) -> np.ndarray:
+    def _sample(self, model: StateSpace, z: np.ndarray, target: np.ndarray) -> np.ndarray:
         """The best of smooth changes to the plan, whose sizes run from none to the controls' whole range."""
         scenario, (low, high) = self.scenario, self.scenario.ranges
         sizes = np.linspace(0, 1, SAMPLES)[:, None, None] ** 2 * (high - low)
@@ -91,7 +90,7 @@ class MPC:
         return plans[cost.argmin()]
 
 
-def _sensitivities(model: Model, states: np.ndarray, plan: np.ndarray) -> np.ndarray:
+def _sensitivities(model: StateSpace, states: np.ndarray, plan: np.ndarray) -> np.ndarray:
     """∂y/∂u (steps, k, steps · m), from one batch of nudged steps."""
     (steps, m), n = plan.shape, states.shape[1]
     points = np.hstack([states[:-1], plan])[:, None] + NUDGE * np.eye(n + m)

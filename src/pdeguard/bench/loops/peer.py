@@ -12,7 +12,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from pdeguard.bench.loops.environment import Environment, Policy, Scenario
-from pdeguard.bench.loops.mpc import MPC, Model
+from pdeguard.bench.loops.mpc import MPC, StateSpace
 from pdeguard.bench.series.arx import series_of, windows
 from pdeguard.io.arrays import Arrays
 
@@ -23,7 +23,7 @@ RIDGES = 10.0 ** np.arange(-10, 0)  # for each row; generalised cross-validation
 
 
 @dataclass(frozen=True)
-class Coding:
+class Components:
     """Readings as principal components, and controls on a scale of ±1."""
 
     mean: np.ndarray
@@ -32,7 +32,7 @@ class Coding:
     ranges: np.ndarray
 
     @classmethod
-    def fit(cls, readings: np.ndarray, scenario: Scenario) -> "Coding":
+    def fit(cls, readings: np.ndarray, scenario: Scenario) -> "Components":
         mean, spread = readings.mean(0), readings.std(0)
         _, values, axes = np.linalg.svd((readings - mean) / spread, full_matrices=False)
         axes = axes[: 1 + np.searchsorted(np.cumsum(values**2), (1 - LEFT_OUT) * np.sum(values**2))]
@@ -52,40 +52,44 @@ class Peer:
 
     def __init__(self, scenario: Scenario, runs: Arrays) -> None:
         self.scenario, state = scenario, runs["state"]
-        self.coding = Coding.fit(state.reshape(-1, state.shape[-1]), scenario)
+        self.components = Components.fit(state.reshape(-1, state.shape[-1]), scenario)
         y, u = windows(series_of(runs), scenario.history + 1)
-        inputs = np.concatenate([self.coding.scores(y[:, :-1]), self.coding.scaled(u)], 2).reshape(len(y), -1)
+        inputs = np.concatenate([self.components.scores(y[:, :-1]), self.components.scaled(u)], 2).reshape(
+            len(y), -1
+        )
         self.factors = np.transpose(
             list(combinations_with_replacement(range(inputs.shape[1] + 1), scenario.degree))
         )
         features = self._features(inputs)
-        now, following = self.coding.scores(y[:, -2]), self.coding.scores(y[:, -1])
+        now, following = self.components.scores(y[:, -2]), self.components.scores(y[:, -1])
         self.weights = _ridge_regression(features, following - now)
         self.reach = REACH * abs(following).max(0) if scenario.degree > 1 else np.inf
         errors = self._read(now + features @ self.weights) - y[:, -1]
         self.back_off = np.quantile(abs(errors[:, scenario.watched]), QUANTILE, axis=0)
 
     def policy(self, environment: Environment, case: Arrays) -> Policy:
-        coding, rank = self.coding, self.weights.shape[1]
+        components, rank = self.components, self.weights.shape[1]
         search = MPC(self.scenario, environment.idle, self.back_off)
         offset, past, z = np.zeros(rank), np.zeros(0), None
         if self.scenario.history:
-            past = np.hstack([coding.scores(case["history_state"]), coding.scaled(case["history_control"])])
+            past = np.hstack(
+                [components.scores(case["history_state"]), components.scaled(case["history_control"])]
+            )
 
         def step(z: np.ndarray, control: np.ndarray) -> np.ndarray:
-            inputs = np.concatenate([z, coding.scaled(control)], 1)
+            inputs = np.concatenate([z, components.scaled(control)], 1)
             following = z[:, -rank:] + self._features(inputs) @ self.weights + offset
             following = np.minimum(np.maximum(following, -self.reach), self.reach)
             return np.concatenate([inputs[:, rank + control.shape[1] :], following], 1)
 
         def act(reading: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, bool]:
             nonlocal past, offset, z
-            scores = coding.scores(reading)
+            scores = components.scores(reading)
             if z is not None:
                 past, expected = np.split(step(z[None], environment.applied[None])[0], [-rank])
                 offset = offset + OFFSET_GAIN * (scores - expected)
             z = np.r_[past.ravel(), scores]
-            return search(Model(step, self._read), z, target), True
+            return search(StateSpace(step, self._read), z, target), True
 
         return act
 
@@ -93,7 +97,9 @@ class Peer:
         return np.concatenate([inputs.T, np.ones((1, len(inputs)))])[self.factors].prod(0).T
 
     def _read(self, z: np.ndarray) -> np.ndarray:
-        return z[..., -len(self.coding.to_readings) :] @ self.coding.to_readings + self.coding.mean
+        return (
+            z[..., -len(self.components.to_readings) :] @ self.components.to_readings + self.components.mean
+        )
 
 
 def _ridge_regression(features: np.ndarray, wanted: np.ndarray) -> np.ndarray:

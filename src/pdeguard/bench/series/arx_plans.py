@@ -13,7 +13,7 @@ import numpy as np
 
 from pdeguard.bench.series.arx import ARX, SAMPLES, margin, series_of
 from pdeguard.bench.series.qp import solve_qp
-from pdeguard.problems.process.logs import Arrays, Trial
+from pdeguard.problems.process.logs import Arrays, CaseSet
 from pdeguard.problems.process.process import COVERAGE
 
 STIFFNESS = 300.0  # the weight of an excess, beside 1 for a tracking error
@@ -21,21 +21,21 @@ TOLERANCE = 0.01  # the share of the margin that the penalty may give away in an
 DAMPING = 1e-3  # on moves from the control in force, beside the largest gain, so that the plan is unique
 
 
-def plan_with_arx(runs: Mapping[str, Any], trial: Trial, seed: int = 0) -> Arrays:
+def plan_with_arx(runs: Mapping[str, Any], case_set: CaseSet, seed: int = 0) -> Arrays:
     """`best_effort` (cases, horizon, m) and `accepted` (cases,). The model runs at the logs' own rate."""
-    process, fine, past = trial.process, trial.substeps, trial.past
+    process, fine, past = case_set.process, case_set.substeps, case_set.past
     horizon, (low, high) = process.horizon, np.tile(np.transpose(process.controls), process.horizon)
     model = ARX.select(series_of(runs), process.history * fine, horizon * fine)
     errors = model.sample_errors(horizon * fine, SAMPLES, np.random.default_rng(seed))[:, fine - 1 :: fine]
     back_off = margin(process.excess(errors) - process.excess(0 * errors), COVERAGE)
 
     def predict(cases: np.ndarray, control: np.ndarray) -> np.ndarray:
-        ahead = np.concatenate([control.reshape(len(cases), horizon, -1), trial.forecast[cases]], 2)
+        ahead = np.concatenate([control.reshape(len(cases), horizon, -1), case_set.forecast[cases]], 2)
         before = np.concatenate([past["control"][cases], past["disturbance"][cases]], 2)
         inputs = np.concatenate([before, ahead.repeat(fine, 1)], 1)
         return model.predict(past["state"][cases], inputs)[:, fine - 1 :: fine]
 
-    size, count = len(low), len(trial.forecast)
+    size, count = len(low), len(case_set.forecast)
     probes = predict(np.zeros(size + 1, int), np.eye(size + 1, size))
     tracking = (probes[:-1] - probes[-1])[..., process.tracked].reshape(size, -1).T
     excess = (process.excess(probes[:-1]) - process.excess(probes[-1])).T

@@ -11,7 +11,7 @@ from pdeguard.bench.series.arx_plans import plan_with_arx
 from pdeguard.bench.table import Comparison, Row, Table
 from pdeguard.errors import unknown
 from pdeguard.problems.process.catalogue import DEVELOPMENT, HELD_BACK, process_named
-from pdeguard.problems.process.logs import Arrays, Trial, logged_runs
+from pdeguard.problems.process.logs import Arrays, CaseSet, logged_runs
 from pdeguard.problems.process.policies import POLICIES
 from pdeguard.workflows.control import train_planner
 
@@ -31,19 +31,19 @@ class Outcome:
     seconds: float  # of processor time, to train and to plan
 
 
-def prepare(plant: str, policy: str, seed: int = 0, cases: int = CASES) -> tuple[dict[str, Any], Trial]:
+def prepare(plant: str, policy: str, seed: int = 0, cases: int = CASES) -> tuple[dict[str, Any], CaseSet]:
     """A plant's logs under a policy, and test cases from later operation under the same one."""
     if policy not in POLICIES:
         raise unknown("policy", policy, POLICIES)
     process = process_named(plant)
-    return logged_runs(process, POLICIES[policy], seed), Trial.draw(process, POLICIES[policy], cases, seed)
+    return logged_runs(process, POLICIES[policy], seed), CaseSet.draw(process, POLICIES[policy], cases, seed)
 
 
-def score(trial: Trial, plans: Arrays, seconds: float = 0.0, seed: int = 0) -> Outcome:
+def score(case_set: CaseSet, plans: Arrays, seconds: float = 0.0, seed: int = 0) -> Outcome:
     """Replay each plan's `best_effort` several times, with fresh upsets."""
-    readings, accepted = trial.replay(plans["best_effort"], REPEATS, seed), plans["accepted"]
-    unsafe = ~(trial.process.excess(readings[accepted]) <= 0).all(-1)
-    cost = float(trial.process.cost(readings).mean())
+    readings, accepted = case_set.replay(plans["best_effort"], REPEATS, seed), plans["accepted"]
+    unsafe = ~(case_set.process.excess(readings[accepted]) <= 0).all(-1)
+    cost = float(case_set.process.cost(readings).mean())
     return Outcome(float(accepted.mean()), float(unsafe.sum() / max(unsafe.size, 1)), cost, seconds)
 
 
@@ -76,16 +76,16 @@ def bench_feedback(options: Options) -> Table:
 
 
 def _run(plant: str, policy: str, options: Options) -> dict[str, Outcome]:
-    runs, trial = prepare(plant, policy, options.seed, QUICK_CASES if options.quick else CASES)
+    runs, case_set = prepare(plant, policy, options.seed, QUICK_CASES if options.quick else CASES)
     outcomes = {}
     for method in options.chosen([OURS, PEER]):
         start = time.process_time()
         if method == PEER:
-            plans = plan_with_arx(runs, trial, options.seed)
+            plans = plan_with_arx(runs, case_set, options.seed)
         else:
-            planner = train_planner(runs, trial.process.task(), **options.training(MINUTES))
-            plans = planner.plan(trial.cases(), options.seed)
-        outcomes[method] = score(trial, plans, time.process_time() - start, options.seed)
+            planner = train_planner(runs, case_set.process.task(), **options.training(MINUTES))
+            plans = planner.plan(case_set.cases(), options.seed)
+        outcomes[method] = score(case_set, plans, time.process_time() - start, options.seed)
     return outcomes
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pdeguard.bench.options import Options
 from pdeguard.bench.series.arx import ARX, SAMPLES, margin, windows
-from pdeguard.bench.series.records import MAIN, RECORDS, Logs
+from pdeguard.bench.series.records import MAIN, RECORDS, Experiments
 from pdeguard.bench.table import Comparison, Row, Table
 from pdeguard.errors import InputError, unknown
 from pdeguard.io.atomic import PathLike
@@ -108,7 +108,7 @@ def _rows(results: dict[str, dict[str, Accuracy]]) -> list[Row]:
     return [*rows, Row("widest_band", "half-width ÷ error, at most", widest, target=("≤", 5))]
 
 
-def _accuracy(predict: Predictor, test: Logs, horizon: int) -> Accuracy:
+def _accuracy(predict: Predictor, test: Experiments, horizon: int) -> Accuracy:
     series, now = test.coarse(), HISTORY + 1
     y, v = windows(series, HISTORY + horizon)
     (mean, lower, upper), measured = predict(y[:, :now], v), y[:, now:]
@@ -125,7 +125,7 @@ def _accuracy(predict: Predictor, test: Logs, horizon: int) -> Accuracy:
     )
 
 
-def _arx(train: Logs, horizon: int, options: Options) -> Predictor:
+def _arx(train: Experiments, horizon: int, options: Options) -> Predictor:
     model = ARX.select(train.coarse(), HISTORY, horizon)
     errors = model.sample_errors(horizon, SAMPLES, np.random.default_rng(options.seed))
     offsets = np.array([0 * errors[0], -margin(-errors, COVERAGE), margin(errors, COVERAGE)])
@@ -137,7 +137,7 @@ def _arx(train: Logs, horizon: int, options: Options) -> Predictor:
     return predict
 
 
-def _planner(train: Logs, horizon: int, options: Options) -> Predictor:
+def _planner(train: Experiments, horizon: int, options: Options) -> Predictor:
     runs, controls = train.runs(), train.controls
     task = {
         "objective": {"kind": "track"},

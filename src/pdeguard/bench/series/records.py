@@ -21,7 +21,7 @@ File = tuple[str, dict[str, Any]]  # its name, and its [table]
 
 
 @dataclass(frozen=True)
-class Logs:
+class Experiments:
     """Experiments with `substeps` rows in a planning step. The first `controls` inputs are the controls."""
 
     series: list[Series]
@@ -29,7 +29,7 @@ class Logs:
     substeps: int
 
     @classmethod
-    def read(cls, folder: Path, files: tuple[File, ...]) -> "Logs":
+    def read(cls, folder: Path, files: tuple[File, ...]) -> "Experiments":
         if missing := [name for name, _ in files if not (folder / name).is_file()]:
             raise InputError(f"{folder} has no {missing[0]}. Give --data the folder of the measured plants.")
         logs = [read_logs(folder / name, Columns(**table)) for name, table in files]
@@ -51,7 +51,7 @@ class Logs:
         fine = self.substeps
         return [(y[::fine], v.reshape(-1, fine, v.shape[1]).mean(1)) for y, v in self.series]
 
-    def cut(self, share: float, overlap: int = 0) -> tuple["Logs", "Logs"]:
+    def cut(self, share: float, overlap: int = 0) -> tuple["Experiments", "Experiments"]:
         """That share of each experiment's instants, and the rest with `overlap` instants before them."""
         early, late, fine = [], [], self.substeps
         for y, v in self.series:
@@ -59,7 +59,7 @@ class Logs:
             end, start = (rows - 1) * fine, (rows - overlap) * fine
             early.append((y[: end + 1], v[:end]))
             late.append((y[start:], v[start:]))
-        return Logs(early, self.controls, fine), Logs(late, self.controls, fine)
+        return Experiments(early, self.controls, fine), Experiments(late, self.controls, fine)
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,13 @@ class Record:
     train: tuple[File, ...]
     test: tuple[File, ...] | float
 
-    def parts(self, folder: Path) -> tuple[Logs, Logs]:
-        logs = Logs.read(folder, self.train)
-        return (logs, Logs.read(folder, self.test)) if isinstance(self.test, tuple) else logs.cut(self.test)
+    def parts(self, folder: Path) -> tuple[Experiments, Experiments]:
+        logs = Experiments.read(folder, self.train)
+        return (
+            (logs, Experiments.read(folder, self.test))
+            if isinstance(self.test, tuple)
+            else logs.cut(self.test)
+        )
 
 
 def _tanks(part: str) -> tuple[File]:

@@ -40,7 +40,7 @@ def _isomer(x: Array, u: Array, d: Array, w: Array) -> list[Array]:
 
 
 def _greenhouse(x: Array, u: Array, d: Array, w: Array) -> list[Array]:
-    """Air in °C, vented against logged sun, over slow soil. Its sensor drifts, and drops out."""
+    """Air in °C, vented against logged sun, over slow soil. Its reading drifts, and drops out."""
     air, soil, offset = x
     vented = (0.04 + 0.002 * u[0]) * (air - 12)
     return [

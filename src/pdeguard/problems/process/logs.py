@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pdeguard.problems.process.operation import Operation, disturbances
-from pdeguard.problems.process.policies import Policy, Regulator
+from pdeguard.problems.process.policies import LoggingPolicy, Regulator
 from pdeguard.problems.process.process import SUBSTEPS, Process
 
 WARM_UP = 120  # steps of operation before anything is logged
@@ -17,7 +17,7 @@ OUTAGE = 15  # rows that are lost together, in half of all lost readings
 Arrays = dict[str, np.ndarray]
 
 
-def logged_runs(process: Process, policy: Policy, seed: int = 0) -> dict[str, Any]:
+def logged_runs(process: Process, policy: LoggingPolicy, seed: int = 0) -> dict[str, Any]:
     """RUNS with one entry for each experiment: lists of `state` (rows + 1, k), `control` (rows, m) and any
     `disturbance` (rows, n). Lost readings are NaN. A fast loop adds `substeps`, its rows in a planning step.
     """
@@ -38,7 +38,7 @@ def logged_runs(process: Process, policy: Policy, seed: int = 0) -> dict[str, An
 
 
 @dataclass(frozen=True)
-class Trial:
+class CaseSet:
     """Test cases, with the hidden state from which each goes on."""
 
     process: Process
@@ -48,7 +48,7 @@ class Trial:
     substeps: int
 
     @classmethod
-    def draw(cls, process: Process, policy: Policy, count: int, seed: int = 0) -> "Trial":
+    def draw(cls, process: Process, policy: LoggingPolicy, count: int, seed: int = 0) -> "CaseSet":
         """Up to `count` moments of fresh operation. They are picked by their readings alone."""
         random = np.random.default_rng([seed, 1])
         past, forecast, hidden = _operate(process, policy, CANDIDATES * count, process.history, random)
@@ -86,7 +86,7 @@ class Trial:
 
 
 def _operate(
-    process: Process, policy: Policy, count: int, steps: int, random: np.random.Generator
+    process: Process, policy: LoggingPolicy, count: int, steps: int, random: np.random.Generator
 ) -> tuple[Arrays, np.ndarray, Operation]:
     """The rows of `steps` steps after the warm-up, the disturbances to come, and the plant at the end."""
     plant, regulator = Operation(process, count, random), Regulator(policy, process, count, random)

@@ -13,7 +13,7 @@ LATENESS, ATTENTION, NOTCHES = 2, 0.3, 20  # an operator's delay in steps, chanc
 
 
 @dataclass(frozen=True)
-class Policy:
+class LoggingPolicy:
     """A way to run a plant. Those that are `excited` also move the control for reasons of their own."""
 
     law: str  # "random", "pi", "relay" or "operator"
@@ -28,20 +28,22 @@ class Policy:
 
 
 POLICIES = {
-    "open": Policy("random"),
-    "dither": Policy("pi", dither=True),
-    "moves": Policy("pi", moves=True),
-    "steady": Policy("pi"),
-    "onoff": Policy("relay"),
-    "operator": Policy("operator", moves=True, tuning=0.5),
-    "fast": Policy("pi", moves=True, substeps=SUBSTEPS, tuning=3.0),
+    "open": LoggingPolicy("random"),
+    "dither": LoggingPolicy("pi", dither=True),
+    "moves": LoggingPolicy("pi", moves=True),
+    "steady": LoggingPolicy("pi"),
+    "onoff": LoggingPolicy("relay"),
+    "operator": LoggingPolicy("operator", moves=True, tuning=0.5),
+    "fast": LoggingPolicy("pi", moves=True, substeps=SUBSTEPS, tuning=3.0),
 }
 
 
 class Regulator:
     """A policy at work on `count` copies of a plant."""
 
-    def __init__(self, policy: Policy, process: Process, count: int, random: np.random.Generator) -> None:
+    def __init__(
+        self, policy: LoggingPolicy, process: Process, count: int, random: np.random.Generator
+    ) -> None:
         self.policy, self.process, self.random = policy, process, random
         self.low, self.high = np.transpose(process.controls)
         self.spans = np.transpose(process.spans[: len(self.low)])

@@ -21,7 +21,7 @@ from pdeguard.report.page import Section
 Group = np.ndarray | slice
 
 
-class Study(ABC):
+class Benchmark(ABC):
     name: str
     title: str
     notes: tuple[str, ...]

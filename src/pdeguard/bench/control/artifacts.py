@@ -12,9 +12,9 @@ from typing import Any
 from pdeguard.baselines.baseline import Baseline, Lessons
 from pdeguard.baselines.catalogue import BASELINES
 from pdeguard.bench.cache import kept
+from pdeguard.bench.control.baselines import steered, tuned
+from pdeguard.bench.control.benchmark import Benchmark
 from pdeguard.bench.control.replays import Trial
-from pdeguard.bench.control.rivals import steered, tuned
-from pdeguard.bench.control.study import Study
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import peak_memory
 from pdeguard.control.planner import Planner
@@ -29,6 +29,7 @@ from pdeguard.workflows.control import load_planner, train_planner
 TRAINING = "training.json"
 BASELINE_MINUTES = 1.0
 QUICK = {"denoising": 2, "refinement": 2, "joins": 8, "tuning": 1}  # the most that a quick run allows
+QUICK_ITERATIONS = 1  # of a baseline's inner loops
 
 
 def _result(path: Path, run: Callable[[], Trial]) -> Trial:
@@ -36,10 +37,10 @@ def _result(path: Path, run: Callable[[], Trial]) -> Trial:
 
 
 @dataclass(frozen=True)
-class Workshop:
+class Artifacts:
     """All that rests on a planner lies in its folder, and so goes when that is deleted."""
 
-    study: Study
+    benchmark: Benchmark
     options: Options  # with a cache
     files: ExitStack  # closes what is opened
     _planners: dict[str, Planner] = field(default_factory=dict)
@@ -47,8 +48,8 @@ class Workshop:
     @cached_property
     def logs(self) -> Mapping[str, Any]:
         """RUNS. Those in an HDF5 file stay there, and are read in pieces."""
-        pieces = self.study.plant.logs(self.study.logs, self.options.seed)
-        path = kept(self._data(f"logs{self.study.suffix}"), lambda draft: write_pieces(draft, pieces))
+        pieces = self.benchmark.plant.logs(self.benchmark.logs, self.options.seed)
+        path = kept(self._data(f"logs{self.benchmark.suffix}"), lambda draft: write_pieces(draft, pieces))
         if path.suffix == ".h5":
             import h5py
 
@@ -57,7 +58,7 @@ class Workshop:
 
     @cached_property
     def cases(self) -> Arrays:
-        return self._arrays("cases.npz", lambda: self.study.cases(self.options.seed))
+        return self._arrays("cases.npz", lambda: self.benchmark.cases(self.options.seed))
 
     def training(self, method: str) -> dict[str, Any]:
         """The `minutes` that a planner's training took, and the process's `peak_memory` by its end."""
@@ -77,33 +78,33 @@ class Workshop:
         planner = self.planner(method, **settings)
 
         def run() -> Trial:
-            return self.study.trial(
-                self.study.cases_for(name, self.cases),
+            return self.benchmark.trial(
+                self.benchmark.cases_for(name, self.cases),
                 planner.model.criteria,
-                lambda cases: Trial.of(planner, self.study.plant, cases),
+                lambda cases: Trial.of(planner, self.benchmark.plant, cases),
             )
 
         file = f"{name}-{store.digest(asdict(planner.settings))[:8]}.npz"
         return _result(self._trained(method) / "results" / file, run)
 
-    def rival(self, name: str) -> tuple[Trial, dict[str, Any]]:
+    def baseline(self, name: str) -> tuple[Trial, dict[str, Any]]:
         """How a baseline fares, and the `settings` and training `minutes` that it had."""
 
         @cache
-        def baseline() -> Baseline:
+        def learned() -> Baseline:
             return self._learned(name)
 
         def choose(draft: Path) -> None:
-            count, seed = 1 if self.options.quick else self.study.validation, self.options.seed + 1
-            validation = self._arrays("validation.npz", lambda: self.study.plant.cases(count, seed))
-            draft.write_text(json.dumps(tuned(name, baseline(), self.study, validation)), encoding="utf-8")
+            count, seed = 1 if self.options.quick else self.benchmark.validation, self.options.seed + 1
+            validation = self._arrays("validation.npz", lambda: self.benchmark.plant.cases(count, seed))
+            draft.write_text(json.dumps(tuned(name, learned(), self.benchmark, validation)), encoding="utf-8")
 
         def run() -> Trial:
-            return steered(baseline(), settings, self.study, self.study.cases_for(name, self.cases))
+            return steered(learned(), settings, self.benchmark, self.benchmark.cases_for(name, self.cases))
 
-        settings = json.loads(kept(self._rival_folder(name) / "settings.json", choose).read_bytes())
-        minutes = store.load(self._rival_folder(name) / "network", "baseline")[0]["minutes"]
-        return _result(self._rival_folder(name) / "result.npz", run), {
+        settings = json.loads(kept(self._baseline_folder(name) / "settings.json", choose).read_bytes())
+        minutes = store.load(self._baseline_folder(name) / "network", "baseline")[0]["minutes"]
+        return _result(self._baseline_folder(name) / "result.npz", run), {
             "settings": settings,
             "minutes": minutes,
         }
@@ -122,23 +123,27 @@ class Workshop:
                 )
             store.save(draft, "baseline", {"minutes": (time.monotonic() - start) / 60}, baseline.state_dict())
 
-        baseline.load_state_dict(store.load(kept(self._rival_folder(name) / "network", train), "baseline")[1])
+        baseline.load_state_dict(
+            store.load(kept(self._baseline_folder(name) / "network", train), "baseline")[1]
+        )
         return baseline.eval()
 
     @cached_property
     def _lessons(self) -> Lessons:
-        return Lessons(self.planner("default").model, self.logs, self.options.quick)
+        return Lessons(
+            self.planner("default").model, self.logs, QUICK_ITERATIONS if self.options.quick else None
+        )
 
-    def _rival_folder(self, name: str) -> Path:
+    def _baseline_folder(self, name: str) -> Path:
         return self._trained("default") / "baselines" / name.lower()
 
     def _trained(self, method: str) -> Path:
-        method = method if method in self.study.minutes else "default"
+        method = method if method in self.benchmark.minutes else "default"
 
         def train(draft: Path) -> None:
-            logs, budget = self.logs, self.options.training(self.study.minutes[method])
+            logs, budget = self.logs, self.options.training(self.benchmark.minutes[method])
             start = time.monotonic()
-            train_planner(logs, self.study.plant.task(), draft, method=method, **budget)
+            train_planner(logs, self.benchmark.plant.task(), draft, method=method, **budget)
             cost = {
                 "minutes": (time.monotonic() - start) / 60,
                 "peak_memory": [r.value for r in peak_memory(0)],
@@ -155,6 +160,6 @@ class Workshop:
         return self._place(replace(self.options, minutes=None, steps=None, device=None), name)
 
     def _place(self, options: Options, name: str) -> Path:
-        place = options.folder(self.study.name, name)
+        place = options.folder(self.benchmark.name, name)
         assert place is not None
         return place
