@@ -161,6 +161,12 @@ def test_history_may_have_failed_readings_and_the_present_may_not(tmp_path):
         read_cases(path, columns)
 
 
+def test_a_control_needs_an_axis_of_steps(tmp_path):
+    np.savez(tmp_path / "a.npz", initial=np.ones((3, 2)), control=np.ones(3))
+    with pytest.raises(InputError, match=r"needs \(cases, steps"):
+        read_cases(tmp_path / "a.npz")
+
+
 def test_a_total_is_no_case(tmp_path):
     path, columns = tmp_path / "a.csv", Columns(state="level")
     cases = "case,level,target level\nMax,1,2\nB,2.5,4\nC,3,7\n"

@@ -69,6 +69,7 @@ def test_netcdf_axes_in_another_order_on_one_time_axis(tmp_path):
     ("change", "message"),
     [
         ({"control": np.zeros((11, 4, 1))}, r"needs \(11, 3, \.\.\.\)"),
+        ({"start": np.zeros((11, 2))}, "one time for each run"),
         ({"output": np.zeros((5, 4, 1))}, "count the 11 runs"),
         ({"state": np.full((11, 4, 2), np.nan)}, "NaN or infinite in 88"),
         ({"state": np.zeros(11)}, r"needs \(runs, steps \+ 1"),

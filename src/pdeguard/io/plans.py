@@ -46,6 +46,9 @@ def read_cases(path: PathLike, columns: Columns | None = None) -> Arrays:
     count = len(np.atleast_1d(cases["initial"]))
     labels = {"case": arrays["case"].astype(str)} if "case" in arrays else {}
     layout.check_rows(cases | labels, count, path)
+    for name in cases.keys() & (HISTORY | FUTURE):
+        if cases[name].ndim < 2:
+            raise InputError(f"`{name}` in {path} has shape ({count},), and needs (cases, steps, ...).")
     cases |= _readings(cases, columns, path)
     for name in PRESENT.keys() & cases.keys():
         numeric(cases[name], name)

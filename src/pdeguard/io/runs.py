@@ -127,7 +127,11 @@ def _checked(runs: Arrays, source: PathLike) -> Arrays:
                 f"`{name}` in {source} has shape {runs[name].shape}. Beside `state` {state.shape} it needs "
                 f"({count}, {length}, ...): control k holds from state k to state k + 1."
             )
-    return runs | ({"start": numeric(runs["start"], "start").reshape(count)} if "start" in runs else {})
+    if "start" not in runs:
+        return runs
+    if runs["start"].size != count:
+        raise InputError(f"`start` in {source} has shape {runs['start'].shape}. Give one time for each run.")
+    return runs | {"start": numeric(runs["start"], "start").ravel()}
 
 
 def _from_arrays(arrays: Arrays, path: PathLike) -> Arrays:
