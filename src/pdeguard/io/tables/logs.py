@@ -42,6 +42,7 @@ class Log:
         self.table, self.columns, self.notes = table, columns, list[str]()
         self.shapes = {role: _shape(table, columns, role) for role in ROLES}
         self.signals = list(self._read_signals())
+        self.labels: np.ndarray | None
         self.labels, run = read_labels(table, columns)
         self.clock = read_clock(table, columns, run)
         self.run = np.zeros(len(table), int) if run is None else run
