@@ -37,15 +37,17 @@ def make_prior(structure, rng, n):
 
 def equation_5(mean, covariance, rows, total, noise=0.0):
     rows = np.atleast_2d(rows)
-    gain = np.linalg.solve(rows @ covariance @ rows.T + noise * np.eye(len(rows)), rows @ covariance).T
+    gram = rows @ covariance @ rows.T + noise * np.eye(len(rows))
+    gain = covariance @ rows.T @ np.linalg.pinv(gram, 1e-12, hermitian=True)
     return mean - gain @ (rows @ mean - total), covariance - gain @ rows @ covariance
 
 
-def quadratic_program(mean, covariance, rows, total, lower=-np.inf, upper=np.inf, falling=False):
-    """The most probable field with rows @ u = total, within the bounds, and never rising if `falling`."""
+def quadratic_program(mean, covariance, rows, total, lower=-np.inf, upper=np.inf, falling=False, below=None):
+    """The most probable u with rows @ u = total, within bounds, never rising if `falling`, and below @ u ≤ 0."""
     n, rows = len(mean), np.atleast_2d(rows)
-    sides = np.vstack([-np.eye(n), np.eye(n), np.diff(np.eye(n), axis=0)[: n * falling]])
-    limits = np.concatenate([-lower * np.ones(n), upper * np.ones(n), np.zeros((n - 1) * falling)])
+    below = np.diff(np.eye(n), axis=0)[: n * falling] if below is None else below
+    sides = np.vstack([-np.eye(n), np.eye(n), below])
+    limits = np.concatenate([-lower * np.ones(n), upper * np.ones(n), np.zeros(len(below))])
     sides, limits = sides[np.isfinite(limits)], limits[np.isfinite(limits)]
     precision = np.linalg.inv(covariance)
     settings = clarabel.DefaultSettings()

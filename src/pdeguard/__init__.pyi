@@ -1,9 +1,13 @@
 from .bench.catalogue import run_benchmark as run_benchmark
 from .bench.demo import demo as demo
+from .conservation import DivergenceFree as DivergenceFree
+from .conservation import Fixed as Fixed
+from .conservation import Fractions as Fractions
 from .conservation import Invariant as Invariant
 from .conservation import Linear as Linear
 from .conservation import Mixture as Mixture
 from .conservation import Monotone as Monotone
+from .conservation import Ordered as Ordered
 from .conservation import Posterior as Posterior
 from .conservation import smooth as smooth
 from .conservation.nn import Atmosphere as Atmosphere

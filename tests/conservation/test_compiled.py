@@ -1,6 +1,5 @@
-"""The compiled loops against the general path, which shares no arithmetic with them."""
+"""The compiled kernel against the general path, which shares no arithmetic with it."""
 
-from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -20,13 +19,6 @@ X = np.linspace(0, 1, N) ** 2
 W = trapezoid(X)
 PINNED = np.where(np.arange(N) == 3, 0.7, np.nan)
 
-LAWS = {
-    "integral": lambda w, b: [Integral(weights=w, total=b[:, 0])],
-    "two integrals": lambda w, b: [Integral(weights=w * torch.tensor(X) ** j, total=b[:, j]) for j in (0, 1)],
-    "one row": lambda w, b: [Linear(w, b[:, :1])],
-    "matrix": lambda w, b: [Linear(torch.stack([w, w * torch.tensor(X)]), b)],
-    "both kinds": lambda w, b: [Linear(w * torch.tensor(X), b[:, 1:]), Integral(weights=w, total=b[:, 0])],
-}
 BOUNDS = {
     "none": [],
     "constant": [Bounds(0.1, 0.9)],
@@ -37,35 +29,30 @@ BOUNDS = {
 }
 
 
-@contextmanager
 def only_loops():
-    with patch("pdeguard.conservation.problem.Problem.solve", side_effect=AssertionError("a loop declined")):
-        yield
+    return patch(
+        "pdeguard.conservation.solvers.newton.Gauge", side_effect=AssertionError("the loop declined")
+    )
 
 
-@contextmanager
 def no_loops():
-    with (
-        patch("pdeguard.conservation.fused.solved") as one,
-        patch("pdeguard.conservation.projection.solved") as other,
-    ):
-        one.return_value = other.return_value = None
-        yield
+    return patch("pdeguard.conservation.solvers.single_total.Run.solved", return_value=None)
 
 
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("bounds", BOUNDS)
-@pytest.mark.parametrize("laws", LAWS)
-def test_means_and_gradients(laws, bounds, plain):
+def test_means_and_gradients(bounds, plain):
     rng = np.random.default_rng(0)
-    totals = np.array([[0.5], [0.45], [0.55]]) * [1, 0.5]
+    totals = np.array([0.5, 0.45, 0.55])
     given = rng.normal(0.5, 0.4, (3, N)), rng.uniform(0.1, 1, (3, N)), W, totals
     upstream = torch.tensor(rng.normal(size=(3, N)))
 
     def run():
         mean, variance, weights, total = leaves = [torch.tensor(x, requires_grad=True) for x in given]
         result = conserve(
-            mean if plain else Gaussian(mean, variance), *LAWS[laws](weights, total), *BOUNDS[bounds]
+            mean if plain else Gaussian(mean, variance),
+            Integral(weights=weights, total=total),
+            *BOUNDS[bounds],
         )
         u = result if plain else result.mean
         return u, torch.autograd.grad(u, leaves, upstream, allow_unused=True, materialize_grads=True)
@@ -76,13 +63,12 @@ def test_means_and_gradients(laws, bounds, plain):
         assert_close(compiled, run(), atol=1e-9, rtol=1e-8)
 
 
-@pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("prior", ["plain", "diagonal", "low rank"])
 @pytest.mark.parametrize("bounds", [[], [Bounds(-0.2, 1.2)], [Bounds([[[0]], [[-1]], [[0.1]]], 2)]])
 @pytest.mark.parametrize("shape", [(3, 4), (3, 3, 4)])
-def test_second_derivatives_noise_and_inputs_that_a_batch_shares(count, prior, bounds, shape):
+def test_second_derivatives_noise_and_inputs_that_a_batch_shares(prior, bounds, shape):
     rng = np.random.default_rng(1)
-    weights = (1 + rng.random((count, *shape))) / 12
+    weights = (1 + rng.random(shape)) / 12
     total = (weights * rng.uniform(0.3, 0.9, (3, 4))).sum((-2, -1))
     given = rng.normal(0.5, 1, (3, 3, 4)), 0.1 + rng.random(shape), rng.normal(0, 0.5, (*shape, 2))
 
@@ -92,7 +78,7 @@ def test_second_derivatives_noise_and_inputs_that_a_batch_shares(count, prior, b
         ]
         mean, variance, factor, w, b, noise = leaves
         noise = 0.0 if prior == "plain" else noise
-        laws = [Integral(weights=w[j], total=b[j], noise_std=noise, ndim=2) for j in range(count)] + bounds
+        laws = [Integral(weights=w, total=b, noise_std=noise, ndim=2), *bounds]
         gaussian = Gaussian(mean, variance + mean**2, factor=factor if prior == "low rank" else None)
         u = conserve(mean, *laws) if prior == "plain" else conserve(gaussian, *laws).mean
         loss = (u**3).sum()
@@ -122,14 +108,12 @@ def test_a_low_rank_prior_within_bounds(dtype):
 
 
 @pytest.mark.parametrize("bounds", ["none", "by cell"])
-@pytest.mark.parametrize("laws", LAWS)
-def test_the_rest_of_a_posterior(laws, bounds):
+def test_the_rest_of_a_posterior(bounds):
     rng = np.random.default_rng(1)
     prior = Gaussian(rng.normal(0.5, 0.4, (3, N)), rng.uniform(0.01, 0.1, N))
-    totals = torch.tensor([[0.5, 0.25]]).double().expand(3, 2)
 
     def run():
-        posterior = conserve(prior, *LAWS[laws](torch.tensor(W), totals), *BOUNDS[bounds])
+        posterior = conserve(prior, Integral(X, total=0.5), *BOUNDS[bounds])
         return np.stack([posterior.variance, posterior.std, *posterior.sample(3, seed=0)])
 
     compiled = run()
@@ -175,25 +159,12 @@ def test_a_row_that_starts_with_every_cell_held(plain):
         assert_close(compiled, run(), atol=1e-9, rtol=1e-8)
 
 
-@given(st.integers(0, 10**6), st.sampled_from([None, 1e-6, 0.1]), st.sampled_from([0, 0.01]))
-def test_an_ensemble_within_bounds(seed, variance, noise):
-    rng = np.random.default_rng(seed)
-    members = (np.sin(9 * X) + rng.normal(0.2, 0.3, (6, 3, N))).clip(rng.choice([0, -np.inf]))
-    prior = Gaussian.from_samples(members, variance=variance)
-    laws = Integral(X, total=0.4), Linear(W * X, 0.2, noise_std=noise), *BOUNDS["by cell"]
-    with patch("pdeguard.conservation.bounded._best_shift", side_effect=AssertionError("a loop declined")):
-        compiled = conserve(prior, *laws).mean
-    with no_loops():
-        assert_allclose(compiled, conserve(prior, *laws).mean, atol=1e-7)
-
-
 @pytest.mark.parametrize("prior", ["plain", "diagonal", "low rank"])
-@pytest.mark.parametrize("laws", ["integral", "matrix"])
 @pytest.mark.parametrize("segment", [7, 25])  # shorter than half a row, or not
-def test_threads_change_no_result(prior, laws, segment, monkeypatch):
+def test_threads_change_no_result(prior, segment, monkeypatch):
     rng = np.random.default_rng(3)
     mean, factor = rng.normal(0.5, 0.4, (3, N)), rng.normal(0, 0.2, (3, N, 2))
-    laws = *LAWS[laws](torch.tensor(W), torch.tensor([[0.5, 0.25]]).double()), *BOUNDS["by cell"]
+    laws = Integral(X, total=0.5), *BOUNDS["by cell"]
 
     def run(threads):
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
@@ -201,8 +172,8 @@ def test_threads_change_no_result(prior, laws, segment, monkeypatch):
         return conserve(mean, *laws) if prior == "plain" else conserve(gaussian, *laws).mean
 
     whole = run(1)
-    for module in ("threads", "runs"):
-        monkeypatch.setattr(f"pdeguard.conservation.compiled.{module}.SEGMENT", segment)
+    for module in ("compiled.threads", "solvers.single_total"):
+        monkeypatch.setattr(f"pdeguard.conservation.{module}.SEGMENT", segment)
     with only_loops():
         assert np.array_equal(run(1), run(3))
         assert_allclose(run(3), whole, atol=1e-12)
@@ -213,12 +184,12 @@ def test_threads_change_no_result(prior, laws, segment, monkeypatch):
 
 def test_a_matrix_over_two_axes_and_land_under_partial_bounds():
     rng = np.random.default_rng(2)
-    field, matrix = rng.random((3, 5, 8)), rng.random((3, 2, N))
+    field, matrix = rng.random((3, 5, 8)), rng.random((3, 1, N))
     sea = np.where(X > 0.1, field.reshape(3, N), np.nan)
 
     def run():
         coast = conserve(sea, Integral(X, mask=X > 0.1, total=0.3), *BOUNDS["in some cells"])
-        return [conserve(field, Linear(matrix, [9.0, 10.0])).reshape(3, N), coast]
+        return [conserve(field, Linear(matrix, 9.0), Bounds(0.1)).reshape(3, N), coast]
 
     with only_loops():
         compiled = run()
@@ -226,9 +197,8 @@ def test_a_matrix_over_two_axes_and_land_under_partial_bounds():
         assert_allclose(compiled, run(), atol=1e-12)
 
 
-@pytest.mark.parametrize("laws", ["integral", "matrix"])
 @pytest.mark.parametrize("fault", [2.0, np.nan])
-def test_one_cell_with_no_room_is_refused(laws, fault):
-    laws = LAWS[laws](torch.tensor(W), torch.tensor([[0.5, 0.25]]).double())
+def test_one_cell_with_no_room_is_refused(fault):
+    laws = [Integral(X, total=0.5)]
     with pytest.raises(ValueError, match="no room in 1 of"):
         conserve(Gaussian(np.full((1, N), 0.4), 1.0), *laws, Bounds(np.where(np.arange(N) == 5, fault, 0), 1))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy import sparse
 from torch.autograd import forward_ad
 
 import pdeguard as pg
@@ -124,3 +125,39 @@ def test_laws_and_priors_can_be_pickled_and_printed():
     copies = pickle.loads(pickle.dumps(things))
     assert_allclose(pg.conserve(*copies).mean, pg.conserve(*things).mean)
     assert repr(things[1:3]) == "[Integral(weights=<shape (12,)>, total=0.5), Bounds(lower=0, upper=inf)]"
+
+
+@pytest.mark.parametrize("nest", [list, tuple, lambda rows: [rows, rows]])
+def test_lists_of_masked_arrays_keep_their_masks(nest):
+    land = X > 0.7
+    given = nest([np.ma.array(np.where(land, -9999, row), mask=land, fill_value=-9999) for row in FIELD])
+    law, sea = pg.Integral(X, total=1), FIELD[:, ~land]
+    fixed = pg.conserve(given, law)
+    assert fixed.fill_value == -9999 and (fixed.mask == land).all()
+    assert np.allclose(fixed[..., ~land], sea + (1 - sea @ W[~land])[:, None] / W[~land].sum())
+    assert np.allclose(law.integrate(given), sea @ W[~land])
+    mean = pg.conserve(pg.Gaussian.from_samples(given, variance=0.1), law).mean
+    assert mean.fill_value == -9999 and np.allclose(mean[..., ~land] @ W[~land], 1)
+
+
+@pytest.mark.parametrize("unit", [1e-160, 1e160, 1e-250])
+@pytest.mark.parametrize("bounds", [[], [pg.Bounds(0)]])
+@pytest.mark.parametrize("form", ["integral", "dense", "sparse"])
+def test_weights_of_any_size(unit, bounds, form):
+    def run(unit):
+        if form == "integral":
+            law = pg.Integral(weights=unit * W, total=unit)
+        else:
+            law = pg.Linear((np.asarray if form == "dense" else sparse.csr_array)(unit * W[None]), unit)
+        posterior = pg.conserve(pg.Gaussian(FIELD, 0.1 + X), law, *bounds)
+        assert abs(posterior.residual).max() < 1e-14 * unit
+        return posterior.mean, posterior.variance, posterior.sample(1, seed=0)[0]
+
+    assert_allclose(run(unit), run(1.0), atol=1e-12)
+
+
+@pytest.mark.parametrize("laws", [[], [pg.Bounds(0)], [pg.Monotone(), pg.Linear(X, 2)]])
+def test_an_empty_batch_stays_empty(laws):
+    empty, laws = np.zeros((0, 12)), [pg.Integral(X, total=1), *laws]
+    posterior = pg.conserve(pg.Gaussian(empty, 1.0), *laws)
+    assert pg.conserve(empty, *laws).shape == posterior.mean.shape == posterior.std.shape == (0, 12)

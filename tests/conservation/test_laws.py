@@ -124,7 +124,7 @@ def test_a_periodic_divergence_is_removed_although_its_rows_are_redundant(rng):
     assert_allclose(conserve(field, Linear(divergence)).ravel(), expected, atol=1e-12)
 
 
-def test_many_equations_are_solved_by_iteration(rng):
+def test_many_sparse_equations(rng):
     n = 96
     step, eye = sparse.csr_array(np.roll(np.eye(n), 1, 1) - np.eye(n)), sparse.eye(n)
     law = Linear(sparse.hstack([sparse.kron(step, eye), sparse.kron(eye, step)]))
@@ -140,7 +140,7 @@ def test_many_equations_are_solved_by_iteration(rng):
     result = conserve(leaf, law)
     result.backward(torch.tensor(probe))
     assert_allclose(result.detach(), helmholtz(field), atol=1e-11)
-    assert_allclose(leaf.grad, helmholtz(probe), atol=1e-5)
+    assert_allclose(leaf.grad, helmholtz(probe), atol=1e-9)
 
 
 def test_a_total_for_each_of_many_columns_and_one_across_them(rng):

@@ -2,13 +2,14 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
+from torch._C import _are_functorch_transforms_active, _functorch
 from torch.autograd import forward_ad
 
 from pdeguard.errors import InputError
@@ -30,9 +31,11 @@ def as_tensor(array: Array, name: str) -> Tensor:
     if isinstance(array, Tensor):
         return array if array.is_floating_point() or array.is_complex() else array.double()
     if isinstance(array, float | int):
-        return torch.scalar_tensor(array, dtype=torch.float64)
+        return torch.scalar_tensor(array, dtype=torch.float64, device="cpu")
     if isinstance(array, list | tuple) and any(isinstance(item, Tensor) for item in array):
         return torch.stack([as_tensor(item, name) for item in array])
+    if isinstance(array, list | tuple) and _first_masked(array) is not None:  # NumPy would drop the masks
+        array = [as_tensor(item, name).numpy() for item in array]
     try:
         values = np.asanyarray(array)
     except ValueError as error:
@@ -51,6 +54,14 @@ def as_tensor(array: Array, name: str) -> Tensor:
         return torch.from_numpy(values)
 
 
+def _first_masked(array: Array) -> np.ma.MaskedArray | None:
+    """`array` if it is masked, or else the first masked array within nested lists."""
+    if isinstance(array, list | tuple):
+        nested = (item for item in array if not isinstance(item, float | int))
+        return next((found for found in map(_first_masked, nested) if found is not None), None)
+    return array if isinstance(array, np.ma.MaskedArray) else None
+
+
 def as_real(array: Array, name: str) -> Tensor:
     """`array` as a real floating tensor."""
     tensor = as_tensor(array, name)
@@ -60,15 +71,15 @@ def as_real(array: Array, name: str) -> Tensor:
 
 
 def require(holds: Tensor, name: str, fault: str, advice: str = "") -> None:
-    """Raises, with a count, unless `holds` is true everywhere."""
-    if not holds.all():
+    """Raises, with a count, unless `holds` is true everywhere. A trace has no values to check."""
+    if not traced(holds) and not holds.all():
         count = holds.numel() - int(holds.sum())
         raise InputError(f"`{name}` has {count} {fault} among its {holds.numel()} values. {advice}".strip())
 
 
 def broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     """The shape to which the named shapes broadcast, or an error that lists them."""
-    result = [1] * max(map(len, shapes.values()), default=0)
+    result = [1] * max([0, *[len(shape) for shape in shapes.values()]])
     for shape in shapes.values():
         for axis in range(-len(shape), 0):
             if result[axis] == 1:
@@ -80,13 +91,13 @@ def broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def settled(done: Tensor) -> bool:
-    """Whether work may stop early, which it never may in a compiled graph."""
-    return not torch.compiler.is_compiling() and bool(done.all())
+    """Whether work may stop early, which it never may in a trace."""
+    return not traced(done) and bool(done.all())
 
 
 def surely_finite(tensor: Tensor) -> bool:
     """A quick test that can save a careful one. It is also false where the sum overflows."""
-    return not _traced() and not tensor.is_meta and math.isfinite(tensor.detach().sum().item())
+    return not traced(tensor) and not tensor.is_meta and math.isfinite(tensor.detach().sum().item())
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
@@ -95,14 +106,29 @@ def needs_gradient(*tensors: Tensor) -> bool:
 
 def loopable(*tensors: Tensor) -> bool:
     """Whether a compiled loop can read these. It would drop the tangents of forward differentiation."""
-    if _traced() or forward_ad._current_level >= 0:
+    if traced() or transformed() or forward_ad._current_level >= 0:
         return False
     return all(map(_is_cpu, tensors)) and _LOOPABLE.issuperset(map(_dtype, tensors))
 
 
-def _traced() -> bool:
-    """Whether `torch.compile` or `torch.func` is at work, whose tensors may not show their values."""
-    return torch.compiler.is_compiling() or _are_functorch_transforms_active()
+def traced(*tensors: Tensor) -> bool:
+    """Whether the values of these tensors may not be read: torch is recording a graph, or mapping them."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return True
+    return transformed() and any(map(_is_mapped, tensors))
+
+
+def transformed() -> bool:
+    """Whether `torch.func` is at work, whose tensors have no memory that NumPy could read."""
+    return _are_functorch_transforms_active()
+
+
+def _is_mapped(tensor: Tensor) -> bool:
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            return True
+        tensor = _functorch.get_unwrapped(tensor)
+    return False
 
 
 def least(tensor: Tensor) -> float:
@@ -116,6 +142,31 @@ def carry_gradient(value: Tensor, like: Tensor) -> Tensor:
     return value.detach() + (like - like.detach())
 
 
+def is_differentiated(*tensors: Tensor) -> bool:
+    """Whether a derivative may be taken through these, backwards or forwards."""
+    return needs_gradient(*tensors) or forward_ad._current_level >= 0
+
+
+def linear_map(function: Callable, transpose: Callable, x: Tensor) -> Tensor:
+    """`function(x)`, with derivatives, for a constant linear map that torch cannot see into."""
+    return _LinearMap.apply(x, function, transpose) if is_differentiated(x) else function(x.detach())
+
+
+class _LinearMap(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, function: Callable, transpose: Callable) -> Tensor:
+        context.maps = function, transpose
+        return function(x.detach())
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple:
+        return linear_map(context.maps[1], context.maps[0], upstream), None, None
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Tensor) -> Tensor:
+        return context.maps[0](tangents[0])
+
+
 def summary(tensor: Tensor) -> str:
     """A number, or else a shape, for a `repr`."""
     return f"{tensor.item():g}" if tensor.numel() == 1 else f"<shape {tuple(tensor.shape)}>"
@@ -126,14 +177,23 @@ class Kind(NamedTuple):
 
     tensor: bool
     masked: bool = False
+    fill_value: Any = None  # of a masked array
 
     @classmethod
     def of(cls, *arrays: Array) -> "Kind":
-        tensor = any(isinstance(array, Tensor) for array in arrays)
-        return cls(tensor, isinstance(arrays[0], np.ma.MaskedArray))
+        """That of the first array, or a tensor if any is one or is a list of them."""
+        heads = [array[0] if isinstance(array, list | tuple) and array else array for array in arrays]
+        if any(isinstance(head, Tensor) for head in heads):
+            return cls(True)
+        masked = _first_masked(arrays[0])
+        if masked is None or masked is np.ma.masked:
+            return cls(False, masked is not None)
+        return cls(False, True, masked.fill_value)
 
     def restore(self, result: Tensor) -> Array:
         if self.tensor:
             return result
         values = result.numpy(force=True)
-        return np.ma.masked_invalid(values, copy=False) if self.masked else values
+        if not self.masked:
+            return values
+        return np.ma.array(values, mask=~np.isfinite(values), fill_value=self.fill_value)

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
-from .arrays import Array, Kind, as_real, loopable, require
-
-__all__ = ["cell_edges", "cells", "latitude_bands", "longitude_widths", "periodic", "trapezoid", "widths"]
+from .arrays import Array, Kind, as_real, loopable, require, settled, surely_finite, traced
 
 _SAME_POINT = 0.01  # of a cell: far above float32 rounding, and far below a real gap
+_EVEN = 1e-3  # of a cell: nodes so near to an even grid differ from it by their rounding
 _LONG = 10**5  # nodes, from which a compiled loop is worth loading
 
 
@@ -33,15 +32,27 @@ def trapezoid(nodes: Array) -> Array:
 
 def periodic(nodes: Array, period: float) -> Array:
     """Weights on a circle of length `period`. A repeated endpoint shares one weight with the first node."""
-    if not 0 < period < math.inf:
-        raise InputError(f"`period` must be a positive length, such as 360 or 2 * pi, but is {period!r}.")
-    gaps = _gaps(_unwrap(_coordinates(nodes), period)).abs()
-    closing = period - gaps.sum(-1, keepdim=True)
-    slack = _SAME_POINT * gaps.amin(-1, keepdim=True)
-    if (closing < -slack).any():
-        raise InputError(f"The nodes span {period - closing.min():g}, more than their period of {period:g}.")
-    closing = torch.where(closing > slack, closing, 0.0)
-    return Kind.of(nodes).restore(_share(gaps, closing))
+    gaps, closing = _around(_coordinates(nodes), period)
+    return Kind.of(nodes).restore(_share(gaps.abs(), closing))
+
+
+def ghosted_gaps(centres: Array, period: float | None) -> Tensor:
+    """The n + 1 signed steps between n centres and a ghost beyond each end. On an even grid, all equal."""
+    x = _coordinates(centres).detach().cpu()
+    if x.ndim != 1:
+        raise InputError(
+            f"Give one 1-D array for each axis, but these coordinates have shape {tuple(x.shape)}."
+        )
+    if period is None:
+        inner = _gaps(x)
+        gaps, step = torch.cat([inner[:1], inner, inner[-1:]]), inner.mean()
+    else:
+        inner, closing = _around(x, period)
+        if not closing:
+            raise InputError(f"The last node repeats the first, a period of {period:g} later. Leave it out.")
+        closing, step = closing * inner[0].sign(), period / len(x) * inner[0].sign()
+        gaps = torch.cat([closing, inner, closing])
+    return step.repeat(len(gaps)) if (gaps - step).cumsum(0).abs().max() <= _EVEN * step.abs() else gaps
 
 
 def cell_edges(centres: Array) -> Array:
@@ -88,7 +99,7 @@ def _coordinates(array: Array) -> Tensor:
     x = as_real(array, "coordinates").double()
     if x.ndim == 0 or x.shape[-1] < 2:
         raise InputError(f"An axis needs at least 2 coordinates, but these have shape {tuple(x.shape)}.")
-    if not x.sum().isfinite():
+    if not surely_finite(x):
         require(x.isfinite(), "coordinates", "NaN or infinite")
     return x
 
@@ -96,11 +107,23 @@ def _coordinates(array: Array) -> Tensor:
 def _gaps(x: Tensor) -> Tensor:
     """The steps between neighbours, which must all have one sign."""
     gaps = x.diff()
-    if not ((gaps.amin(-1) > 0) | (gaps.amax(-1) < 0)).all():
+    if not settled((gaps.amin(-1) > 0) | (gaps.amax(-1) < 0)):
         advice = "Give one sorted 1-D array for each axis, or the cell sizes as `weights=`."
         onward = gaps * gaps.sum(-1, keepdim=True).sign() > 0
         require(onward, "coordinates", "repeated or unsorted steps", advice)
     return gaps
+
+
+def _around(x: Tensor, period: float) -> tuple[Tensor, Tensor]:
+    """The steps between nodes on a circle, and the length of that from the last to the first."""
+    if not 0 < period < math.inf:
+        raise InputError(f"`period` must be a positive length, such as 360 or 2 * pi, but is {period!r}.")
+    gaps = _gaps(_unwrap(x, period))
+    closing = period - gaps.abs().sum(-1, keepdim=True)
+    slack = _SAME_POINT * gaps.abs().amin(-1, keepdim=True)
+    if not traced(x) and (closing < -slack).any():
+        raise InputError(f"The nodes span {period - closing.min():g}, more than their period of {period:g}.")
+    return gaps, torch.where(closing > slack, closing, 0.0)
 
 
 def _share(gaps: Tensor, closing: Tensor | float) -> Tensor:

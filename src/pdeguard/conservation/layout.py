@@ -1,7 +1,7 @@
 """The split of a field's axes into a batch of independent problems and the n cells of each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from pdeguard.errors import InputError
 
 from .arrays import require, surely_finite
+
+Idle = Callable[[], Tensor]  # gives the cells that no law reads, which takes a pass over the laws
 
 
 def align(tensor: Tensor, shape: Sequence[int], name: str, target: str = "the field's shape") -> Tensor:
@@ -35,7 +37,7 @@ class Layout:
     """Brings arrays to the form (*batch, n) in float64, leaving broadcast batch axes at size 1.
 
     A strict layout raises at a value that cannot be used. A lenient one replaces it, and marks its
-    problem in `usable`, without any branch on data.
+    problem in `usable`.
     """
 
     def __init__(self, field: Tensor, ndim: int, *, strict: bool = True) -> None:
@@ -43,6 +45,10 @@ class Layout:
         self.batch, self.event = self.shape[:-ndim], self.shape[-ndim:]
         self.n = math.prod(self.event)
         self.device = field.device
+        if self.device.type == "mps":
+            raise InputError("The update works in float64, which Apple's GPU lacks. Give it `tensor.cpu()`.")
+        if not self.n:
+            raise InputError(f"The laws need some values, but the field has shape {self.shape}.")
         self.usable = torch.ones(self.batch, dtype=torch.bool, device=self.device)
 
     def flatten(self, tensor: Tensor, name: str) -> Tensor:
@@ -67,7 +73,7 @@ class Layout:
 
     def admit(self, tensor: Tensor, good: Tensor, name: str, fault: str, advice: str = "") -> Tensor:
         """`tensor`, zero where it is not `good`. The batch axes of both come first."""
-        if self.strict:
+        if self.strict or good.all():
             require(good, name, fault, advice)
             return tensor
         self.usable = self.usable & good.flatten(len(self.batch)).all(-1)
@@ -77,11 +83,11 @@ class Layout:
         """The cells that are NaN or infinite."""
         return torch.zeros_like(tensor, dtype=torch.bool) if surely_finite(tensor) else ~tensor.isfinite()
 
-    def finite(self, tensor: Tensor, name: str, idle: Tensor | None = None, advice: str = "") -> Tensor:
+    def finite(self, tensor: Tensor, name: str, idle: Idle | None = None, advice: str = "") -> Tensor:
         """`tensor` with finite values only. Those of `idle` cells, which no law reads, may be anything."""
         if surely_finite(tensor):
             return tensor
         good = tensor.isfinite()
         if idle is not None:
-            tensor, good = torch.where(good, tensor, 0.0), good | idle
+            tensor, good = torch.where(good, tensor, 0.0), good | idle()
         return self.admit(tensor, good, name, "NaN or infinite", advice)

@@ -1,4 +1,4 @@
-"""The posterior of a mixture: each component is updated, and reweighted by how likely it makes the totals."""
+"""A mixture's posterior: component k is updated, and its weight multiplied by N(b; G μₖ, G Σₖ Gᵀ + σ_G²)."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .arrays import Array, carry_gradient
-from .covariance import Diagonal
 from .laws import Law
 from .layout import align
-from .linear import Metric
 from .posterior import GaussianPosterior, Posterior, lazy
 from .priors import Mixture
-from .refusal import require_met
+from .priors.covariance import Diagonal
+from .solvers.conditioning import Metric
+from .solvers.refusal import require_met
 
 
 class MixturePosterior(Posterior):

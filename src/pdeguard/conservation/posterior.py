@@ -1,4 +1,10 @@
-"""What is believed about a field, given the laws. All but the mean is computed when first asked for."""
+"""What is believed about a field, given the laws G u = b + σ_G ε and the prior N(μ, Σ):
+
+    μ̃ = μ - Σ Gᵀ S⁻¹ (G μ - b),    Σ̃ = Σ - Σ Gᵀ S⁻¹ G Σ,    S = G Σ Gᵀ + σ_G².
+
+A sample is a draw of the prior and of ε, corrected as μ is (Matheron's rule). All but the mean is computed
+when first asked for.
+"""
 
 import math
 import numbers
@@ -12,21 +18,22 @@ from torch import Tensor
 from pdeguard.errors import InputError
 
 from .arrays import Array, Kind, as_real
-from .covariance import Covariance, log_det, log_normal, restrict, root
-from .equations import Equations
-from .fused import fused_mean, fused_variance
-from .laws import Integral, Law, LinearLaw
+from .laws import Bounds, DivergenceFree, Fractions, Integral, Law, Linear, LinearLaw
+from .laws.equations import Equations
 from .layout import align
-from .linear import Metric, Solver, choose_metric
 from .priors import Gaussian
-from .problem import Problem, Solution, tolerance
-from .refusal import require_met
-from .region import Bounds
+from .priors.covariance import Covariance, log_det, log_normal, restrict, root
+from .solvers.conditioning import Metric
+from .solvers.dense import Cholesky
+from .solvers.problem import Problem, Solution, tolerance
+from .solvers.refusal import require_met
+from .solvers.shortcuts import quick_mean, quick_variance
+from .solvers.spread import PART, posterior_variance
 
 __all__ = ["Posterior"]
 
 Value = TypeVar("Value")
-_PART = 1 << 20  # values
+_EVIDENCE = 8192  # equations of one law, up to which their likelihood is found
 
 
 def lazy(compute: Callable[[Any], Value]) -> cached_property[Value]:
@@ -73,7 +80,9 @@ class Posterior:
         shape, found = self.problem.layout.shape, []
         for (law, span), residual in zip(self.problem.equalities(), self._residuals, strict=True):
             found.append(
-                residual.reshape((*shape[:-span], *(law.row_shape if isinstance(law, LinearLaw) else ())))
+                residual.reshape(
+                    (*shape[:-span], *(law.row_shape(shape) if isinstance(law, LinearLaw) else ()))
+                )
             )
         return tuple(self.kind.restore(residual) for residual in found)
 
@@ -99,8 +108,12 @@ class Posterior:
 
     def joint_log_density(self, value: Array) -> Array:
         """The log-density of whole fields, on the plane of the exact laws. It is -inf off that plane."""
-        if self.problem.region is not None or self.problem.invariants:
-            raise InputError("A joint density needs linear laws alone. Use the per-point `log_density`.")
+        others = any(not isinstance(law, Integral | Linear) for law, _ in self.problem.laws)
+        if others or max(self.problem.equations.sizes) > _EVIDENCE:
+            raise InputError(
+                f"A joint density needs Integral and Linear laws alone, of up to {_EVIDENCE} equations. "
+                "Use the per-point `log_density`."
+            )
         u = torch.where(self.problem.absent, 0.0, self._flatten(value))
         return self.kind.restore(self.joint(u).to(self._summary_dtype))
 
@@ -146,20 +159,19 @@ class Posterior:
 
 
 class GaussianPosterior(Posterior):
-    """`field` is given where a compiled loop has found the mean. It draws samples for `looped` laws too."""
+    """`field` is given where a shortcut has found the mean. A `looped` total has one for its samples too."""
 
     def __init__(self, prior: Gaussian, laws: Sequence[Law], ndim: int, field: Tensor | None = None) -> None:
         super().__init__()
         self.prior, self.laws, self.ndim, self.kind = prior, laws, ndim, prior.kind
         self.field = self.problem.restore(self.solution.field) if field is None else field
-        diagonal = field is not None and prior.is_diagonal
-        self.looped = [law for law in laws if isinstance(law, LinearLaw)] if diagonal else []
+        self.quick = field is not None
+        sums = [law for law in laws if self.quick and not isinstance(law, Bounds)]
+        self.looped = sums[0] if len(sums) == 1 and isinstance(sums[0], Integral) else None
 
     @lazy
     def _variance(self) -> Tensor:
-        if len(self.looped) != 1 or not isinstance(law := self.looped[0], Integral):
-            return super()._variance
-        return fused_variance(self.field, self.prior.own, law)
+        return quick_variance(self.field, self.prior.own, self.laws) if self.quick else super()._variance
 
     @lazy
     def problem(self) -> Problem:
@@ -173,10 +185,7 @@ class GaussianPosterior(Posterior):
     @lazy
     def solution(self) -> Solution:
         problem = self.problem
-        metric = choose_metric(
-            problem.mean, self.covariance, problem.tangent(problem.mean, problem.equations)[0]
-        )
-        solution = problem.solve(problem.mean, metric)
+        solution = problem.solve(problem.mean, problem.metric(self.covariance))
         require_met(problem, solution)
         return solution
 
@@ -189,35 +198,36 @@ class GaussianPosterior(Posterior):
         corrected = self._correct(
             torch.where(self.problem.absent, 0.0, given), self.problem.equations.total[None]
         )
-        kept = torch.where(self.problem.absent, given, corrected)
-        return self._export(kept)
+        return self.kind.restore(self.problem.restore(corrected))
 
     @lazy
     def tangent(self) -> Equations:
-        return self.problem.tangent(self.solution.field, self.problem.equations)[0]
+        problem = self.problem
+        return problem.tangent(self.solution.field, problem.equations)[0]
 
     @lazy
     def marginal(self) -> Tensor:
-        """The diagonal of (I - K G) Σ (I - K G)ᵀ + K σ_G² Kᵀ: Equation 5, if K is the prior's own gain."""
-        equations, metric = self.tangent, self.solution.metric
-        rows = equations.rows()
-        reach = self.covariance.times(rows)
-        solve = Solver(metric.gram(equations))
-        if metric.extra is None:
-            gain = solve(reach.movedim((-1, 0), (0, -1))).movedim((0, -1), (-1, 0))
-            return (self.covariance.diagonal() - (gain * reach).sum(0)).clamp(min=0)
-        gain = solve(metric.times(rows).movedim((-1, 0), (0, -1))).movedim((0, -1), (-1, 0))
-        spread = torch.einsum("...ij,j...n->i...n", Metric(self.covariance).gram(equations), gain)
-        return (self.covariance.diagonal() - (gain * (2 * reach - spread)).sum(0)).clamp(min=0)
+        return posterior_variance(self.solution.metric, self.tangent, self.problem.layout)
+
+    @lazy
+    def observed(self) -> Equations | None:
+        """The equations that count as evidence. Their S is formed whole, so local laws are not among them."""
+        laws = [law for law, _ in self.problem.laws if isinstance(law, LinearLaw)]
+        counted = [size <= _EVIDENCE for size in self.tangent.sizes]
+        for place, law in enumerate(laws):
+            counted[place] &= not isinstance(law, DivergenceFree | Fractions)
+        return self.tangent.only(counted) if any(counted) else None
 
     @lazy
     def log_evidence(self) -> Tensor:
-        """log N(b; G μ, G Σ Gᵀ + σ_G²), over the equations that are not redundant."""
-        equations, mean = self.tangent, self.problem.mean
+        """log N(b; G μ, G Σ Gᵀ + σ_G²) given any fixed values, over the equations that are not redundant."""
+        equations, mean = self.observed, self.problem.pinned(self.problem.mean)
+        if equations is None:
+            return torch.zeros_like(mean[..., 0])
         kept = self._independent
         # A prior that is certain of a total is given the width of its rounding, so that the result is finite.
-        size = equations.absolute().apply(mean.abs()) + equations.total.abs()
-        gram = restrict(Metric(self.covariance).gram(equations), kept)
+        size = equations.power(1).apply(mean.abs()) + equations.total.abs()
+        gram = restrict(Metric(self.solution.metric.prior).gram(equations), kept)
         floor = (1e-15 * size).detach() ** 2 + 1e-14 * equations.m * gram.diagonal(dim1=-2, dim2=-1) + 1e-300
         lower = torch.linalg.cholesky(gram + floor.diag_embed())
         left = kept * (equations.apply(mean) - equations.total)
@@ -252,38 +262,37 @@ class GaussianPosterior(Posterior):
         left, exact = equations.apply(u) - equations.total, equations.noise == 0
         noisy = torch.where(exact, 0.0, log_normal(left, equations.noise)).sum(-1)
         plane = restrict(equations.gram(torch.ones_like(problem.mean)), self._independent & exact)
-        allowed = max(1e-9, tolerance(problem.dtype)) * equations.absolute().apply(
-            u.abs() + problem.mean.abs()
-        )
+        allowed = max(1e-9, tolerance(problem.dtype)) * equations.power(1).apply(u.abs() + problem.mean.abs())
         density = prior + noisy - log_det(torch.linalg.cholesky(plane)) / 2 - self.log_evidence
         return torch.where((exact & (left.abs() > allowed)).any(-1), -math.inf, density)
 
     @lazy
     def _independent(self) -> Tensor:
         """The equations that do not follow from those before them. A noisy one never does."""
-        gram = self.tangent.gram(torch.ones_like(self.problem.mean)).detach()
-        scale = Solver(gram).scale
-        slack = 1e-14 * (self.tangent.m + 8) + (self.tangent.noise > 0).double()
+        equations = self.observed or self.tangent
+        gram = equations.gram(torch.ones_like(self.problem.mean)).detach()
+        scale = Cholesky(gram).scale
+        slack = 1e-14 * (equations.m + 8) + (equations.noise > 0).double()
         unit = gram * scale[..., None] * scale[..., None, :] + slack.diag_embed()
         return torch.linalg.cholesky(unit).diagonal(dim1=-2, dim2=-1) > 1e-4
 
     def _correct(self, fields: Tensor, totals: Tensor) -> Tensor:
         """Corrects a stack of fields in parts, since bounds take memory for each field and column of U."""
-        if self.looped and (found := self._correct_in_loop(fields, totals)) is not None:
+        if self.looped and (found := self._correct_in_loop(self.looped, fields, totals)) is not None:
             return found
         problem, metric = self.problem, self.solution.metric
-        step = max(1, _PART // (fields[0].numel() * (1 if problem.region is None else self.covariance.rank)))
+        step = max(
+            1, PART // (max(1, fields[0].numel()) * (1 if problem.region is None else self.covariance.rank))
+        )
         parts = zip(
             fields.split(step), totals.expand(len(fields), *totals.shape[1:]).split(step), strict=True
         )
         return torch.cat([require_met(problem, problem.solve(part, metric, total)) for part, total in parts])
 
-    def _correct_in_loop(self, fields: Tensor, totals: Tensor) -> Tensor | None:
+    def _correct_in_loop(self, law: Integral, fields: Tensor, totals: Tensor) -> Tensor | None:
         layout, dtype = self.problem.layout, self.prior.dtype
-        laws: list[Law] = [Bounds(*law.representable(dtype)) for law in self.laws if isinstance(law, Bounds)]
-        for law, total in zip(self.looped, totals.split(self.problem.equations.sizes, -1), strict=True):
-            laws.append(aimed := law.with_total(total))
-            if isinstance(aimed, Integral):
-                aimed.total, aimed.ndim = total[..., 0], layout.ndim
-        found = fused_mean(layout.unflatten(fields), self.prior.own, laws)
+        aimed = law.with_total(self.problem.units[0] * totals[..., 0])
+        aimed.ndim = layout.ndim
+        bounds = [Bounds(*law.representable(dtype)) for law in self.laws if isinstance(law, Bounds)]
+        found = quick_mean(layout.unflatten(fields), self.prior.own, [aimed, *bounds])
         return None if found is None else found.flatten(-layout.ndim)

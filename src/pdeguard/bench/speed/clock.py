@@ -33,10 +33,13 @@ def fastest(work: Work, options: Options) -> float:
 
 def cost(work: Work, options: Options) -> Cost:
     """The time of a call, and the most that it adds to this process's memory."""
-    seconds, process = fastest(work, options), psutil.Process()
-    with _watching(process) as seen:
+    return Cost(fastest(work, options), peak_megabytes(work))
+
+
+def peak_megabytes(work: Work) -> float:
+    with _watching(psutil.Process()) as seen:
         work()
-    return Cost(seconds, (max(seen) - seen[0]) / 1e6)
+    return (max(seen) - seen[0]) / 1e6
 
 
 def command(*arguments: object, environment: Mapping[str, str] | None = None) -> Cost:

@@ -90,7 +90,8 @@ def _beside(
         ratio = fastest(theirs, options) / fastest(own, options)
         label = f"{kind}, {n:,} points, {m} total{'s' * (m > 1)}: times faster than {name}"
         key = f"{name}_{n}_{m}_{kind.replace(' ', '_')}"
-        rows.append(Row(key, label, ratio, target=None if case.monotone else ("≥", 20)))
+        compiled = m == 1 and kind.startswith("bounds")  # the rest is in torch, whose calls cost more
+        rows.append(Row(key, label, ratio, target=("≥", 20) if compiled else None))
         gaps.append(float(np.linalg.norm(theirs() - own()) / np.linalg.norm(own())))
     return [*rows, Row(f"{name}_gap", "their largest relative difference", max(gaps), target=("≤", 1e-3))]
 

@@ -11,7 +11,7 @@ import xarray
 
 import pdeguard as pg
 from pdeguard.bench.options import Options
-from pdeguard.bench.speed import layer, peers, planning
+from pdeguard.bench.speed import atmosphere, layer, local, peers, planning
 from pdeguard.bench.speed.clock import Work, cost, fastest
 from pdeguard.bench.speed.files import file_timings
 from pdeguard.bench.table import Comparison, Row, Table
@@ -29,7 +29,9 @@ def bench_speed(options: Options) -> Table:
         "arrays": _arrays,
         "features": _features,
         "peers": lambda o: ([], peers.dense_rows(o) + peers.solver_rows(o)),
+        "local": local.local_timings,
         "layer": lambda o: ([], layer.layer_rows(o)),
+        "atmosphere": lambda o: ([], atmosphere.atmosphere_rows(o)),
         "files": file_timings,
     }
     found = [parts[name](options) for name in options.chosen(parts)]

@@ -4,27 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numba.extending import overload
 
+from pdeguard.jit import compiled
+
 # Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "nsz"}}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "nsz"}}
 BLOCK = 4096  # cells summed at a time, which keeps the rounding of a long sum small
 
-
-def compiled(loop: Callable, options: dict[str, Any] = _OPTIONS) -> Callable:
-    try:
-        return njit(cache=True, **options)(loop)
-    except RuntimeError:  # neither the package nor the home folder can be written to
-        return njit(**options)(loop)
-
-
-def compiled_exactly(loop: Callable) -> Callable:
-    return compiled(loop, {"nogil": True})
-
-
-def inlined(loop: Callable) -> Any:
-    return compiled(loop, {"inline": "always", **_OPTIONS})
+summing = compiled(**_OPTIONS)
+inlined = compiled(inline="always", **_OPTIONS)
 
 
 @inlined

@@ -1,41 +1,67 @@
-"""The nearest monotone profile."""
+"""Isotonic regression: minimises Σ weightᵢ (uᵢ - yᵢ)² within bounds, with no child above its parent.
+
+Each node in turn absorbs the highest pool below it, for as long as that pool is higher than its own.
+"""
 
 import numpy as np
 
-from .common import compiled_exactly
+from pdeguard.jit import compiled
 
 
-@compiled_exactly
+@compiled
 def pool_adjacent(
-    y: np.ndarray, weight: np.ndarray, lower: np.ndarray, upper: np.ndarray, chains: np.ndarray
+    y: np.ndarray,
+    weight: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    lines: np.ndarray,
+    parents: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Weighted isotonic regression within bounds that rise along the chains, by pooling adjacent violators.
+    """Gives each cell its value, the top cell of its pool, and whether the pool is clear of the bounds.
 
-    Gives each cell its value, the first cell of its pool, and whether the pool is clear of the bounds.
+    Each of `lines` lists the cells of one forest, children first. The bounds must themselves be in order.
     """
     point, labels, free = np.empty_like(y), np.empty(y.shape, np.int64), np.empty(y.shape, np.bool_)
-    length = chains.shape[1]
-    first = np.empty(length + 1, np.int64)
-    mass, average, level = np.empty(length), np.empty(length), np.empty(length)
+    length = lines.shape[1]
+    below, beside, owner = (
+        np.empty(length + 1, np.int64),
+        np.empty(length, np.int64),
+        np.empty(length, np.int64),
+    )
+    mass, average, ceiling = np.empty(length), np.empty(length), np.empty(length)
     for row in range(len(y)):
-        for chain in chains:
-            top = -1
-            for position, cell in enumerate(chain):
-                top += 1
-                first[top], mass[top], average[top] = position, weight[row, cell], y[row, cell]
+        for cell in range(y.shape[1]):
+            point[row, cell], labels[row, cell] = (
+                min(max(y[row, cell], lower[row, cell]), upper[row, cell]),
+                cell,
+            )
+            free[row, cell] = lower[row, cell] < y[row, cell] < upper[row, cell]
+        for line in lines:
+            below.fill(-1)  # the first of the pools under each pool, which `beside` links into a list
+            for top, cell in enumerate(line):
+                mass[top], average[top], ceiling[top] = weight[row, cell], y[row, cell], upper[row, cell]
+                owner[top] = top
                 while True:
-                    level[top] = min(max(average[top], lower[row, cell]), upper[row, chain[first[top]]])
-                    if top == 0 or level[top - 1] <= level[top]:
+                    highest, level, pool = -1, point[row, cell], below[top]
+                    while pool >= 0:
+                        if point[row, line[pool]] > level:
+                            highest, level = pool, point[row, line[pool]]
+                        pool = beside[pool]
+                    if highest < 0:
                         break
-                    top -= 1
-                    joint = mass[top] + mass[top + 1]
-                    average[top] = mass[top] / joint * average[top] + mass[top + 1] / joint * average[top + 1]
-                    mass[top] = joint
-            first[top + 1] = length
-            for pool in range(top + 1):
-                head, tail = chain[first[pool]], chain[first[pool + 1] - 1]
-                clear = lower[row, tail] < average[pool] < upper[row, head]
-                for position in range(first[pool], first[pool + 1]):
-                    cell = chain[position]
-                    point[row, cell], labels[row, cell], free[row, cell] = level[pool], head, clear
+                    joint = mass[top] + mass[highest]
+                    average[top] = mass[top] / joint * average[top] + mass[highest] / joint * average[highest]
+                    mass[top], ceiling[top], owner[highest] = joint, min(ceiling[top], ceiling[highest]), top
+                    point[row, cell] = min(max(average[top], lower[row, cell]), ceiling[top])
+                    others, below[top] = below[top], below[highest]
+                    while others >= 0:
+                        pool, others = others, beside[others]
+                        if pool != highest:
+                            beside[pool], below[top] = below[top], pool
+                free[row, cell] = lower[row, cell] < average[top] < ceiling[top]
+                beside[top], below[parents[top]] = below[parents[top]], top
+            for node in range(length - 1, -1, -1):
+                cell, head = line[node], line[owner[node]]
+                point[row, cell], labels[row, cell] = point[row, head], labels[row, head]
+                free[row, cell] = free[row, head]
     return point, labels, free

@@ -4,11 +4,13 @@ from functools import partial
 
 import numpy as np
 
-from .common import BLOCK, compiled, compiled_exactly
+from pdeguard.jit import compiled
+
+from .common import BLOCK, summing
 from .threads import segments, side_by_side
 
 
-@compiled
+@summing
 def tally_rows(values: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     """Adds Σ w u, Σ |w u| and the number of cells that are not NaN to each row of `out`."""
     n = values.shape[1]
@@ -35,7 +37,7 @@ def share_gaps(x: np.ndarray, out: np.ndarray) -> bool:
     return all(inner) and bool(0 < out[0] < np.inf and out[-1] < np.inf)
 
 
-@compiled_exactly
+@compiled
 def _share_inner_gaps(x: np.ndarray, out: np.ndarray, half: float, first: int, last: int) -> bool:
     x, out, ordered = x[first : last + 2], out[first:], True
     for i in range(len(x) - 2):

@@ -1,4 +1,4 @@
-"""One sum under a diagonal or default prior, and its gradient.
+"""One total under a diagonal prior, and its gradient: u = clip(μ - λ v w), with Σ w u = b + σ_G² λ.
 
 An argument with one row serves them all. Unless `default` is None, v is that of a plain array, and the
 argument `v` is not read. For an argument that is None, Numba compiles a version without its branches.
@@ -10,39 +10,40 @@ from typing import Any
 
 import numpy as np
 
-from .common import BLOCK, aim_for, clip, compiled, inlined, of_cell, of_row
+from .common import BLOCK, aim_for, clip, inlined, of_cell, of_row, summing
 from .threads import segments, side_by_side
 
 
 @inlined
-def _gain(mu: float, v: float, w: float, lower: float, plain: bool, dry: bool) -> float:
-    """v w. A plain array's v is 1 / |w|, times its height above any lower bound, unless the row is dry."""
-    height = max(mu - lower, 0.0) if lower > -np.inf and not dry else 1.0
-    return (height if w > 0 else -height if w < 0 else 0.0) if plain else v * w
+def _gain(mu: float, v: float, w: float, lower: float, plain: bool, even: float) -> float:
+    """v w, with `even` / |w| added to v. A plain array's v is its height above any lower bound, over |w|."""
+    step = even + ((max(mu - lower, 0.0) if lower > -np.inf else 1.0) if plain else 0.0)
+    step = step if w > 0 else -step if w < 0 else 0.0
+    return step if plain else v * w + step
 
 
 @inlined
 def _row(mean: Any, v: Any, default: bool | None, weights: Any, lowers: Any, uppers: Any, row: int) -> tuple:
-    """μ, v, w, the two bounds, `default`, and whether it is on a dry row, with no cell above its bound."""
+    """μ, v, w, the two bounds, `default`, and `even`: 1 for a plain row with no cell above its bound."""
     mu, floor, dry = mean[row], of_row(lowers, row, -np.inf), default is not None
     for i in range(len(mu) * dry):
         if mu[i] > of_cell(floor, i):
             dry = False
             break
     own, w = v[min(row, len(v) - 1)], weights[min(row, len(weights) - 1)]
-    return mu, own, w, floor, of_row(uppers, row, np.inf), default, dry
+    return mu, own, w, floor, of_row(uppers, row, np.inf), default, 1.0 * dry
 
 
 @inlined
 def _tally(cells: tuple, multiplier: float, first: int, last: int) -> tuple[float, float, float, float]:
     """Σ w u, Σ |w u|, and the former's slope in -λ: as it is, and with no cell held."""
-    mean, v, weights, floor, ceiling, default, dry = cells
+    mean, v, weights, floor, ceiling, default, even = cells
     value, size, slope, steepest = 0.0, 0.0, 0.0, 0.0
     for start in range(first, last, BLOCK):
         part = 0.0
         for i in range(np.uint64(start), np.uint64(min(start + BLOCK, last))):
             mu, w, lower = np.float64(mean[i]), np.float64(weights[i]), of_cell(floor, i)
-            gain = _gain(mu, v[i], w, lower, default is not None, dry)
+            gain = _gain(mu, v[i], w, lower, default is not None, even)
             y = mu - multiplier * gain
             u = clip(y, lower, of_cell(ceiling, i))
             term = w * u if w != 0 else 0.0  # a cell without weight may hold NaN
@@ -57,7 +58,7 @@ def _tally(cells: tuple, multiplier: float, first: int, last: int) -> tuple[floa
 @inlined
 def _write(cells: tuple, multiplier: float, out: np.ndarray, first: int, last: int) -> bool:
     """Writes clip(μ - λ v w). False if a value is not finite before or after, or a cell has no room."""
-    mean, v, weights, floor, ceiling, default, dry = cells
+    mean, v, weights, floor, ceiling, default, even = cells
     usable = True
     for i in range(np.uint64(first), np.uint64(last)):
         mu, w, lower, upper = (
@@ -66,7 +67,7 @@ def _write(cells: tuple, multiplier: float, out: np.ndarray, first: int, last: i
             of_cell(floor, i),
             of_cell(ceiling, i),
         )
-        y = mu - multiplier * _gain(mu, v[i], w, lower, default is not None, dry)
+        y = mu - multiplier * _gain(mu, v[i], w, lower, default is not None, even)
         out[i] = clip(y, lower, upper)
         finite = (abs(y) < np.inf) & (abs(out[i]) < np.inf)
         usable &= (finite | ((w == 0) & (mu != mu))) & (lower <= upper)
@@ -74,8 +75,16 @@ def _write(cells: tuple, multiplier: float, out: np.ndarray, first: int, last: i
 
 
 @inlined
+def _step(multiplier: float, low: float, high: float, left: float, slope: float, steepest: float) -> tuple:
+    """Newton's step within a bracket. If every cell is held, the step with none held, or else a doubling."""
+    low, high = (multiplier, high) if left > 0 else (low, multiplier)
+    multiplier += left / slope if slope > 0 else np.sign(left) * max(abs(left) / steepest, abs(multiplier))
+    return multiplier if low < multiplier < high else (low + high) / 2, low, high
+
+
+@inlined
 def _multiplier(tally: Callable, cells: tuple, b: float, std: float, linear: bool) -> float:
-    """λ, by Newton's method within a bracket. NaN if the row needs more care."""
+    """λ, or NaN if the row needs more care."""
     mean, default = cells[0], cells[5]
     aim = aim_for(mean)
     multiplier, low, high = 0.0, -np.inf, np.inf
@@ -83,17 +92,11 @@ def _multiplier(tally: Callable, cells: tuple, b: float, std: float, linear: boo
     for _ in range(40 * usable):
         value, size, slope, steepest = tally(cells, multiplier, 0, len(mean))
         left, slope = value - b - std * std * multiplier, slope + std * std
-        if not np.isfinite(left + slope + size):
+        if not np.isfinite(left + slope + size) or 0 < slope < 1e-290:
             break
         if abs(left) <= aim * size:
             return multiplier if size or not multiplier else np.nan  # rounding would spoil a field of zeros
-        low, high = (multiplier, high) if left > 0 else (low, multiplier)
-        # Where every cell is held, the step is the one with none held, or else a doubling.
-        multiplier += (
-            left / slope if slope > 0 else np.sign(left) * max(abs(left) / steepest, abs(multiplier))
-        )
-        if not low < multiplier < high:
-            multiplier = (low + high) / 2
+        multiplier, low, high = _step(multiplier, low, high, left, slope, steepest)
         if not np.isfinite(multiplier):
             break
         if linear and 1e-14 * (size + abs(left)) < aim * abs(b):
@@ -101,7 +104,7 @@ def _multiplier(tally: Callable, cells: tuple, b: float, std: float, linear: boo
     return np.nan
 
 
-@compiled
+@summing
 def correct_rows(
     mean: np.ndarray,
     v: np.ndarray,
@@ -153,7 +156,47 @@ def correct_long_rows(
     return True
 
 
-@compiled
+@summing
+def pass_over_pieces(
+    mean: np.ndarray,
+    v: np.ndarray,
+    default: bool | None,
+    weights: np.ndarray,
+    lowers: np.ndarray | None,
+    uppers: np.ndarray | None,
+    steps: np.ndarray,
+    sums: np.ndarray | None,
+    out: np.ndarray | None,
+) -> bool:
+    """For parts of longer rows: their tallies, or their correction, at `steps` of λ and `even`."""
+    usable = True
+    for row in range(len(mean)):
+        own, w = v[min(row, len(v) - 1)], weights[min(row, len(weights) - 1)]
+        cells = (
+            mean[row],
+            own,
+            w,
+            of_row(lowers, 0, -np.inf),
+            of_row(uppers, 0, np.inf),
+            default,
+            steps[row, 1],
+        )
+        if sums is not None:
+            sums[row, 0], sums[row, 1], sums[row, 2], sums[row, 3] = _tally(cells, steps[row, 0], 0, len(w))
+        if out is not None:
+            usable &= _write(cells, steps[row, 0], out[row], 0, len(w))
+    return usable
+
+
+@summing
+def step_rows(state: np.ndarray, sums: np.ndarray) -> None:
+    """Advances each row's λ and bracket, from its residual and its two slopes."""
+    for row in range(len(state)):
+        now, known = state[row], sums[row]
+        now[0], now[1], now[2] = _step(now[0], now[1], now[2], known[0], known[1], known[2])
+
+
+@summing
 def pull_back_rows(
     mean: np.ndarray,
     v: np.ndarray,
@@ -177,12 +220,12 @@ def pull_back_rows(
     plain = default is not None
     for row in range(len(mean)):
         v_row, w_row, multiplier = min(row, len(v) - 1), min(row, len(weights) - 1), multipliers[row]
-        floor, ceiling, _, dry = _row(mean, v, default, weights, lowers, uppers, row)[3:]
+        floor, ceiling, _, even = _row(mean, v, default, weights, lowers, uppers, row)[3:]
         seen, slope = 0.0, noise_std[min(row, len(noise_std) - 1), 0] ** 2
         for i in range(mean.shape[1]):
             mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
             lower, upper = of_cell(floor, i), of_cell(ceiling, i)
-            gain = _gain(mu, v[v_row, i], w, lower, plain, dry)
+            gain = _gain(mu, v[v_row, i], w, lower, plain, even)
             y = mu - multiplier * gain
             gain = gain if (lower < y) & (y < upper) else 0.0
             seen += gain * c[row, i] if gain != 0 else 0.0  # a loss that skips land may still send it NaN
@@ -191,7 +234,7 @@ def pull_back_rows(
         for i in range(mean.shape[1]):
             mu, w = np.float64(mean[row, i]), np.float64(weights[w_row, i])
             lower, upper = of_cell(floor, i), of_cell(ceiling, i)
-            gain = _gain(mu, v[v_row, i], w, lower, plain, dry)
+            gain = _gain(mu, v[v_row, i], w, lower, plain, even)
             y = mu - multiplier * gain
             held = (
                 (y <= lower) | (y >= upper) | ((slope == 0) & (abs(gain) > 0))

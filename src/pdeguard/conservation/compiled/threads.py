@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-SEGMENT = 2**20  # values, or their equal in work, that are worth handing to a thread
+SEGMENT = 2**20  # values that are worth handing to a thread
 
 
 def segments(n: int) -> list[tuple[int, int]]:
@@ -30,9 +30,9 @@ def side_by_side(work: Callable, jobs: Sequence[tuple]) -> list:
         return [result for results in (run(own), *others) for result in results]
 
 
-def by_rows(loop: Callable[..., bool], effort: int, *arguments: Any) -> bool:
-    """`loop(*arguments)`, whose first has a row for each problem, and takes `effort` for each value."""
-    rows, worth = len(arguments[0]), arguments[0].size * effort // SEGMENT
+def by_rows(loop: Callable[..., bool], *arguments: Any) -> bool:
+    """`loop(*arguments)`, whose first has a row for each problem."""
+    rows, worth = len(arguments[0]), arguments[0].size // SEGMENT
     if worth < 2 or (threads := min(rows, worth, torch.get_num_threads())) < 2:
         return loop(*arguments)
     parts = _shares(rows, threads)

@@ -10,19 +10,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .banded import Pentadiagonal
-from .covariance import Covariance, Noise, require_density, root
+from .covariance import Covariance, Noise, Shift, require_density, root
 
 
 class Smoothed(Covariance):
     """Σ', for problems whose cells are consecutive profiles of `length` points."""
 
-    def __init__(self, variance: Tensor, length: int, rho: float) -> None:
-        self.length = length
+    def __init__(self, variance: Tensor, length: int, rho: float, r: Tensor | None = None) -> None:
+        self.length, self.rho = length, rho
         self.v = self._profiles(variance)
         (va, vb, vc), (a, b, c) = _stencil(self.v), _stencil(root(self.v))
         own = va + 4 * vb + vc
-        r = own - 4 * rho * b * (a + c) + 2 * rho**2 * a * c
-        self.r = torch.where(own > 0, r, 1.0)  # three certain points in a row cannot move in any case
+        if r is None:  # three certain points in a row cannot move in any case
+            r = torch.where(own > 0, own - 4 * rho * b * (a + c) + 2 * rho**2 * a * c, 1.0)
+        self.r = r
         # A is held as R^(-1/2) A R^(-1/2), which has no units.
         self.unit = s = self.r.rsqrt()
         self.bands = (1 + own * s * s, -2 * (vb + vc) * s * _ahead(s, 1), vc * s * _ahead(s, 2))
@@ -49,6 +50,10 @@ class Smoothed(Covariance):
         v = self.v.flatten(-2)
         observed = self.r.sqrt() * noise(self.r.shape[-2:].numel()).unflatten(-1, self.r.shape[-2:])
         return self.smooth(root(v) * noise(v.shape[-1]), observed)
+
+    def given(self, fixed: Tensor) -> tuple[Covariance, Shift]:
+        rest = Smoothed(torch.where(fixed, 0.0, self.v.flatten(-2)), self.length, self.rho, self.r)
+        return rest, rest.smooth
 
     def energy(self, x: Tensor, absent: Tensor) -> Tensor:
         require_density(self.v > 0)

@@ -1,4 +1,4 @@
-"""Covariances over the n cells of each problem. Vectors have shape (..., *batch, n)."""
+"""Covariances Σ over the n cells of each problem. Vectors have shape (..., *batch, n)."""
 
 import math
 from collections.abc import Callable
@@ -8,16 +8,13 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
-from .equations import Equations
+from ..laws.equations import Equations
 
 Noise = Callable[[int], Tensor]  # gives standard normal draws of shape (count, *batch, size)
+Shift = Callable[[Tensor], Tensor]  # from the change in some cells, the expected change in the others
 
 THIN = 1e-3  # the share of all variance below which the cells' own cannot be relied on to reach a total
 NEGLIGIBLE = 1e-8  # the share of one cell's variance below which its own counts as none
-STIFF, STIFFENING = (
-    100,
-    20,
-)  # shared over own variance at which Newton's method starts, and its growth by stages
 
 
 class Covariance:
@@ -48,6 +45,10 @@ class Covariance:
         """v and U with diag(v) + U Uᵀ = Σ, or as near as leaves v > 0 in every uncertain cell."""
         raise NotImplementedError
 
+    def given(self, fixed: Tensor) -> tuple["Covariance", Shift]:
+        """The covariance given the `fixed` cells f, and r ↦ Σ Σ_ff⁻¹ r for r that is zero elsewhere."""
+        raise NotImplementedError
+
     def energy(self, x: Tensor, absent: Tensor) -> Tensor:
         """xᵀ Σ⁻¹ x + log det Σ, over the cells that are not `absent`, where x is zero."""
         raise NotImplementedError
@@ -71,6 +72,9 @@ class Diagonal(Covariance):
 
     def draw(self, noise: Noise) -> Tensor:
         return root(self.variance) * noise(self.variance.shape[-1])
+
+    def given(self, fixed: Tensor) -> tuple[Covariance, Shift]:
+        return Diagonal(torch.where(fixed, 0.0, self.variance)), lambda r: r
 
     def energy(self, x: Tensor, absent: Tensor) -> Tensor:
         v = torch.where(absent, 1.0, self.variance)
@@ -106,6 +110,16 @@ class LowRank(Covariance):
         v, marginal = self.own.variance, self.diagonal()
         return torch.where(v > NEGLIGIBLE * marginal, v, 1e-3 * marginal), self.factor
 
+    def given(self, fixed: Tensor) -> tuple[Covariance, Shift]:
+        own = self.split()[0]
+        scaled = (
+            self.factor * torch.where(fixed & (own > 0), 1 / torch.where(own > 0, own, 1.0), 0.0)[..., None]
+        )
+        core = torch.linalg.cholesky(identity(scaled) + self.factor.mT @ scaled)
+        factor, gain = (torch.linalg.solve_triangular(core, x.mT, upper=False) for x in (self.factor, scaled))
+        rest = LowRank(torch.where(fixed, 0.0, self.own.variance), factor.mT * ~fixed[..., None])
+        return rest, lambda r: product(factor.mT, product(gain, r))
+
     def energy(self, x: Tensor, absent: Tensor) -> Tensor:
         own = self.own.energy(x, absent)
         scaled = self.factor / torch.where(absent, math.inf, self.own.variance)[..., None]
@@ -129,6 +143,13 @@ class Dense(Covariance):
 
     def split(self) -> tuple[Tensor, Tensor]:
         return self._peel(0.5, 1e-7)
+
+    def given(self, fixed: Tensor) -> tuple[Covariance, Shift]:
+        seen = fixed & (self.diagonal() > 0)
+        lower = torch.linalg.cholesky(restrict(self.matrix + 1e-10 * self.diagonal().diag_embed(), seen))
+        gain = torch.cholesky_solve(self.matrix * seen[..., None], lower).mT
+        rest = (self.matrix - gain @ self.matrix) * ~(fixed[..., None] | fixed[..., None, :])
+        return Dense((rest + rest.mT) / 2), lambda r: product(gain, r)
 
     def energy(self, x: Tensor, absent: Tensor) -> Tensor:
         lower, failed = torch.linalg.cholesky_ex(restrict(self.matrix, ~absent))

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
-from .equations import Sums
-from .invariant import Invariant
-from .laws import LinearLaw
+from ..laws import DivergenceFree, Invariant, LinearLaw
 from .problem import Problem, Solution
 
 
 def require_met(problem: Problem, solution: Solution) -> Tensor:
     """The solution's field, or an error with the numbers of the first problem that failed."""
+    if not solution.met.numel():
+        return solution.field
     if solution.met.all():
         least, most = solution.field.detach().aminmax()
         if (largest := max(-least.item(), most.item())) > torch.finfo(problem.dtype).max:
@@ -38,21 +38,27 @@ def _reason(problem: Problem, field: Tensor, index: tuple[int, ...]) -> str:
     sides = (
         field.new_tensor([-math.inf, math.inf]).unbind() if region is None else (region.lower, region.upper)
     )
-    totals = equations.total.split(equations.sizes, -1)
-    for part, total, noise in zip(
-        equations.parts, totals, equations.noise.split(equations.sizes, -1), strict=True
+    if problem.fixed is not None:
+        sides = tuple(torch.where(problem.fixed, problem.values, side) for side in sides)
+    totals = [
+        unit * total for unit, total in zip(problem.units, equations.split(equations.total), strict=True)
+    ]
+    for part, unit, total, noise in zip(
+        equations.parts, problem.units, totals, equations.split(equations.noise), strict=True
     ):
-        if not isinstance(part, Sums):
+        if not part.disjoint:
             continue
         low, high = (
-            pick(part.apply(torch.where(part.tensor > 0, a, torch.where(part.tensor < 0, b, 0.0))))
+            unit * pick(part.apply(torch.where(part.tensor > 0, a, torch.where(part.tensor < 0, b, 0.0))))
             for a, b in (sides, sides[::-1])
         )
         total = pick(total)
         beyond = ((total < low) | (total > high)) & (pick(noise) == 0)
         if beyond.any():
             asked, least, most = (x[beyond][0].item() for x in (total, low, high))
-            limits = "its weights" if region is None else "the bounds"
+            limits = (
+                "the bounds" if region else "its weights" if problem.fixed is None else "the fixed values"
+            )
             return f"the total is {asked:.9g}, but {limits} allow only {least:.9g} to {most:.9g}."
 
     linear, curved, lines = iter(totals), (total for _, total in problem.invariants), []
@@ -64,4 +70,6 @@ def _reason(problem: Problem, field: Tensor, index: tuple[int, ...]) -> str:
         cause = "the iteration did not converge. Check that a field near this one can have such totals"
     else:
         cause = "they contradict each other" + ("" if region is None else " or the bounds")
+        if any(isinstance(law, DivergenceFree) for law, _ in problem.laws):
+            cause += ". What enters a closed region, by a source or by fixed values, must sum to zero"
     return f"{cause}. The best field found gives {'; '.join(lines[:6])}."

@@ -1,13 +1,9 @@
-"""Linear laws: integrals, budgets and general operators.
-
-A law reads some trailing axes of the field, and holds for each index of the axes before them.
-Constructors check shapes and coordinates only, so a law can be built inside a compiled function.
-"""
+"""Integrals and budgets: Σ wᵢ uᵢ = b, where w holds the sizes of the cells."""
 
 import copy
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,50 +11,14 @@ from torch import Tensor
 
 from pdeguard.errors import InputError, unknown
 
-from . import grids
-from .arrays import Array, Kind, as_real, broadcast, summary, surely_finite
-from .equations import DenseRows, Equations, Rows, SparseRows, Sums
-from .layout import Layout, align
-
-__all__ = ["Integral", "Law", "Linear", "budget"]
+from .. import grids
+from ..arrays import Array, Kind, as_real, broadcast, summary, surely_finite
+from ..layout import Layout, align
+from ..postponed import postponable
+from .base import Law, LinearLaw, for_each_axis
+from .equations import Sums
 
 _RULES = {"trapezoid": grids.trapezoid, "cells": grids.cells, "edges": grids.widths}
-
-
-class Law:
-    """Something that a field must obey."""
-
-    def span(self, field: Tensor) -> int:
-        """The number of trailing axes of `field` that this law ties together."""
-        return 1
-
-
-class LinearLaw(Law):
-    """G u = total + noise_std ε, with ε standard normal."""
-
-    row_shape: tuple[int, ...] = ()
-
-    def __init__(self, total: Array, noise_std: Array) -> None:
-        if isinstance(noise_std, float | int) and noise_std < 0:
-            raise InputError(f"`noise_std` must not be negative, but is {noise_std:g}.")
-        self.total = as_real(total, "total")
-        self.noise_std = as_real(noise_std, "noise_std")
-
-    def with_total(self, total: Array) -> Self:
-        """The same law with another total, sharing its weights."""
-        law = copy.copy(self)
-        law.total = as_real(total, "total")
-        return law
-
-    def rows(self, layout: Layout, span: int) -> Rows:
-        raise NotImplementedError
-
-    def equations(self, layout: Layout, span: int) -> Equations:
-        rows = self.rows(layout, span)
-        total = layout.finite(layout.per_row(self.total, span, "total", self.row_shape), "total")
-        std = layout.finite(layout.per_row(self.noise_std, span, "noise_std", self.row_shape), "noise_std")
-        std = layout.admit(std, std >= 0, "noise_std", "negative")
-        return Equations([rows], total.expand(*layout.batch, -1), std**2, layout.n)
 
 
 class Integral(LinearLaw):
@@ -131,6 +91,12 @@ class Integral(LinearLaw):
             claimed -= 1
         return max(1, min(self._axes, field.ndim - claimed))
 
+    def sizes(self, field: Tensor) -> Tensor:
+        return self.weights
+
+    def state(self, field: Tensor) -> tuple[dict[str, int | None], dict[str, Any]]:
+        return {"weights": field.ndim, **self._state_of_totals(field)}, {"ndim": self.span(field)}
+
     def rows(self, layout: Layout, span: int) -> Sums:
         weights = layout.flatten(self.weights, "weights")
         weights = layout.finite(weights, "weights", advice="Leave those cells out with `mask=`.")
@@ -156,74 +122,16 @@ class Integral(LinearLaw):
             weights = torch.where(_missing(u, weights, Kind.of(field).masked), 0.0, weights)
             read = torch.where((weights != 0) | u.isfinite(), u, 0.0)
             total = (weights * read).flatten(-self.span(u)).sum(-1)
-        return Kind(isinstance(field, Tensor)).restore(total)
-
-
-class Linear(LinearLaw):
-    """matrix @ u = total, where u is the field's trailing axes flattened in C order.
-
-    Args:
-        matrix: Shape (..., m, n), dense; or (m, n), as a SciPy or torch sparse matrix.
-        total: Broadcasts to (..., m).
-        noise_std: σ_G, which broadcasts like `total`.
-    """
-
-    def __init__(self, matrix: Array, total: Array = 0.0, *, noise_std: Array = 0.0) -> None:
-        super().__init__(total, noise_std)
-        self.indices: Tensor | None = None
-        if hasattr(matrix, "tocoo"):
-            entries = matrix.tocsr().tocoo()
-            self.indices = torch.stack([torch.tensor(entries.row), torch.tensor(entries.col)]).long()
-            self.values, self.shape = as_real(entries.data, "matrix"), tuple(matrix.shape)
-        elif isinstance(matrix, Tensor) and matrix.layout != torch.strided:
-            entries = matrix.to_sparse_coo().coalesce()
-            self.indices = entries.indices()
-            self.values, self.shape = as_real(entries.values(), "matrix"), tuple(matrix.shape)
-        else:
-            self.values = torch.atleast_2d(as_real(matrix, "matrix"))
-            self.shape = tuple(self.values.shape)
-        if 0 in self.shape or (self.indices is not None and len(self.shape) != 2):
-            raise InputError(f"`matrix` must have shape (equations, cells), but has {self.shape}.")
-        self.row_shape = (self.shape[-2],)
-
-    def __repr__(self) -> str:
-        return f"Linear(<shape {self.shape}>, total={summary(self.total)})"
-
-    def span(self, field: Tensor) -> int:
-        return axes_holding(self.shape[-1], field, "matrix")
-
-    def as_sums(self, field: Tensor, most: int) -> list[list[Tensor]]:
-        """The weights, the totals and the noises of its rows. Empty, unless it is dense with so few rows."""
-        count, given = self.shape[-2], (self.total, self.noise_std)
-        if (
-            self.indices is not None
-            or count > most
-            or any(x.shape[-1:].numel() not in (1, count) for x in given)
-        ):
-            return []
-        span = self.span(field)
-        weights = self.values.unflatten(-1, field.shape[-span:]).unbind(-1 - span)
-        totals, noises = (
-            [x] * count if x.ndim == 0 else x.expand(*x.shape[:-1], count).unbind(-1) for x in given
-        )
-        return [list(weights), list(totals), list(noises)]
-
-    def rows(self, layout: Layout, span: int) -> Rows:
-        values, groups = self.values.to(layout.device, torch.float64), layout.event[:-span]
-        if self.indices is not None:
-            values = layout.finite(values[(None,) * (len(layout.batch) + 1)], "matrix")
-            return SparseRows(self.indices.to(layout.device), values, self.shape, math.prod(groups))
-        values = align(values, (*layout.shape[:-span], *self.shape[-2:]), "matrix", "the shape")
-        batch = values.shape[: len(layout.batch)]
-        values = layout.finite(values, "matrix").expand(*batch, *groups, -1, -1)
-        return DenseRows(values.reshape(*batch, math.prod(groups), *self.shape[-2:]))
+        return Kind(Kind.of(field).tensor).restore(total)
 
 
 def on_present_cells(laws: Sequence[Law], field: Tensor, *, masked: bool) -> Sequence[Law]:
     """The laws without the cells that are plainly not part of the field. The same list, if there are none."""
 
     def present(law: Law) -> Law:
-        if not isinstance(law, Integral) or not (masked or law.weights.detach().sum().isnan()):
+        if not isinstance(law, Integral):
+            return law.without(field.isnan()) if masked else law
+        if not (masked or law.weights.detach().sum().isnan()):
             return law
         missing = _missing(field, align(law.weights.to(field.device), field.shape, "weights"), masked)
         return law.without(missing) if missing.any() and law.span(field) <= field.ndim else law
@@ -237,16 +145,7 @@ def _missing(field: Tensor, weights: Tensor, masked: bool) -> Tensor:
     return field.isnan() & (weights.isnan() | masked)
 
 
-def axes_holding(cells: int, field: Tensor, name: str) -> int:
-    """The number of trailing axes of `field` that hold just so many cells."""
-    for span in range(1, field.ndim + 1):
-        if math.prod(field.shape[-span:]) == cells:
-            return span
-    raise InputError(
-        f"`{name}` is for {cells} cells, but no trailing axes of the field {tuple(field.shape)} hold so many."
-    )
-
-
+@postponable
 def budget(
     t: Array, *coordinates: Array, initial: Array, flux: Array = 0.0, source: Array = 0.0, **options: Array
 ) -> Integral:
@@ -289,9 +188,7 @@ def _step_means(rate: Tensor, steps: int, name: str) -> Tensor:
 def _axis_weights(coordinates: Sequence[Array], rule: Array, period: Array) -> list[Tensor]:
     """The weights of each axis, shaped to broadcast against the others."""
     count, factors = len(coordinates), []
-    rules, periods = ([one] * count if not isinstance(one, list | tuple) else one for one in (rule, period))
-    if len(rules) != count or len(periods) != count:
-        raise InputError(f"`rule` and `period` need one entry, or one for each of the {count} axes.")
+    rules, periods = for_each_axis(rule, count, "rule"), for_each_axis(period, count, "period")
     for axis, (array, name, length) in enumerate(zip(coordinates, rules, periods, strict=True)):
         if name not in _RULES:
             raise unknown("rule", name, _RULES)

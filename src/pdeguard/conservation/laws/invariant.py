@@ -1,4 +1,4 @@
-"""Nonlinear laws, which are met by solving their linearisation again and again."""
+"""Nonlinear laws f(u) = b, met by solving f(uₖ) + ∇f(uₖ) · (u - uₖ) = b again and again."""
 
 import copy
 import math
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
-from .arrays import Array, as_real
+from ..arrays import Array, as_real
+from ..layout import Layout
+from ..postponed import postponable
+from .base import Law
 from .equations import Equations, Sums
-from .laws import Integral, Law
-from .layout import Layout
-
-__all__ = ["Invariant"]
+from .integral import Integral
 
 
 class Invariant(Law):
@@ -37,6 +37,7 @@ class Invariant(Law):
         self.weights: Tensor | None = None  # the cell sizes, where they are known
 
     @classmethod
+    @postponable
     def quadratic(
         cls, *coordinates: Array, total: Array, tolerance: float = 1e-12, **grid: Array
     ) -> "Invariant":
@@ -61,6 +62,9 @@ class Invariant(Law):
                 f"but gives shape {tuple(shape)}. Use one Invariant for each quantity."
             )
         return field.ndim - len(shape)
+
+    def sizes(self, field: Tensor) -> Tensor | None:
+        return self.weights
 
     def evaluate(self, field: Tensor) -> Tensor:
         try:

@@ -1,4 +1,4 @@
-"""What a model believes about a field, before any law is applied."""
+"""What a model believes about a field: u ~ N(μ, diag(v) + U Uᵀ + C), or a mixture of those."""
 
 import copy
 import math
@@ -9,16 +9,15 @@ from torch import Tensor
 
 from pdeguard.errors import InputError, unknown
 
-from .arrays import Array, Kind, as_real, least, require
+from ..arrays import Array, Kind, as_real, least, require, traced
+from ..laws.base import axes_holding
+from ..layout import Idle, Layout, align
+from ..postponed import Postponable, postponable
 from .covariance import Covariance, Dense, Diagonal, LowRank, identity
-from .laws import axes_holding
-from .layout import Layout, align
 from .smoothing import Smoothed
 
-__all__ = ["Gaussian", "Mixture", "smooth"]
 
-
-class Gaussian:
+class Gaussian(Postponable):
     """A normal distribution over fields, with covariance diag(variance) + factor factorᵀ + covariance.
 
     Args:
@@ -47,7 +46,7 @@ class Gaussian:
         self.own = as_real(0.0 if variance is None else variance, "variance")
         if self.own.shape != self.field.shape:
             align(self.own, self.field.shape, "variance")
-        if self.own.numel() and not least(self.own) >= 0:
+        if self.own.numel() and not traced(self.own) and not least(self.own) >= 0:
             require(~(self.own < 0), "variance", "negative")
         self.factor = None if factor is None else _as_factor(factor, self.field)
         self.matrix = None if covariance is None else _as_covariance(covariance)
@@ -61,6 +60,7 @@ class Gaussian:
         return f"<Gaussian of shape {tuple(self.field.shape)}, {kind}>"
 
     @classmethod
+    @postponable
     def from_samples(cls, members: Array, *, variance: Array = None, ndim: int = 1) -> "Gaussian":
         """The mean and the unbiased covariance of an ensemble along the first axis, plus any `variance`."""
         stack = as_real(members, "members")
@@ -72,7 +72,7 @@ class Gaussian:
         shift = offsets.mean(0)
         factor = (offsets - shift).movedim(0, -1) / math.sqrt(len(stack) - 1)
         prior = cls(stack[0] + shift, variance, factor=factor, ndim=ndim)
-        prior.kind = Kind.of(members[0] if isinstance(members, list | tuple) else members, variance)
+        prior.kind = Kind.of(members, variance)
         prior.dtype, prior.members = stack.dtype, stack
         return prior
 
@@ -85,14 +85,14 @@ class Gaussian:
         """The variance of each cell, from all parts of the covariance."""
         layout = Layout(self.field, self.ndim)
         absent = layout.cells(~self.field.isfinite(), "mean")
-        marginal = torch.where(absent, math.nan, self.structure(layout, absent).diagonal())
+        marginal = torch.where(absent, math.nan, self.structure(layout, lambda: absent).diagonal())
         return self.kind.restore(layout.unflatten(marginal).to(self.dtype))
 
     @property
     def is_diagonal(self) -> bool:
         return self.factor is None and self.matrix is None and self.rho is None
 
-    def structure(self, layout: Layout, idle: Tensor | None) -> Covariance:
+    def structure(self, layout: Layout, idle: Idle | None) -> Covariance:
         """The covariance within each problem of `layout`."""
         covariance = diagonal_plus_low_rank(self.own, self.factor, layout, idle)
         if self.rho is not None:
@@ -105,14 +105,14 @@ class Gaussian:
                 "Give it for all of those, or give a `factor`."
             )
         matrix = align(self.matrix.to(layout.device), (*layout.batch, layout.n, layout.n), "covariance")
-        pairs = None if idle is None else idle[..., None] | idle[..., None, :]
+        pairs = idle and (lambda: idle()[..., None] | idle()[..., None, :])
         matrix = layout.finite(matrix, "covariance", pairs) + covariance.independent().diag_embed()
         if isinstance(covariance, LowRank):
             matrix = matrix + covariance.factor @ covariance.factor.mT
         return Dense(matrix)
 
 
-class Mixture:
+class Mixture(Postponable):
     """A field that is drawn, whole, from one of several Gaussians.
 
     Args:
@@ -149,6 +149,7 @@ class Mixture:
         )
 
 
+@postponable
 def smooth(prior: Array, rho: float = 0.9) -> Array:
     """A diagonal Gaussian, or a mixture of them, after observing small second differences on the last axis.
 
@@ -175,13 +176,13 @@ def smooth(prior: Array, rho: float = 0.9) -> Array:
 
 def as_field(array: Array, name: str) -> Tensor:
     field = as_real(array, name)
-    if field.ndim == 0 or field.numel() == 0:
+    if field.ndim == 0 or field.shape[-1] == 0:
         raise InputError(f"`{name}` must be an array with some values, but has shape {tuple(field.shape)}.")
     return field
 
 
 def diagonal_plus_low_rank(
-    variance: Tensor, factor: Tensor | None, layout: Layout, idle: Tensor | None
+    variance: Tensor, factor: Tensor | None, layout: Layout, idle: Idle | None
 ) -> Diagonal | LowRank:
     own = layout.finite(layout.flatten(variance, "variance"), "variance", idle)
     own = layout.admit(own, own >= 0, "variance", "negative")
@@ -189,8 +190,8 @@ def diagonal_plus_low_rank(
         return Diagonal(own)
     factor = align(factor.to(layout.device, torch.float64), (*layout.shape, factor.shape[-1]), "factor")
     batch = factor.shape[: len(layout.batch)]
-    factor = factor.expand(*batch, *layout.event, -1).reshape(*batch, layout.n, -1)
-    return LowRank(own, layout.finite(factor, "factor", None if idle is None else idle[..., None]))
+    factor = factor.expand(*batch, *layout.event, -1).reshape(*batch, layout.n, factor.shape[-1])
+    return LowRank(own, layout.finite(factor, "factor", idle and (lambda: idle()[..., None])))
 
 
 def _as_factor(array: Array, field: Tensor) -> Tensor | None:
@@ -206,6 +207,8 @@ def _as_covariance(array: Array) -> Tensor:
     if given.ndim < 2 or given.shape[-1] != given.shape[-2]:
         raise InputError(f"`covariance` must have shape (..., n, n), but has {tuple(given.shape)}.")
     matrix = given.double()
+    if traced(matrix):
+        return (matrix + matrix.mT) / 2
     values = matrix.detach().nan_to_num(0.0, 0.0, 0.0)
     diagonal = values.diagonal(dim1=-2, dim2=-1)
     slack = max(1e-5, 4 * torch.finfo(given.dtype).eps)

@@ -7,20 +7,26 @@ A diagonal one needs a single projection. With Σ = diag(v) + U Uᵀ, an outer N
 import torch
 from torch import Tensor
 
-from .covariance import STIFF, STIFFENING, Diagonal, columns, identity, product
-from .equations import Equations
-from .layout import subset
-from .linear import Metric, Solver, condition
-from .projection import NEWTON_STEPS, Dual, Projection, line_search
+from ..laws.equations import Equations
+from ..layout import subset
+from ..priors.covariance import Diagonal, columns, identity, product
+from ..priors.smoothing import Smoothed
+from .conditioning import Metric, condition
+from .dense import Cholesky
+from .newton import NEWTON_STEPS, Dual, Projection, line_search
 from .region import Face, Region
-from .smoothing import Smoothed
+
+_STIFF, _STIFFENING = (
+    100,
+    20,
+)  # shared over own variance at which Newton's method starts, and its growth by stages
 
 
 def confine(mean: Tensor, metric: Metric, equations: Equations, region: Region) -> tuple[Tensor, Tensor]:
     """The corrected field, and the relative error with which each problem meets its equations."""
     prior = metric.prior
-    if isinstance(prior, Diagonal):
-        return Projection(metric.mix(prior.variance), equations, region)(mean)
+    if isinstance(prior, Diagonal) or (metric.trust is not None and not metric.trust.any()):
+        return Projection(metric.mix(prior.diagonal()), equations, region)(mean)
     # Measured from the unbounded optimum, the objective is the same but for a constant.
     centre = condition(mean, metric, equations)[0]
     equations = equations.aiming_at(
@@ -36,13 +42,10 @@ def confine(mean: Tensor, metric: Metric, equations: Equations, region: Region) 
 
 def _correlated(centre: Tensor, factor: Tensor, projection: Projection) -> tuple[Tensor, Tensor]:
     """Minimises ½|z|² + ½ (distance from centre + U z to the feasible set)², which is strongly convex."""
-    run, wanted = projection.compiled(centre, factor), projection.needs_gradient(centre, factor)
-    if run and not wanted:
-        return run.hand_over(), torch.zeros_like(centre[..., 0])
     with torch.no_grad():
-        z = run.by_problem(run.shifts) if run else _best_shift(centre, factor, projection)
+        z = _best_shift(centre, factor, projection)
         dual = projection.search(centre + product(factor, z))
-    if not wanted:
+    if not projection.needs_gradient(centre, factor):
         return dual.face.point, dual.error
     outer = _Outer(centre, factor, projection)
     y = centre + product(factor, z)
@@ -54,10 +57,10 @@ def _correlated(centre: Tensor, factor: Tensor, projection: Projection) -> tuple
 def _best_shift(centre: Tensor, factor: Tensor, projection: Projection) -> Tensor:
     """A small v makes a stiff penalty, which Newton's method reaches best through softer ones."""
     z, variance = centre.new_zeros(*centre.shape[:-1], factor.shape[-1]), projection.variance
-    softness = float((factor.square().sum(-1) / variance.clamp(min=1e-300)).mean(-1).amax()) / STIFF
+    softness = float((factor.square().sum(-1) / variance.clamp(min=1e-300)).mean(-1).amax()) / _STIFF
     while softness > 1:
         softer = Projection(softness * variance, projection.equations, projection.region)
-        z, softness = _Outer(centre, factor, softer).minimise(z, 1e-3), softness / STIFFENING
+        z, softness = _Outer(centre, factor, softer).minimise(z, 1e-3), softness / _STIFFENING
     return _Outer(centre, factor, projection).minimise(z, 1e-10)
 
 
@@ -70,27 +73,27 @@ class _Outer:
         return z + product(self.scaled.mT, y - u)
 
     @torch.no_grad()
-    def newton(self, face: Face) -> Solver:
+    def newton(self, face: Face) -> Cholesky:
         """The Hessian I + Uᵀ diag(v)⁻¹ (I - J) U, where J is the Jacobian of the projection."""
         directions = columns(self.factor, face.point.ndim)
         along = face.tangent(directions)
         seen = self.projection.equations.apply(along)
-        through_laws = torch.einsum("i...m,j...m->...ij", seen, Solver(self.projection.curvature(face))(seen))
+        through_laws = torch.einsum("i...m,j...m->...ij", seen, self.projection.solver(face)(seen))
         through_bounds = self.scaled.mT @ (directions - along).movedim(0, -1)
-        return Solver(identity(self.factor) + through_bounds + through_laws)
+        return Cholesky(identity(self.factor) + through_bounds + through_laws)
 
     def minimise(self, z: Tensor, tolerance: float, steps: int = NEWTON_STEPS) -> Tensor:
-        def at(z: Tensor) -> tuple[Tensor, Dual, Tensor]:
+        def at(z: Tensor, guess: Tensor | None = None) -> tuple[Tensor, Dual, Tensor]:
             y = self.centre + product(self.factor, z)
-            dual = self.projection.search(y)
+            dual = self.projection.search(y, guess)
             return z, dual, self.gradient(z, y, dual.face.point)
 
         def advance(z: Tensor, step: Tensor, slope: Tensor) -> tuple[Tensor, Dual, Tensor]:
             def trial(t: Tensor) -> tuple[tuple[Tensor, Dual, Tensor], Tensor]:
-                moved = at(z - t * step)
+                moved = at(z - t * step, dual.multiplier if self.projection.equations.local else None)
                 return moved, (step * moved[2]).sum(-1)
 
-            return line_search(trial, slope)
+            return line_search(trial, slope)[0]
 
         z, dual, gradient = at(z)
         working = dual.error < 1e-2  # feasibility does not depend on z

@@ -1,4 +1,7 @@
-"""The prior of a plain array, which comes with no variance."""
+"""The prior of a plain array, which comes with no variance: vᵢ = (μᵢ - lowerᵢ)₊ / sizeᵢ.
+
+One total is then met by an even shift or, above a lower bound, by clipping and rescaling.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -6,26 +9,24 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from .arrays import settled
-from .equations import Equations
-from .invariant import Invariant
-from .laws import Integral, Law
-from .layout import Layout
+from ..arrays import settled
+from ..laws.equations import Equations
+from ..layout import Layout
 
 
-def even_variance(laws: Iterable[Law], layout: Layout) -> Tensor:
+def even_variance(sizes: Iterable[Tensor | None], layout: Layout) -> Tensor:
     """1 / cell size, under which a total is corrected by the same amount in every cell."""
     size = torch.zeros([1] * len(layout.batch) + [layout.n], dtype=torch.float64, device=layout.device)
-    for law in laws:
-        if isinstance(law, Integral | Invariant) and law.weights is not None:
-            own = layout.flatten(law.weights, "weights").nan_to_num(0.0, 0.0, 0.0).abs()
+    for weights in sizes:
+        if weights is not None:
+            own = layout.flatten(weights, "weights").nan_to_num(0.0, 0.0, 0.0).abs()
             size = torch.maximum(size, own / own.amax(-1, keepdim=True).clamp(min=1e-300))
     return 1 / torch.where(size > 0, size.clamp(min=1e-20), 1.0)
 
 
-def height(mean: Tensor, lower: Tensor, rising: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+def height(mean: Tensor, lower: Tensor, rising: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """How far each cell is above its lower bound. A cell with none counts as the highest."""
-    bounded = lower > -math.inf
+    bounded, rising = lower > -math.inf, rising or (lambda x: x)
     if settled(bounded):
         return rising((mean - lower).relu())
     above = rising((mean - lower.nan_to_num(neginf=0.0)).relu() * bounded)
@@ -41,7 +42,7 @@ def in_own_units(variance: Tensor, mean: Tensor, equations: Equations) -> Tensor
     exact = (equations.noise == 0).all(-1, keepdim=True)
     if settled(exact):
         return variance
-    extent = equations.absolute().apply(torch.ones_like(mean))
+    extent = equations.power(1).apply(torch.ones_like(mean))
     level = (equations.total / torch.where(extent > 0, extent, math.inf)).square()
     square = mean.square().mean(-1, keepdim=True) + level.amax(-1, keepdim=True)
     typical = variance.mean(-1, keepdim=True)

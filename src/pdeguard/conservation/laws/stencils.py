@@ -1,0 +1,163 @@
+"""The divergence Σₐ ∂ₐ uₐ on a rectangular grid, for fields of shape (component, *grid).
+
+Along an axis with cell widths h, and with its symbol s(θ) for a wave of θ radians to the cell:
+
+    staggered   (u[i+1] - u[i]) / h[i]          s = (exp(iθ) - 1) / h    u[i] lies on the face before cell i
+    central     (u[i+1] - u[i-1]) / (2 h[i])    s = i sin(θ) / h
+    spectral    by the FFT                      s = iθ / h, and 0 at θ = π
+
+Nothing flows through a wall, which lies half a cell beyond the last centre. Past the end of the array the
+staggered stencil reads 0, and the central one reads -u of the last cell.
+
+On an even grid the Laplacian Σₐ ∂ₐ ∂ₐᵀ has the eigenvalues
+Σₐ |sₐ|², for the waves of the FFT along a periodic axis and of the DCT-II between walls.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, partial, reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .operators import Operator, SparseMatrix
+
+STENCILS = ("spectral", "central", "staggered")
+
+
+class Grid:
+    """`gaps` holds, for each axis of n cells, the n + 1 signed steps from the centre before the first."""
+
+    def __init__(self, gaps: Sequence[np.ndarray], periodic: Sequence[bool], stencil: str) -> None:
+        self.periodic, self.stencil = periodic, stencil
+        self.widths = [(gap[:-1] + gap[1:]) / 2 for gap in gaps]
+        self._faces = [gap[:-1] for gap in gaps] if stencil == "staggered" else self.widths
+        self.shape = tuple(map(len, self.widths))
+        evenness = [bool((gap == gap[0]).all()) for gap in gaps]
+        self.even = all(evenness)
+        self.transforms = [
+            ("fft" if wraps else "dct") if even else None
+            for even, wraps in zip(evenness, periodic, strict=True)
+        ]
+
+    def operator(self) -> Operator:
+        if self.stencil == "spectral":
+            return SpectralDivergence(self)
+        from scipy import sparse
+
+        blocks = []
+        for axis in range(len(self.shape)):
+            factors = [
+                self._derivative(axis) if a == axis else sparse.identity(n) for a, n in enumerate(self.shape)
+            ]
+            blocks.append(reduce(partial(sparse.kron, format="csr"), factors))
+        matrix = sparse.hstack(blocks, format="csr")
+        matrix.eliminate_zeros()
+        return SparseMatrix(matrix, self)
+
+    def symbols(self) -> list[np.ndarray]:
+        """s for each axis, shaped to broadcast over a spectrum. The FFT's last axis has half its waves."""
+        halved = max((axis for axis, kind in enumerate(self.transforms) if kind == "fft"), default=None)
+        found = []
+        for axis, (n, wraps, width) in enumerate(zip(self.shape, self.periodic, self.widths, strict=True)):
+            waves = (
+                np.fft.rfftfreq(n)
+                if axis == halved
+                else np.fft.fftfreq(n)
+                if wraps
+                else np.arange(n) / (2 * n)
+            )
+            theta = 2 * np.pi * waves
+            if self.stencil == "staggered":
+                symbol = np.expm1(1j * theta)
+            else:
+                symbol = (
+                    1j
+                    * (np.sin(theta) if self.stencil == "central" else theta)
+                    * ~np.isclose(abs(waves), 0.5, 0, 0.1 / n)
+                )
+            found.append(self.along(axis, symbol / width.mean()))
+        return found
+
+    @cached_property
+    def modes(self) -> list[tuple[np.ndarray, np.ndarray | None]]:
+        """The eigenvalues of each axis's part of the Laplacian, with its eigenvectors if the axis is uneven.
+
+        That part is H^½ ∂ F⁻¹ ∂ᵀ H^½, where H holds the widths of the cells and F those of the values.
+        """
+        found: list[tuple[np.ndarray, np.ndarray | None]] = []
+        for axis, (kind, symbol) in enumerate(zip(self.transforms, self.symbols(), strict=True)):
+            if kind is not None:
+                found.append((abs(symbol) ** 2, None))
+                continue
+            half = self._derivative(axis).toarray() * np.sqrt(self.widths[axis][:, None] / self._faces[axis])
+            half[:, 0] *= self.periodic[axis] or self.stencil != "staggered"
+            vectors, values, _ = np.linalg.svd(half)
+            found.append((self.along(axis, values**2 * (values > 1e-13 * values[0])), vectors))
+        return found
+
+    @cached_property
+    def walls(self) -> np.ndarray:
+        """The values of a field that lie on a boundary."""
+        found = np.zeros((len(self.shape), *self.shape), bool)
+        for axis, wraps in enumerate(self.periodic):
+            found[axis].swapaxes(0, axis)[0] = self.stencil == "staggered" and not wraps
+        return found
+
+    @cached_property
+    def volumes(self) -> np.ndarray:
+        """The volume that each value of a field stands for."""
+        sizes = [
+            math.prod(
+                self.along(a, self._faces[a] if a == axis else width) for a, width in enumerate(self.widths)
+            )
+            for axis in range(len(self.shape))
+        ]
+        return np.abs(np.stack(sizes))
+
+    def along(self, axis: int, values: np.ndarray) -> np.ndarray:
+        return values.reshape(-1, *[1] * (len(self.shape) - axis - 1))
+
+    def _derivative(self, axis: int) -> Any:
+        from scipy import sparse
+
+        n, wraps = self.shape[axis], self.periodic[axis]
+        ahead = sparse.eye(n, k=1) + wraps * sparse.eye(n, k=1 - n)
+        inner = sparse.diags(1.0 * (wraps | (np.arange(n) > 0)))  # the faces before the cells, less a wall
+        flux = sparse.identity(n) if self.stencil == "staggered" else (inner + ahead.T) / 2
+        return sparse.diags(1 / self.widths[axis]) @ (ahead - sparse.identity(n)) @ flux
+
+
+class SpectralDivergence(Operator):
+    def __init__(self, grid: Grid) -> None:
+        cells = math.prod(grid.shape)
+        super().__init__((cells, len(grid.shape) * cells), grid)
+
+    def times(self, x: Tensor, *, transposed: bool = False) -> Tensor:
+        shape, dims = self.grid.shape, tuple(range(-len(self.grid.shape), 0))
+        if not x.numel():
+            return x.new_zeros(*x.shape[:-1], self.shape[transposed])
+        symbol = self.memo.get("symbol", [x.device], lambda: stacked_symbols(self.grid).to(x.device))
+        spectrum = torch.fft.rfftn(x.unflatten(-1, (-1, *shape)), dim=dims)
+        spectrum = (
+            -symbol * spectrum if transposed else (symbol * spectrum).sum(-1 - len(shape), keepdim=True)
+        )
+        return torch.fft.irfftn(spectrum, shape, dims).flatten(-1 - len(shape))
+
+    @cached_property
+    def entries(self) -> SparseMatrix:
+        """Each derivative's root mean square gain, on the diagonal."""
+        from scipy import sparse
+
+        gains = [np.abs(np.pi / width[0]) / 3**0.5 for width in self.grid.widths]
+        return SparseMatrix(sparse.hstack([gain * sparse.identity(self.shape[0]) for gain in gains]))
+
+    def surroundings(self, size: Tensor) -> Tensor:
+        return size.mean(-1, keepdim=True).expand_as(size)
+
+
+def stacked_symbols(grid: Grid) -> Tensor:
+    """s, of shape (component, *spectrum)."""
+    return torch.from_numpy(np.stack(np.broadcast_arrays(*grid.symbols())))

@@ -1,0 +1,145 @@
+"""Equation 5: reduce the field to r = G μ - b, solve (G Σ Gᵀ + σ_G²) λ = r, and apply u = μ - Σ Gᵀ λ."""
+
+import torch
+from torch import Tensor
+
+from ..arrays import is_differentiated, settled
+from ..laws.equations import Equations, join
+from ..priors.covariance import THIN, Covariance, Dense, Diagonal, LowRank, identity
+from .dense import Cholesky, Solver
+from .system import DENSE, System, kept_solver
+
+
+class Metric:
+    """M = trust · Σ + diag(extra), the covariance along which corrections are made.
+
+    It is the prior's own (trust 1, extra 0) except in problems where that cannot meet the laws sensibly.
+    """
+
+    def __init__(self, prior: Covariance, trust: Tensor | None = None, extra: Tensor | None = None) -> None:
+        self.prior, self.trust, self.extra = prior, trust, extra
+
+    def mix(self, of_prior: Tensor) -> Tensor:
+        """A diagonal of M, from the same diagonal of Σ."""
+        kept = of_prior if self.trust is None else self.trust * of_prior
+        return kept if self.extra is None else kept + self.extra
+
+    def times(self, x: Tensor) -> Tensor:
+        kept = self.prior.times(x) if self.trust is None else self.trust * self.prior.times(x)
+        return kept if self.extra is None else kept + self.extra * x
+
+    def gram(self, equations: Equations) -> Tensor:
+        """G M Gᵀ + σ_G²."""
+        gram = self.prior.gram(equations)
+        if self.trust is not None:
+            gram = self.trust[..., None] * gram
+        if self.extra is not None:
+            gram = gram + equations.gram(self.extra)
+        return gram + equations.noise.diag_embed()
+
+    def split(self) -> tuple[Tensor, Tensor | None]:
+        """v and U with M = diag(v) + U Uᵀ, for a diagonal or low-rank prior. U is None if it is zero."""
+        variance = self.mix(self.prior.independent())
+        if not isinstance(self.prior, LowRank) or (self.trust is not None and not self.trust.any()):
+            return variance, None
+        return variance, self.prior.factor if self.trust is None else self.trust[
+            ..., None
+        ] * self.prior.factor
+
+    def solver(self, equations: Equations) -> Solver:
+        """For G M Gᵀ + σ_G²."""
+        if equations.local and isinstance(self.prior, Diagonal | LowRank):
+            return kept_solver(equations, *self.split())
+        if not equations.local or equations.m <= DENSE or isinstance(self.prior, Dense):
+            return Cholesky(self.gram(equations))
+        return System(equations, self.mix(self.prior.diagonal())).solver(times=self.times)
+
+    def uncorrelated(self, where: Tensor) -> "Metric":
+        """Keeps only the diagonal, in the chosen problems."""
+        if settled(~where):
+            return self
+        chosen, marginal = where[..., None], self.prior.diagonal()
+        trust = torch.where(chosen, 0.0, marginal.new_ones(()) if self.trust is None else self.trust)
+        return Metric(self.prior, trust, self.mix(marginal) - trust * marginal)
+
+    def widened(self, where: Tensor, even: Tensor) -> "Metric":
+        """Adds a little of `even`, the variance of an even correction, in the chosen problems."""
+        level = (self.prior.diagonal() / torch.where(even > 0, even, 1.0)).amax(-1, keepdim=True)
+        extra = where[..., None] * torch.where(level > 1e-280, 1e-6 * level, 1.0) * even
+        return Metric(self.prior, self.trust, extra if self.extra is None else self.extra + extra)
+
+
+def choose_metric(mean: Tensor, prior: Covariance, equations: Equations) -> Metric:
+    """The prior's covariance, but only its diagonal where the correlations all but rule the totals out.
+
+    That is so when the prior has next to no spread in some total, or when Equation 5 would move the
+    field by over 3 standard deviations and 10 times further than the totals need.
+    """
+    if isinstance(prior, Diagonal):
+        return Metric(prior)
+    marginal = prior.diagonal()
+    thin = prior.independent().sum(-1) <= THIN * marginal.sum(-1)
+    if settled(~thin):
+        return Metric(prior)
+    if equations.local and isinstance(prior, LowRank):  # whose few patterns cannot reach so many totals
+        return Metric(prior).uncorrelated(prior.independent().sum(-1) <= 1e-9 * marginal.sum(-1))
+    with torch.no_grad():
+        full, apart = (Metric(one).solver(equations) for one in (prior, Diagonal(marginal)))
+        if isinstance(full, Cholesky) and isinstance(apart, Cholesky):
+            unit = (full.matrix - 1e-9 * apart.matrix) * apart.scale[..., None] * apart.scale[..., None, :]
+            blind = torch.linalg.cholesky_ex(unit + 1e-14 * (equations.m + 8) * identity(unit))[1] != 0
+        else:
+            blind = torch.zeros_like(thin)
+        step = prior.times(equations.adjoint(full(equations.apply(mean) - equations.total)))
+        moved = (step**2 / marginal.clamp(min=1e-300)).sum(-1)
+        change = equations.apply(step)
+        wild = (moved > 100 * (change * apart(change)).sum(-1)) & (moved > 9 * (marginal > 0).sum(-1))
+    return Metric(prior).uncorrelated((blind | wild) & thin)
+
+
+class Gauge:
+    """Judges what is left of the equations, relative to Σ|wᵢuᵢ|.
+
+    A row of few cells may have next to nothing in them, and still share the rounding of the rows around it.
+    So it is also allowed their mean level.
+    """
+
+    def __init__(self, equations: Equations, start: Tensor, diagonal: Tensor | None) -> None:
+        """`diagonal` is that of G M Gᵀ + σ_G², where that matrix is at hand."""
+        self.equations, self.absolute = equations, equations.power(1)
+        self.reach = None if diagonal is None else diagonal.detach().clamp(min=0).sqrt()
+        self.start = self.absolute.apply(start.detach().abs()).detach()
+        self.extent = self.absolute.apply(start.new_ones(equations.n)).detach()
+        self.aim = 2e-13 if equations.local else 1e-14  # where refinement stops
+
+    @torch.no_grad()
+    def error(self, left: Tensor, u: Tensor, multiplier: Tensor) -> Tensor:
+        equations, magnitude = self.equations, u.detach().abs()
+        size = torch.maximum(self.absolute.apply(magnitude), equations.total.abs())
+        # Where a law asks for zero, Σ|wᵢuᵢ| vanishes too, and only the terms that cancelled give a scale.
+        moved = self.extent * magnitude.amax(-1, keepdim=True)
+        if self.reach is not None:
+            moved = torch.minimum(moved, self.reach * (self.reach * multiplier.abs()).sum(-1, keepdim=True))
+        if any(part.shares_rounding for part in equations.parts):
+            levels = zip(equations.parts, equations.split(size + self.start), strict=True)
+            size = size + join(*[part.surroundings(level) for part, level in levels])
+        return (left.abs() / (size + 1e-8 * (self.start + moved)).clamp(min=1e-300)).amax(-1).detach()
+
+
+def condition(mean: Tensor, metric: Metric, equations: Equations) -> tuple[Tensor, Tensor]:
+    """The corrected field, and the relative error with which each problem meets its equations."""
+    solve = metric.solver(equations)
+    gauge = Gauge(equations, mean, solve.diagonal if isinstance(solve, Cholesky) else None)
+    u, left = mean, equations.apply(mean) - equations.total
+    multiplier, error = torch.zeros_like(left), torch.full_like(left[..., 0], torch.inf)
+    for taken in range(6):
+        step = solve(left)
+        u, multiplier = u - metric.times(equations.adjoint(step)), multiplier + step
+        left = equations.apply(u) - equations.total - equations.noise * multiplier
+        error, before = gauge.error(left, u, multiplier), error
+        # A solver that takes S for a constant misses its derivative, and a second step makes that good.
+        if taken == 0 and equations.local and is_differentiated(u):
+            continue
+        if settled((error <= gauge.aim) | (equations.local & (error > before / 2))):
+            break
+    return u, error

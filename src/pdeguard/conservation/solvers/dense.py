@@ -1,0 +1,86 @@
+"""S λ = r in torch, where S is small or diagonal, or differs from a solved matrix by few rows or a low rank.
+
+With few rows B beside the solved ones L, X = S_LL⁻¹ S_LB and the Schur complement C = S_BB - S_BL X give
+
+    λ_B = C⁻¹ (r_B - Xᵀ r_L),    λ_L = S_LL⁻¹ r_L - X λ_B.
+
+With Y = S⁻¹ W, Woodbury's identity gives (S + W Wᵀ)⁻¹ = S⁻¹ - Y (I + Wᵀ Y)⁻¹ Yᵀ.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..laws.equations import Equations, join
+from ..priors.covariance import columns, identity, product
+
+Solver = Callable[[Tensor], Tensor]  # r ↦ λ, on shapes (..., *batch, m)
+
+
+def reciprocal(diagonal: Tensor) -> Tensor:
+    """1 / diagonal, and 0 for the rows that no cell can move."""
+    alive = diagonal > 1e-290
+    return torch.where(alive, 1 / torch.where(alive, diagonal, 1.0), 0.0)
+
+
+class Cholesky:
+    """Solves S λ = r for a positive semi-definite S, whatever the units of each row.
+
+    Redundant rows need a jitter, relative to `diagonal`, which is that of S by default. Solving again for
+    what is left removes its effect.
+    """
+
+    def __init__(self, matrix: Tensor, diagonal: Tensor | None = None) -> None:
+        self.matrix, m, scalar = matrix, matrix.shape[-1], matrix.shape[-1] == 1 and diagonal is None
+        self.diagonal = diagonal = matrix.diagonal(dim1=-2, dim2=-1) if diagonal is None else diagonal
+        alive = diagonal > 1e-290
+        self.scale = torch.where(alive, torch.where(alive, diagonal, 1.0).rsqrt(), 0.0)
+        self.lower = None
+        if not scalar:
+            unit = matrix * self.scale[..., None] * self.scale[..., None, :]
+            lower, failed = torch.linalg.cholesky_ex(unit + (1e-14 * (m + 8) + ~alive).diag_embed().double())
+            self.lower = torch.where((failed == 0)[..., None, None], lower, identity(lower))
+
+    def __call__(self, r: Tensor) -> Tensor:
+        r = r * self.scale
+        if self.lower is not None:
+            if self.lower.shape[:-2].numel() == 1:  # one factor for all, which a batched solve would copy
+                found = torch.cholesky_solve(r.reshape(-1, r.shape[-1]).T, self.lower.flatten(0, -2))
+                r = found.T.reshape(r.shape)
+            else:
+                r = torch.cholesky_solve(r[..., None], self.lower)[..., 0]
+        return r * self.scale
+
+
+def bordered(inner: Solver, equations: Equations, solved: Sequence[bool], variance: Tensor) -> Solver:
+    """The solver for all the equations under diag(variance), from `inner` for the `solved` laws."""
+    if all(solved):
+        return inner
+    equations = equations.with_rank(variance.ndim)
+    local, border = equations.only(solved), equations.only([not one for one in solved])
+    rows = border.rows()
+    x = inner(local.apply(variance * rows))
+    rest = (rows - local.adjoint(x)).movedim(0, -1)  # which makes C a sum of squares, with no cancellation
+    x = x.movedim(0, -1)
+    schur = rest.mT @ (variance[..., None] * rest) + x.mT @ (local.noise[..., None] * x)
+    outer = Cholesky(schur + border.noise.diag_embed(), border.gram_diagonal(variance))
+
+    def solve(r: Tensor) -> Tensor:
+        pieces = list(zip(equations.split(r), solved, strict=True))
+        r_local, r_border = (
+            join(*[piece for piece, side in pieces if side == kind]) for kind in (True, False)
+        )
+        of_border = outer(r_border - product(x.mT, r_local))
+        found = iter(border.split(of_border)), iter(local.split(inner(r_local) - product(x, of_border)))
+        return join(*[next(found[side]) for side in solved])
+
+    return solve
+
+
+def woodbury(inner: Solver, equations: Equations, factor: Tensor) -> Solver:
+    """The solver for M + U Uᵀ, from `inner` for M."""
+    seen = equations.apply(columns(factor, equations.total.ndim))
+    y = inner(seen).movedim(0, -1)
+    core = Cholesky(identity(y) + seen.movedim(0, -2) @ y)
+    return lambda r: inner(r) - product(y, core(product(y.mT, r)))

@@ -1,0 +1,209 @@
+"""The nearest field that meets the equations within a region, under a diagonal covariance diag(v).
+
+It is u(λ) = nearest(μ - v Gᵀλ), at the λ that maximises the concave dual. The dual's gradient is
+G u(λ) - b - σ_G² λ and its curvature G P diag(v) Gᵀ + σ_G², where P is the Jacobian of `nearest`. Newton's
+method finds λ and keeps no graph. On the final face the problem is linear, so one more step, taken with
+gradients, gives the derivatives of the implicit function theorem.
+
+Among many local equations some always have every cell held. There P becomes P + δ I, as in the method of
+Levenberg and Marquardt, with δ falling after a long step and rising after a short one.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..arrays import carry_gradient, loopable, needs_gradient
+from ..laws import Bounds
+from ..laws.equations import Equations
+from ..laws.operators import OperatorRows
+from ..layout import subset
+from .conditioning import Gauge
+from .dense import Cholesky, Solver
+from .region import Face, Region
+from .single_total import Inputs, Run
+from .system import GAIN, System, kept_solver
+
+State = TypeVar("State")
+NEWTON_STEPS = 200
+_FIRST_DAMPING, _LEAST_DAMPING = 1e-2, 1e-10
+
+
+class Dual(NamedTuple):
+    y: Tensor  # μ - v Gᵀλ
+    multiplier: Tensor  # λ
+    face: Face
+    left: Tensor  # G u - b - σ_G² λ, the gradient of the dual
+    error: Tensor
+
+
+class Projection:
+    """The nearest feasible field under the covariance diag(v)."""
+
+    def __init__(self, variance: Tensor, equations: Equations, region: Region) -> None:
+        self.variance, self.equations, self.region = variance, equations, region
+
+    def __call__(self, centre: Tensor) -> tuple[Tensor, Tensor]:
+        dual = self.search(centre)
+        return self.differentiable(centre, dual), dual.error
+
+    def among(self, chosen: Tensor) -> "Projection":
+        return Projection(
+            subset(self.variance, chosen), self.equations.among(chosen), self.region.among(chosen)
+        )
+
+    def solver(
+        self, face: Face, damping: Tensor | float = _LEAST_DAMPING, gain: Tensor | float = GAIN
+    ) -> Solver:
+        """For the dual's curvature on `face`, which it takes for a constant."""
+        equations, v = self.equations.with_rank(face.point.ndim), self.variance.detach()
+        if not equations.local:
+            return Cholesky(self._curvature(face))
+        if face.pools is None:
+            return System(equations, torch.where(face.free, v, damping * v)).solver(gain)
+        system = System(equations, v * (face.free * face.pools[1] + damping))
+        return system.solver(gain, lambda x: face.tangent(v * x) + damping * v * x)
+
+    @torch.no_grad()
+    def search(self, centre: Tensor, guess: Tensor | None = None) -> Dual:
+        if (found := self._in_loop(centre)) is not None:
+            return found
+        equations, v, local = self.equations, self.variance, self.equations.local
+        gauge = Gauge(equations, centre, None if local else self._unbounded.diagonal(dim1=-2, dim2=-1))
+        rounding = 1e-15 * centre.abs()
+
+        def at(y: Tensor, multiplier: Tensor) -> Dual:
+            y = y * (y.abs() >= rounding)
+            face = self.region.nearest(y, v)
+            left = equations.apply(face.point) - equations.total - equations.noise * multiplier
+            return Dual(y, multiplier, face, left, gauge.error(left, face.point, multiplier))
+
+        def advance(dual: Dual, step: Tensor) -> tuple[Dual, Tensor]:
+            shift = v * equations.adjoint(step)
+
+            def trial(t: Tensor) -> tuple[Dual, Tensor]:
+                moved = at(dual.y - t * shift, dual.multiplier + t * step)
+                return moved, (step * moved.left).sum(-1) * (moved.error > 1e-9)
+
+            return line_search(trial, (step * dual.left).sum(-1))
+
+        start = self._first_multiplier(centre) if guess is None else guess
+        dual = at(centre - v * equations.adjoint(start), start)
+        stalls, best = torch.zeros_like(dual.error), dual.error
+        damping = torch.full_like(dual.error, _FIRST_DAMPING)
+        for _ in range(NEWTON_STEPS):
+            working = (dual.error > gauge.aim) & (stalls < 3)
+            if not working.any():
+                break
+            before, solve = dual, self._stepper(dual, damping, gauge.aim)
+            dual, length = advance(dual, solve(dual.left * working[..., None]))
+            stalled = (dual.error < 1e-6) & (dual.error > 0.99 * before.error)  # at the rounding
+            if local:
+                stalled = stalled | ((damping <= _LEAST_DAMPING) & (dual.error > 0.99 * best))
+                damping = torch.where(length > 0.5, damping / 10, damping * 10).clamp(_LEAST_DAMPING, 1.0)
+                best = torch.minimum(best, dual.error)
+            else:
+                unmoved = (dual.left - before.left).abs() <= 1e-9 * before.left.abs()
+                stalled = stalled | (unmoved | (dual.left == 0)).all(-1)
+            stalls = torch.where(stalled, stalls + 1, 0.0)
+        rough = (dual.error > gauge.aim) & (dual.error < 1e-6)
+        if dual.face.pools is None or not rough.any():
+            return dual
+        # A pool's value can be the average of far larger numbers, so the last step is taken from that value.
+        step = self.solver(dual.face)(dual.left * rough[..., None])
+        last = at(dual.face.point - dual.face.tangent(v * equations.adjoint(step)), dual.multiplier + step)
+        return last._replace(y=dual.y, face=Face(last.face.point, dual.face.free, dual.face.pools))
+
+    def needs_gradient(self, *others: Tensor) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        equations, region = self.equations, self.region
+        given = self.variance, equations.total, equations.noise, region.lower, region.upper
+        return needs_gradient(*others, *given, *(x for part in equations.parts for x in part.tensors()))
+
+    def differentiable(self, centre: Tensor, dual: Dual) -> Tensor:
+        """The field of `dual`, with its dependence on the centre, the variance and the laws."""
+        if not self.needs_gradient(centre):
+            return dual.face.point
+        equations, v = self.equations, self.variance
+        multiplier = torch.where(dual.error[..., None] < 1e-2, dual.multiplier, 0.0)
+        face = self.region.nearest(carry_gradient(dual.y, centre - v * equations.adjoint(multiplier)), v)
+        left = equations.apply(face.point) - equations.total - equations.noise * multiplier
+        step = self.solver(face)(left - left.detach())
+        return carry_gradient(dual.face.point, face.point - face.tangent(v * equations.adjoint(step)))
+
+    def _first_multiplier(self, centre: Tensor) -> Tensor:
+        """For local laws, roughly that with no bounds, which leaves few rows with every cell held."""
+        equations = self.equations
+        if not equations.local:
+            return torch.zeros_like(equations.total)
+        left = equations.apply(centre) - equations.total
+        if any(part.operator.grid for part in equations.parts if isinstance(part, OperatorRows)):
+            return System(equations, self.variance).solver(0.1)(left)
+        return kept_solver(equations, self.variance)(left)
+
+    def _stepper(self, dual: Dual, damping: Tensor, aim: float) -> Solver:
+        """A solver for the next step. An iterative one need be no more exact than the face is settled."""
+        if self.equations.local:
+            error = dual.error[..., None].clamp(min=aim)
+            return self.solver(
+                dual.face, damping[..., None], torch.maximum(error, 0.1 * aim / error).clamp(max=0.1)
+            )
+        curvature = self._curvature(dual.face)
+        flat = curvature.diagonal(dim1=-2, dim2=-1) == 0  # every cell of the law is held at a bound
+        return Cholesky(curvature + 1e-12 * self._unbounded * flat.diag_embed())
+
+    @torch.no_grad()
+    def _curvature(self, face: Face) -> Tensor:
+        equations = self.equations.with_rank(face.point.ndim)
+        if face.pools is None:
+            gram = equations.gram(self.variance * face.free)
+        else:
+            gram = equations.sandwich(lambda rows: face.tangent(self.variance * rows))
+        return gram + equations.noise.diag_embed()
+
+    @cached_property
+    def _unbounded(self) -> Tensor:
+        return self.equations.gram(self.variance) + self.equations.noise.diag_embed()
+
+    @cached_property
+    def _loop_inputs(self) -> tuple[Tensor, Tensor, Tensor, Bounds]:
+        equations, bounds = self.equations, Bounds(self.region.lower, self.region.upper)
+        return equations.rows()[0], equations.total[..., 0], equations.noise[..., 0].sqrt(), bounds
+
+    def _in_loop(self, centre: Tensor) -> Dual | None:
+        """The answer of the compiled kernel, for a single total."""
+        if self.equations.m > 1 or self.region.order is not None or not loopable(centre):
+            return None
+        weights, total, noise_std, bounds = self._loop_inputs
+        if (run := Run.solved(Inputs(centre, self.variance, weights, total, noise_std), bounds, 1)) is None:
+            return None
+        multiplier, point = torch.from_numpy(run.multipliers).reshape(*run.batch, 1), run.hand_over()
+        face = Face(point, (bounds.lower < point) & (point < bounds.upper))
+        zero = torch.zeros_like(multiplier)
+        return Dual(centre - self.variance * weights * multiplier, multiplier, face, zero, zero[..., 0])
+
+
+def line_search(trial: Callable[[Tensor], tuple[State, Tensor]], slope: Tensor) -> tuple[State, Tensor]:
+    """The state after a step t ≤ 1 for each problem, and t. It gains, and stops short of the optimum.
+
+    `trial(t)` gives the state there and the rate of improvement, which falls from `slope` at t = 0.
+    """
+    t, low = torch.ones_like(slope), torch.zeros_like(slope)
+    high, low_rate, high_rate = t, slope, slope
+    for attempt in range(70):
+        state, rate = trial(t[..., None])
+        past = rate < -1e-12 * slope
+        done = (~past & ((rate <= 0.9 * slope) | (t == 1))) | (slope <= 0)
+        if done.all():
+            break
+        low, low_rate = torch.where(past, low, t), torch.where(past, low_rate, rate)
+        high, high_rate = torch.where(past, t, high), torch.where(past, rate, high_rate)
+        aim = torch.minimum(-high_rate, 0.3 * slope)
+        secant = low + (high - low) * (low_rate - aim) / (low_rate - high_rate)
+        halved = torch.where(low > 0, (low * high).sqrt(), high / 2.0**attempt)
+        t = torch.where(done, t, halved if attempt % 2 or attempt > 8 else secant)
+    return state, t

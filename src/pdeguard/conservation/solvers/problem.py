@@ -1,0 +1,225 @@
+"""A field and its laws, checked and brought to one layout, and the choice of how to meet them.
+
+The prior is conditioned on the fixed values first, which leaves those cells no variance. The other laws are
+then met together: by Equation 5, within the region of any inequalities, with invariants linearised.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pdeguard.errors import InputError
+
+from ..arrays import settled
+from ..laws import Bounds, DivergenceFree, Fixed, Fractions, Invariant, Law, LinearLaw, Monotone
+from ..laws.equations import Equations, Sums
+from ..laws.order import OrderLaw
+from ..layout import Layout
+from ..priors.covariance import Covariance, Diagonal, Shift
+from ..priors.default import even_variance, height, in_own_units
+from .conditioning import Metric, choose_metric, condition
+from .low_rank import confine
+from .region import Order, Region
+
+_MASK_ADVICE = "Leave those cells out of the law with `mask=`, or give them zero weight."
+_LINEARISATIONS = 200
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The residual, relative to Σ|wᵢuᵢ|, beyond which a law is not met before rounding to `dtype`."""
+    return 5e-13 if dtype == torch.float64 else max(5e-7, torch.finfo(dtype).eps)
+
+
+class Solution(NamedTuple):
+    field: Tensor
+    met: Tensor
+    metric: Metric
+
+
+class Problem:
+    """Fields are float64 of shape (..., *batch, n), with zero in the `absent` cells that held NaN."""
+
+    def __init__(
+        self, field: Tensor, laws: Sequence[Law], dtype: torch.dtype, ndim: int = 1, *, strict: bool = True
+    ) -> None:
+        self.laws, self.dtype = [(law, law.span(field)) for law in laws], dtype
+        self.laws += [(part, 1) for law in laws for part in law.implied(field)]
+        ndim = max([ndim, *[span for _, span in self.laws]])
+        if ndim > field.ndim:
+            raise InputError(
+                f"The laws and the prior span {ndim} axes, but the field has shape {tuple(field.shape)}."
+            )
+        self.layout = layout = Layout(field, ndim, strict=strict)
+        self.given = layout.flatten(field, "mean")
+        self.absent = layout.missing(self.given)
+        self.fixed, self.values = self._fixed_cells()
+        if self.fixed is not None:
+            self.given, self.absent = (
+                torch.where(self.absent & self.fixed, self.values, self.given),
+                self.absent & ~self.fixed,
+            )
+        self.sizes = [law.sizes(field) for law in laws]
+        self._shift: Shift = lambda r: r
+
+        scaled = [law.equations(layout, span) for law, span in self.laws if isinstance(law, LinearLaw)]
+        parts, self.units = [part for part, _ in scaled], [unit for _, unit in scaled] or [1.0]
+        self.equations = sum(parts[1:], parts[0]) if parts else self._no_equations()
+        self.invariants = [
+            (law, layout.finite(layout.per_row(law.total, span, "total"), "total"))
+            for law, span in self.laws
+            if isinstance(law, Invariant)
+        ]
+        self.region = self._region()
+        self.mean = layout.finite(self.given, "mean", self.idle, _MASK_ADVICE)
+
+    def metric(self, covariance: Covariance | None) -> Metric:
+        """That along which to correct a field with this prior covariance, or else with a plain array's."""
+        if covariance is None:
+            variance, region = self.even_variance(), self.region
+            # A velocity has no zero at its lower bound, as an amount has.
+            if region is not None and not any(isinstance(law, DivergenceFree) for law, _ in self.laws):
+                variance = variance * height(self.mean, region.lower, region.order and region.order.rising)
+            return Metric(Diagonal(in_own_units(variance, self.mean, self.equations)))
+        if self.fixed is not None:
+            covariance, self._shift = covariance.given(self.fixed)
+        mean = self.pinned(self.mean)
+        return choose_metric(mean, covariance, self.tangent(mean, self.equations)[0])
+
+    def even_variance(self) -> Tensor:
+        variance = even_variance(self.sizes, self.layout)
+        return variance if self.fixed is None else variance * ~self.fixed
+
+    def pinned(self, u: Tensor) -> Tensor:
+        """`u` conditioned on the fixed values, under the covariance that `metric` was given."""
+        if self.fixed is None:
+            return u
+        gap = torch.where(self.fixed & ~self.layout.missing(u), self.values - u, 0.0)
+        return torch.where(self.fixed, self.values, u + self._shift(gap))
+
+    def solve(self, centre: Tensor, metric: Metric, total: Tensor | None = None) -> Solution:
+        """The field nearest to `centre` that meets every law. Certain cells move only if they have to."""
+        centre = self.pinned(centre)
+        equations = self.equations if total is None else self.equations.aiming_at(total)
+        field, met = self._attempt(centre, metric, equations)
+        if not settled(met):
+            if self.invariants:  # whose level set may lie far from the span of a few correlated patterns
+                metric = metric.uncorrelated(~met)
+            metric = metric.widened(~met, self.even_variance())
+            field, met = self._attempt(centre, metric, equations)
+        return Solution(field, met, metric)
+
+    def tangent(self, u: Tensor, equations: Equations) -> tuple[Equations, Tensor]:
+        """`equations` and the invariants linearised at `u`, with the invariants' worst excess there."""
+        excess = torch.zeros_like(u[..., 0])
+        for law, total in self.invariants:
+            linear, error = law.linearised(u, self.layout, total)
+            equations, excess = equations + linear, torch.maximum(excess, error)
+        return equations, excess
+
+    def residuals(self, u: Tensor) -> list[Tensor]:
+        """Value less total, for each equality law in the order given, as (..., *batch, the law's rows)."""
+        lefts = self.equations.split(self.equations.apply(u) - self.equations.total)
+        linear = (unit * left for unit, left in zip(self.units, lefts, strict=True))
+        curved = (law.values(u, self.layout) - total for law, total in self.invariants)
+        return [next(curved if isinstance(law, Invariant) else linear) for law, _ in self.equalities()]
+
+    def equalities(self) -> list[tuple[LinearLaw | Invariant, int]]:
+        return [(law, span) for law, span in self.laws if isinstance(law, LinearLaw | Invariant)]
+
+    def restore(self, u: Tensor) -> Tensor:
+        """`u` in the field's own shape and precision, with its unread NaN back in place."""
+        if self.absent.any():
+            u = torch.where(self.absent & self.idle(), self.given, u)
+        u = self.layout.unflatten(u)
+        for law, span in self.laws:
+            u = law.capped(u, span) if isinstance(law, Fractions) else u
+        return u.to(self.dtype)
+
+    def idle(self) -> Tensor:
+        """The cells that no law reads, and the fixed ones."""
+        read = self.equations.power(1).adjoint(self.given.new_ones(self.equations.m)) != 0
+        for law, _ in self.laws:
+            if isinstance(law, Invariant) and law.weights is not None:
+                read = read | (self.layout.flatten(law.weights, "weights") != 0)
+            elif isinstance(law, Invariant | Monotone):
+                read = torch.ones_like(read)
+        if self.region is not None and self.region.order is not None:
+            read = read | self.region.order.reads(self.absent)
+        return ~read if self.fixed is None else ~read | self.fixed
+
+    def _attempt(self, centre: Tensor, metric: Metric, equations: Equations) -> tuple[Tensor, Tensor]:
+        if not self.invariants:
+            return self._nearest(centre, metric, equations)
+        # Each step is pulled back towards the centre, so that the limit is the nearest solution. The pull
+        # is halved whenever the steps grow, and dropped at the end, when Newton's method finishes the job.
+        u, pull, last = centre, torch.ones_like(centre[..., :1]), torch.full_like(centre[..., :1], math.inf)
+        met = torch.zeros_like(centre[..., 0], dtype=torch.bool)
+        for iteration in range(_LINEARISATIONS):
+            value = equations.apply(u)
+            aim = torch.where(equations.noise > 0, value + pull * (equations.total - value), equations.total)
+            tangent, excess = self.tangent(u, equations.aiming_at(aim))
+            if iteration and not pull.any() and ((excess <= 1) | ~met).all():
+                break
+            moved, met = self._nearest(u + pull * (centre - u), metric, tangent)
+            step = (moved - u).detach().abs().amax(-1, keepdim=True)
+            arrived = step <= 1e-11 * moved.detach().abs().amax(-1, keepdim=True)
+            u, pull, last = moved, torch.where(step > 0.9 * last, pull / 2, pull), step
+            if arrived.all() or iteration >= _LINEARISATIONS - 50:
+                pull = torch.zeros_like(pull)
+        return u, met & (self.tangent(u, equations)[1] <= 1)
+
+    def _nearest(self, centre: Tensor, metric: Metric, equations: Equations) -> tuple[Tensor, Tensor]:
+        if self.region is None:
+            field, error = condition(centre, metric, equations)
+        else:
+            field, error = confine(centre, metric, equations, self.region)
+        return field, error <= tolerance(self.dtype)
+
+    def _no_equations(self) -> Equations:
+        """The one equation 0 = 0."""
+        zero = self.given.new_zeros(*self.layout.batch, 1)
+        weights = self.layout.flatten(zero.new_zeros(()), "weights")
+        return Equations([Sums(weights, 1)], zero, zero, self.layout.n)
+
+    def _fixed_cells(self) -> tuple[Tensor | None, Tensor]:
+        """Which cells are fixed, if any law fixes some, and their values."""
+        layout, fixed, values = self.layout, None, self.given.new_zeros(())
+        for law in (law for law, _ in self.laws if isinstance(law, Fixed)):
+            mask = layout.flatten(law.mask, "mask").nan_to_num() != 0
+            own = layout.finite(torch.where(mask, layout.flatten(law.values, "values"), 0.0), "values")
+            if fixed is not None:
+                advice = 'Walls and obstacles fix the flow at 0: for an inflow, give boundary="open".'
+                advice *= any(isinstance(law, DivergenceFree) for law, _ in self.laws)
+                agree = ~(mask & fixed) | (own == values)
+                own = layout.admit(own, agree, "values", "that are already fixed at another value", advice)
+            fixed, values = mask if fixed is None else fixed | mask, torch.where(mask, own, values)
+        return fixed, values
+
+    def _region(self) -> Region | None:
+        layout, bounds = self.layout, [law for law, _ in self.laws if isinstance(law, Bounds)]
+        orders = [(law, span) for law, span in self.laws if isinstance(law, OrderLaw)]
+        if not bounds and not orders:
+            return None
+        sides = [(layout.flatten(law.lower, "lower"), layout.flatten(law.upper, "upper")) for law in bounds]
+        if self.fixed is not None:
+            sides.append(
+                (
+                    torch.where(self.fixed, self.values, -math.inf),
+                    torch.where(self.fixed, self.values, math.inf),
+                )
+            )
+        lowers, uppers = zip(
+            *sides or [[layout.flatten(self.given.new_tensor(x), "") for x in (-math.inf, math.inf)]],
+            strict=True,
+        )
+        lower, upper = reduce(torch.maximum, lowers), reduce(torch.minimum, uppers)
+        if self.absent.any():
+            lower, upper = (
+                torch.where(self.absent, -math.inf, lower),
+                torch.where(self.absent, math.inf, upper),
+            )
+        return Region(lower, upper, Order(orders, layout) if orders else None, layout, self.dtype)
