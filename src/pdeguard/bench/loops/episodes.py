@@ -33,8 +33,8 @@ class Score:
 
 def record(environment: Environment, runs: int, seed: int = 0) -> Arrays:
     """RUNS under random steps, each as long as the history and the horizon."""
-    scenario, states, controls = environment.scenario, [], []
-    attempts = count()
+    scenario, attempts, controls = environment.scenario, count(), []
+    states: list[np.ndarray] = []
     while len(states) < runs:
         attempt = next(attempts)
         first, _ = environment.reset(seed=_seed(seed, 0, attempt), options={"logging": True})
@@ -50,14 +50,16 @@ def record(environment: Environment, runs: int, seed: int = 0) -> Arrays:
 
 def play(environment: Environment, method: Method, episodes: int, seed: int = 0, steps: int = 0) -> Score:
     """Run whole episodes, or `steps` of each. Every method meets the same starts, targets and noise."""
-    rows = []
+    rows: list[tuple[float, bool, bool, float]] = []
     for episode in range(episodes):
         rows += islice(
             _steps(environment, method, _seed(seed, 2, episode)), steps or environment.scenario.steps
         )
         announce("Closing the loop", (episode + 1) / episodes)
     cost, past_limit, refused, seconds = np.transpose(rows)
-    return Score(*(float(x.mean()) for x in (cost, past_limit, refused)), 1e3 * float(np.median(seconds)))
+    return Score(
+        float(cost.mean()), float(past_limit.mean()), float(refused.mean()), 1e3 * float(np.median(seconds))
+    )
 
 
 def endure(environment: Environment, method: Method, steps: int, seed: int = 0) -> tuple[float, float]:
@@ -135,7 +137,7 @@ def _steps(environment: Environment, method: Method, seed: int) -> Iterator[tupl
 
 def _random_steps(scenario: Scenario, random: np.random.Generator) -> Iterator[np.ndarray]:
     low, high = scenario.ranges
-    control = random.uniform(low, high)
+    control = random.uniform(low, high, len(low))
     while True:
         yield control
         control = np.where(random.random(len(low)) * scenario.hold < 1, random.uniform(low, high), control)

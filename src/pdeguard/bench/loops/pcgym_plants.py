@@ -91,7 +91,10 @@ class _PCGym(Environment):
             "lbg": np.r_[np.zeros(n * horizon), np.full(len(excess), -np.inf)],
             "ubg": 0,
         }
-        quiet = {"print_time": False, "ipopt": {"print_level": 0, "sb": "yes", "tol": 1e-6, "mu_init": 1e-3}}
+        quiet: Any = {
+            "print_time": False,
+            "ipopt": {"print_level": 0, "sb": "yes", "tol": 1e-6, "mu_init": 1e-3},
+        }
         return casadi.nlpsol("oracle", "ipopt", program, quiet), bounds
 
     def _runge_kutta(self, x: Any, inputs: Any) -> Any:
@@ -158,7 +161,8 @@ class FourTanks(_PCGym):
 
     def start(self, logging: bool) -> None:
         random, nominal = self.np_random, load("pcgym").model_classes.four_tank
-        self.idle, self.upset = random.uniform(*((3, 8.5) if logging else (5, 7)), 2), 1.0
+        low, high = (3, 8.5) if logging else (5, 7)
+        self.idle, self.upset = random.uniform(low, high, 2), 1.0
         outlets = {f"a{i}": getattr(nominal, f"a{i}") * random.uniform(0.9, 1.1) for i in range(1, 5)}
         self.build("four_tank", **outlets)
         self.x, first, second = (self._steady(volts) for volts in (self.idle, *random.uniform(5, 7, (2, 2))))

@@ -40,7 +40,7 @@ class ProcessLoop(Environment):
         random, (low, high) = self.np_random, self.scenario.ranges
         self.plant = Operation(self.process, 1, random)
         self.upset = UPSET * (high[0] - low[0]) * random.choice([-1, 1])
-        lead_in = random.uniform(low, high) if logging else self.idle
+        lead_in = random.uniform(low, high, len(low)) if logging else self.idle
         for _ in range(self.process.horizon // 2):
             self.advance(lead_in, 0.0)
 

@@ -20,6 +20,8 @@ NOTES = [
     "A time is the median of a controller's steps, on one thread. Those of the peer and the oracle are kept "
     "in the cache, so delete it to time them again.",
     "The oracle knows the true model, the state and the present upset. Nobody sees a target change coming.",
+    "The peer's MPC is a general one, in NumPy: a linear MPC that is built for its plant would be faster.",
+    "The reactor's logs leave out the runs that ignite.",
     "The good controller behind the guard is the peer. For the guard, `refused` counts the changed moves.",
 ]
 

@@ -145,7 +145,7 @@ def _planner(train: Experiments, horizon: int, options: Options) -> Predictor:
         "margin": {"coverage": COVERAGE},
         "plant": {"horizon": horizon, "history": HISTORY},
     }
-    planner: Any = train_planner(runs, task, **options.training(MINUTES))
+    planner = train_planner(runs, task, **options.training(MINUTES))
 
     def predict(past: np.ndarray, inputs: np.ndarray) -> list[np.ndarray]:
         cases = {

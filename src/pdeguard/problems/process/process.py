@@ -28,7 +28,7 @@ class Process:
     name: str
     rates: Rates  # f
     rest: tuple[float, ...]  # an x near the middle of the operating range
-    read: Callable[[np.ndarray], Sequence[np.ndarray]]  # g
+    read: Callable[[np.ndarray], np.ndarray | list[np.ndarray]]  # g
     noise: tuple[float, ...]  # each sensor's standard deviation
     upsets: tuple[float, ...]  # each w's time constant
     controls: tuple[tuple[float, float], ...]  # each control's range
