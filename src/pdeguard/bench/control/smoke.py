@@ -9,13 +9,13 @@ from pdeguard.bench.control.benchmark import Benchmark, Group
 from pdeguard.bench.control.replays import Trial
 from pdeguard.bench.control.tables import bench_control
 from pdeguard.bench.options import Options
+from pdeguard.bench.plots.smoke import puffs
 from pdeguard.bench.table import Row, Table
 from pdeguard.control.planner import Planner
 from pdeguard.control.task.criteria import Criteria
 from pdeguard.io.arrays import Arrays
 from pdeguard.problems.smoke import LIMIT, Smoke, on_the_left
 from pdeguard.report.page import Section
-from pdeguard.report.smoke import puffs
 
 TARGETS: dict[str, dict[str, Any]] = {
     "default": {"cost": -0.95, "unsafe": 2, "refused": 4, "milliseconds": 500},

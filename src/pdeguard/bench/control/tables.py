@@ -11,11 +11,11 @@ from pdeguard.bench.control.artifacts import Artifacts
 from pdeguard.bench.control.benchmark import Benchmark
 from pdeguard.bench.control.replays import Trial
 from pdeguard.bench.options import Options
+from pdeguard.bench.plots.tradeoff import tradeoff
 from pdeguard.bench.table import Comparison, Row, Table
 from pdeguard.conformal.failure import failure_bound
 from pdeguard.control.settings import METHODS
 from pdeguard.report.page import Section
-from pdeguard.report.tradeoff import tradeoff
 
 Figures = dict[str, float | str]
 

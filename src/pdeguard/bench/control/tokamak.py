@@ -7,12 +7,12 @@ from pdeguard.bench.control.benchmark import Benchmark, Group
 from pdeguard.bench.control.replays import Trial
 from pdeguard.bench.control.tables import bench_control
 from pdeguard.bench.options import Options
+from pdeguard.bench.plots.tokamak import episodes
 from pdeguard.bench.table import Row, Table
 from pdeguard.control.planner import Planner
 from pdeguard.io.arrays import Arrays, joined
 from pdeguard.problems.tokamak import LIMIT, PAPER_TEST, Tokamak
 from pdeguard.report.page import Section
-from pdeguard.report.tokamak import episodes
 
 SHOWN = 3
 # For the paper's cases and for fresh ones: the default's targets.

@@ -45,7 +45,8 @@ class Regulator:
         self, policy: LoggingPolicy, process: Process, count: int, random: np.random.Generator
     ) -> None:
         self.policy, self.process, self.random = policy, process, random
-        self.low, self.high = np.transpose(process.controls)
+        self.low: np.ndarray = np.array([low for low, _ in process.controls], float)
+        self.high: np.ndarray = np.array([high for _, high in process.controls], float)
         self.spans = np.transpose(process.spans[: len(self.low)])
         self.gains = policy.tuning * np.array(process.gains)
         self.control = self.integral = np.tile((self.low + self.high) / 2, (count, 1))
@@ -57,7 +58,7 @@ class Regulator:
         """The next control (count, m), from the present readings (count, k)."""
         policy, low, high, horizon = self.policy, self.low, self.high, self.process.horizon
         if policy.moves:
-            self.setpoint = self._redrawn(self.setpoint, *self.spans, hold=1.5 * horizon)
+            self.setpoint = self._redrawn(self.setpoint, self.spans[0], self.spans[1], hold=1.5 * horizon)
         if policy.dither:
             self.dither = self._redrawn(self.dither, low - high, high - low, hold=DITHER_HOLD)
         self.errors.append(self.setpoint - readings[:, : len(low)])
