@@ -20,6 +20,10 @@ class Postponed:
     def __init__(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
 
+    @property
+    def total(self) -> "Postponed":
+        return Postponed(lambda law: law.total, (self,), {})
+
     def with_total(self, total: Any) -> "Postponed":
         return Postponed(lambda law, total: law.with_total(total), (self, total), {})
 
@@ -43,7 +47,7 @@ def postponable(function: Function) -> Function:
 
 def traced(*groups: Iterable) -> bool:
     """Whether any of these arguments is a JAX tracer or a postponed call, or a list that holds one."""
-    if torch.compiler.is_compiling() or (jax := sys.modules.get("jax")) is None:
+    if (jax := _jax()) is None:
         return False
     return any(
         traced(value) if isinstance(value, list | tuple) else isinstance(value, (Postponed, jax.core.Tracer))
@@ -54,6 +58,17 @@ def traced(*groups: Iterable) -> bool:
 
 def involves_jax(prediction: Any, *others: Any) -> bool:
     """Whether the prediction is a JAX array, or anything is traced."""
-    if torch.compiler.is_compiling() or (jax := sys.modules.get("jax")) is None:
-        return False
-    return isinstance(prediction, jax.Array) or traced([prediction], others)
+    return is_jax(prediction) or traced([prediction], others)
+
+
+def is_jax(array: Any) -> bool:
+    return (jax := _jax()) is not None and isinstance(array, jax.Array)
+
+
+def as_jax(values: Any) -> Any:
+    """A NumPy array as a JAX array, for a program that has given one."""
+    return _jax().numpy.asarray(values)
+
+
+def _jax() -> Any:
+    return None if torch.compiler.is_compiling() else sys.modules.get("jax")

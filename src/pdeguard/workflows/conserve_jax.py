@@ -19,7 +19,7 @@ from pdeguard.conservation.arrays import Kind
 from pdeguard.conservation.postponed import Postponed, traced
 from pdeguard.errors import InputError
 
-__all__ = ["TracedPosterior", "conserve_jax"]
+__all__ = ["conserve_jax"]
 
 
 def conserve_jax(prior: Any, laws: Sequence[Any]) -> Any:
@@ -28,17 +28,14 @@ def conserve_jax(prior: Any, laws: Sequence[Any]) -> Any:
         field = jnp.asarray(prior)
         like = jax.ShapeDtypeStruct(field.shape, jnp.result_type(field, float))
         return _call(Postponed(conservation.conserve, (field, *laws), {}), like)
-    if traced([prior], laws):
-        return TracedPosterior(prior, laws)
-    return conservation.conserve(_giving(_JaxKind(False), prior), *laws)
+    return JaxPosterior(prior, laws)
 
 
-class TracedPosterior:
+class JaxPosterior:
     """A posterior under a JAX transformation. Each attribute is that of `Posterior`, and is one callback."""
 
     def __init__(self, prior: Any, laws: Sequence[Any]) -> None:
-        self._prior = Postponed(partial(_giving, Kind(True)), (prior,), {})
-        self._laws = tuple(laws)
+        self._prior = Postponed(_on_tensors, (prior,), {})
         self._posterior = Postponed(conservation.conserve, (self._prior, *laws), {})
 
     @cached_property
@@ -75,18 +72,13 @@ class TracedPosterior:
         return _call(Postponed(attribute, (self._posterior, *args), {}), self._field.update(shape=shape))
 
 
-class _JaxKind(Kind):
-    def restore(self, result: Tensor) -> jax.Array:
-        return jnp.asarray(result.numpy(force=True))
-
-
-def _giving(kind: Kind, prior: Any) -> Any:
-    """`prior`, whose posterior gives arrays of this kind."""
+def _on_tensors(prior: Any) -> Any:
+    """`prior`, whose posterior gives tensors whatever it was made from."""
     prior = copy.copy(prior)
     if isinstance(prior, conservation.Mixture):
-        prior.components = [_giving(kind, component) for component in prior.components]
+        prior.components = [_on_tensors(component) for component in prior.components]
     else:
-        prior.kind = kind
+        prior.kind = Kind(True)
     return prior
 
 
