@@ -40,7 +40,7 @@ class Lessons:
 
     model: Model
     logs: Mapping[str, Any]
-    quick: bool = False  # a check that all runs, in which no loop need converge
+    most_iterations: int | None = None  # a cap on each inner loop
 
     @cached_property
     def runs(self) -> Demonstrations:
@@ -49,8 +49,8 @@ class Lessons:
     @torch.no_grad()
     def _compress(self, runs: Runs) -> Demonstrations:
         model, criteria = self.model, self.model.criteria
-        runs = criteria.with_own_target(runs.to(model.surrogate.device))
-        coded = model.surrogate.coding.encode(runs, history=0)
+        runs = criteria.with_own_target(runs.to(model.plant.device))
+        coded = model.plant.coding.encode(runs, history=0)
         sides = [side.excess(runs).amax(2).expand(coded.v.shape[:2]) for side in criteria.sides]
         excess = (torch.stack(sides, -1) / model.margin.size).amax(-1)
         before = pad(coded.v[:, :-1], (0, 0, 1, 0))
@@ -58,13 +58,14 @@ class Lessons:
             features=features(model, coded.z[:, :-1], before, goals(model, runs.target, coded.z)),
             control=coded.v,
             excess=excess.flip(1).cummax(1).values.flip(1).float(),
-            shortfall=model.margin.shortfall(criteria.cost(runs)).float(),
+            shortfall=model.scale(criteria.cost(runs)).float(),
             safe=criteria.safe(runs),
         )
 
 
 def goals(model: Model, target: Tensor | None, batch: Tensor) -> Tensor:
     """For each step, the code of the target: of the last state, or of the next few frames to track."""
+    assert model.diffusion is not None, "the papers' tasks have logs enough for one"
     code = model.diffusion.target.encode(target_of(target, batch, model.criteria))
     steps = model.criteria.layout.steps
     if code.shape[1] == 1:
@@ -77,25 +78,25 @@ def features(model: Model, z: Tensor, before: Tensor, goal: Tensor) -> Tensor:
 
     It is shown the control `before` only where the plant has memory, since it is quick to copy that instead.
     """
-    return torch.cat([z, before, goal] if model.surrogate.dynamics.lags > 1 else [z, goal], -1)
+    return torch.cat([z, before, goal] if model.plant.memory else [z, goal], -1)
 
 
 class Course:
     """A batch of runs under way. Its lists grow by one at each step, the latest last."""
 
     def __init__(self, model: Model, cases: Cases) -> None:
-        self.model, self.cases = model, cases.to(model.surrogate.device)
+        self.model, self.cases = model, cases.to(model.plant.device)
         self.digests = cases.digests(model.criteria)  # to draw each case's own noise from
         self.states = [self.cases.state[:, -1]]
         self.controls: list[Tensor] = []  # as they were applied
-        z = model.surrogate.coding.encode(self.cases.past, history=0).z
+        z = model.plant.coding.encode(self.cases.past, history=0).z
         self._goal = goals(model, self.cases.target, z)
-        before = z.new_zeros(len(z), 1, model.surrogate.coding.control.rank)
+        before = z.new_zeros(len(z), 1, model.plant.coding.control.rank)
         self.features = [features(model, z, before, self._goal[:, :1])[:, 0]]
 
     def observe(self, control: np.ndarray, seen: Arrays) -> None:
         """Move on a step: this control led to that `state` and any `output`."""
-        coding, step = self.model.surrogate.coding, len(self.states)
+        coding, step = self.model.plant.coding, len(self.states)
         frames = {
             name: torch.tensor(a).to(self.states[0]) for name, a in (seen | {"control": control}).items()
         }
@@ -130,11 +131,11 @@ class Baseline(nn.Module, ABC):
         return [dict(zip(cls.search, values, strict=True)) for values in product(*cls.search.values())]
 
     def at_most(self, iterations: int) -> int:
-        return 1 if self.lessons.quick else iterations
+        return min(iterations, self.lessons.most_iterations or iterations)
 
     def decode(self, code: Tensor) -> Tensor:
         """The control of one step, from its code (cases, m)."""
-        return self.model.surrogate.decoder.whole("control", code[:, None])[:, 0]
+        return self.model.plant.decoder.whole("control", code[:, None])[:, 0]
 
 
 class Driver:

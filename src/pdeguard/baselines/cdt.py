@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from pdeguard.baselines.baseline import Baseline, Course, Lessons
 from pdeguard.baselines.cloning import DECAY, MOST_EPOCHS, Reading
-from pdeguard.control.models.dynamics import SAMPLE_ROWS
+from pdeguard.control.models.neural.network import SAMPLE_ROWS
 from pdeguard.training.budget import Budget
 from pdeguard.training.device import low_precision
 from pdeguard.training.loop import fit

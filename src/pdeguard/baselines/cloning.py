@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from pdeguard.baselines.baseline import Baseline, Course, Lessons
-from pdeguard.control.models.codec import Fitted, affine, layer, regress, whitening
-from pdeguard.control.models.dynamics import SAMPLE_ROWS, gate
+from pdeguard.control.data.runs import Fitted
+from pdeguard.control.models.codec import affine, layer, regress, whitening
+from pdeguard.control.models.neural.network import SAMPLE_ROWS, gate
 from pdeguard.control.task.criteria import Criteria
 from pdeguard.training.budget import Budget
 from pdeguard.training.device import low_precision

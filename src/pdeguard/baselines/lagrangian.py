@@ -15,7 +15,7 @@ from pdeguard.baselines.baseline import Baseline, Course
 from pdeguard.control.data.cases import Cases
 from pdeguard.control.model import Model
 from pdeguard.control.models.forecast import Forecast
-from pdeguard.control.models.surrogate import Situation
+from pdeguard.control.models.plant import Estimate
 from pdeguard.control.optimize.lbfgs import minimise
 
 RHO = 3.0
@@ -34,26 +34,26 @@ class Lagrangian:
         return torch.cat([side.excess(forecast) / size for side, size in sides], -1) + self.cushion
 
     def round(
-        self, situation: Situation, code: Tensor, prices: Tensor, iterations: int
+        self, estimate: Estimate, code: Tensor, prices: Tensor, iterations: int
     ) -> tuple[Tensor, Tensor]:
         """A better control code, and its multipliers λ."""
         model, steps = self.model, code.shape[1]
-        spread = model.surrogate.coding.control.spread
-        in_time, spread = model.habits.in_time[-steps:, -steps:], (spread * spread.max()).sqrt()
+        spread = model.plant.coding.control.spread
+        in_time, spread = model.prior.in_time[-steps:, -steps:], (spread * spread.max()).sqrt()
 
         def moved(x: Tensor) -> Tensor:
             return code + in_time @ x.view_as(code) * spread
 
         def cost(x: Tensor) -> Tensor:
-            forecast = model.surrogate.predict_code(situation, moved(x))
+            forecast = model.plant.predict_code(estimate, moved(x))
             limits = (prices + RHO * self.constraints(forecast)).relu().square().mean(2).sum(1) / (2 * RHO)
-            unusual = self.effort * model.habits.distance(forecast.codes["control"])
-            shortfall = model.margin.shortfall(model.criteria.cost(forecast))
-            return shortfall + limits + unusual + model.actuators.strain(forecast, None)
+            unusual = self.effort * model.prior.distance(forecast.codes["control"])
+            shortfall = model.scale(model.criteria.cost(forecast))
+            return shortfall + limits + unusual + model.actuators.penalty(forecast, None)
 
         start = torch.zeros_like(code).flatten(1)
         code = moved(minimise(cost, start, iterations, longest=0.3 * start.shape[1] ** 0.5))
-        return code, (prices + RHO * self.constraints(model.surrogate.predict_code(situation, code))).relu()
+        return code, (prices + RHO * self.constraints(model.plant.predict_code(estimate, code))).relu()
 
 
 class SupervisedLagrangian(Baseline):
@@ -66,12 +66,12 @@ class SupervisedLagrangian(Baseline):
     }
 
     def steer(self, course: Course, cushion: float, effort: float) -> Iterator[Tensor]:
-        surrogate, problem = self.model.surrogate, Lagrangian(self.model, cushion, effort)
-        situation = surrogate.situate(course.cases)
-        code = situation.z.new_zeros(len(situation), surrogate.layout.steps, surrogate.coding.control.rank)
+        plant, problem = self.model.plant, Lagrangian(self.model, cushion, effort)
+        estimate = plant.estimate(course.cases)
+        code = estimate.given.new_zeros(len(estimate), plant.layout.steps, plant.coding.control.rank)
         prices = code.new_zeros(())
         for iterations in (15, 15, 15, 40):
-            code, prices = problem.round(situation, code, prices, self.at_most(iterations))
+            code, prices = problem.round(estimate, code, prices, self.at_most(iterations))
         yield from map(self.decode, code.unbind(1))
 
 
@@ -81,24 +81,24 @@ class PredictiveLagrangian(Baseline):
     search: ClassVar[Mapping[str, Sequence[float]]] = {"cushion": (0.03, 0.3, 0.8), "effort": (1e-5, 0.3)}
 
     def steer(self, course: Course, cushion: float, effort: float) -> Iterator[Tensor]:
-        surrogate, problem = self.model.surrogate, Lagrangian(self.model, cushion, effort)
-        steps, tracks = surrogate.layout.steps, self.model.criteria.objective.follows == "track"
+        plant, problem = self.model.plant, Lagrangian(self.model, cushion, effort)
+        steps, tracks = plant.layout.steps, self.model.criteria.objective.follows == "track"
         horizon = min(HORIZON, steps) if tracks else steps
-        code = course.features[0].new_zeros(len(course.cases), horizon, surrogate.coding.control.rank)
+        code = course.features[0].new_zeros(len(course.cases), horizon, plant.coding.control.rank)
         prices = code.new_zeros(len(code), horizon, 1)
         for step in range(steps):
             ahead = min(horizon, steps - step)
-            situation = surrogate.situate(self._case(course, step, ahead, tracks), step)
+            estimate = plant.estimate(self._case(course, step, ahead, tracks), step)
             iterations = 30 if not step else max(4, 120 // steps)
             code, prices = problem.round(
-                situation, code[:, :ahead], prices[:, :ahead], self.at_most(iterations)
+                estimate, code[:, :ahead], prices[:, :ahead], self.at_most(iterations)
             )
             yield self.decode(code[:, 0])
             code, prices = (torch.cat([part[:, 1:], part[:, -1:]], 1) for part in (code, prices))
 
     def _case(self, course: Course, step: int, ahead: int, tracks: bool) -> Cases:
         """The case as it stands now, with as much of its past as the dynamics remember."""
-        case, past = course.cases, min(step, self.model.surrogate.dynamics.lags)
+        case, past = course.cases, min(step, self.model.plant.memory + 1)
         state = torch.stack(course.states[step - past :], 1)
         return Cases(
             state=state,

@@ -11,22 +11,22 @@ import numpy as np
 from torch import Tensor
 
 from pdeguard.baselines.baseline import Baseline, Course
-from pdeguard.control.models.surrogate import Situation
-from pdeguard.control.optimize.judge import Judge
-from pdeguard.control.proposals.sampling import propose
+from pdeguard.control.models.plant import Estimate
+from pdeguard.control.optimize.problem import PlanningProblem
+from pdeguard.control.safediffcon import sample
 from pdeguard.control.settings import Settings
 
 DENOISING, PROPOSALS = 16, 2
 
 
 @dataclass(frozen=True)
-class Budgeted(Judge):
+class Budgeted(PlanningProblem):
     cushion: float = 0.0  # the budget lies this far inside the limits, beside the watched values' spread
 
-    def penalty(self, situation: Situation, code: Tensor) -> Tensor:
-        model, forecast = self.model, self.model.surrogate.predict_code(situation, code)
-        total = model.margin.shortfall(model.criteria.cost(forecast)) + model.actuators.strain(forecast, None)
-        for side, size in zip(model.criteria.sides, model.margin.size, strict=True):
+    def guidance(self, estimate: Estimate, code: Tensor) -> Tensor:
+        forecast = self.plant.predict_code(estimate, code)
+        total = self.cost(forecast) + self.actuators.penalty(forecast, None)
+        for side, size in zip(self.criteria.sides, self.margin.size, strict=True):
             # Each step adds its cost.
             total = total + (side.excess(forecast).amax(2) / size + self.cushion).relu().sum(1)
         return total
@@ -42,7 +42,9 @@ class Trebi(Baseline):
             PROPOSALS, post_training=False, denoising=steps, guidance=guidance, tuning=0, joins=0
         )
         randoms = [np.random.default_rng(int(digest, 16)) for digest in course.digests]
-        code = propose(
-            Budgeted(model, cushion=cushion), model.surrogate.situate(course.cases), randoms, settings
+        problem, estimate = (
+            Budgeted(**vars(model.problem(settings)), cushion=cushion),
+            model.plant.estimate(course.cases),
         )
+        code = problem.best(estimate, sample(problem, estimate, randoms, settings))
         yield from map(self.decode, code.unbind(1))

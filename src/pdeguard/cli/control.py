@@ -52,6 +52,44 @@ def train(
 
 
 @app.command()
+def validate(
+    model: Folder,
+    runs: Annotated[Path, typer.Argument(help="Logs that the model was not trained on.")],
+    task: Annotated[
+        str | None, typer.Option(help="A task file whose [table] names these logs' columns.")
+    ] = None,
+    as_json: Json = False,
+    report: Report = None,
+    device: Device = "auto",
+) -> None:
+    """Compare the model with later logs, beside ARX and holding the last reading."""
+    from pdeguard.workflows import control
+
+    validation = control.validate(model, runs, task=task, report=report, device=device)
+    print(json.dumps(validation.figures()) if as_json else validation)
+
+
+@app.command()
+def predict(
+    model: Folder,
+    cases: Annotated[Path, typer.Argument(help="The initial states, and a control for each.")],
+    output: Output,
+    device: Device = "auto",
+) -> None:
+    """Predict the response to your own controls, with a band."""
+    from pdeguard.workflows import control
+
+    prediction = control.predict(model, cases, output, device=device)
+    flagged = prediction["flagged"]
+    print(f"Wrote {output}: {len(flagged):,} predictions.")
+    if flagged.any():
+        print(
+            f"{flagged.sum():,} flagged, such as row {flagged.argmax()}: "
+            f"{prediction['reason'][flagged.argmax()]}."
+        )
+
+
+@app.command()
 def plan(
     model: Folder,
     cases: Annotated[Path, typer.Argument(help="The initial states, and their targets.")],

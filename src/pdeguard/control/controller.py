@@ -1,67 +1,143 @@
-"""A controller that plans again from each observed state, starting from its last plan."""
+"""Model predictive control on a planner's model, and a guard for any other controller."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from pdeguard.control.data.cases import Cases, shaped
-from pdeguard.control.data.runs import flat
-from pdeguard.control.models.forecast import Forecast
-from pdeguard.control.models.surrogate import Situation, Surrogate
-from pdeguard.control.optimize.refine import Predictor, descend
-from pdeguard.control.optimize.switching import settle
+from pdeguard.control.data.cases import Cases
+from pdeguard.control.data.live import Signals, Upcoming
+from pdeguard.control.data.series import interpolated
+from pdeguard.control.loop import Loop
+from pdeguard.control.models.disturbance import Disturbance
+from pdeguard.control.models.observer import Track
+from pdeguard.control.optimize.quadratic import Instance, Solution
+from pdeguard.control.optimize.receding import TOLERATED, Present
 from pdeguard.control.planner import Planner
-from pdeguard.control.safety.verdict import verdict
+from pdeguard.control.safety.adaptive import Adaptation
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import as_array
+from pdeguard.io.arrays import as_array, read_arrays, write_arrays
+from pdeguard.io.atomic import PathLike
+from pdeguard.io.store import digest
 
-FORGETTING = 0.5  # the weight of the newest surprise in the running estimates
-FLUCTUATION = 0.3  # the share of recent surprises that adds to the doubt
-LINEARISE_UP_TO = 2500  # control values times steps; past it, a Jacobian costs more than it saves
-LINEAR_ITERATIONS, PLAIN_ITERATIONS, STIFFNESS = 16, 6, 3.0
+Array = np.ndarray
 
 
 @dataclass(frozen=True)
 class Action:
-    """One step's decision. `control` is NaN where no safe plan was found, and `reason` says why."""
+    """One step's decision, in physical units.
 
-    control: np.ndarray
-    best_effort: np.ndarray
+    Attributes:
+        control: What to apply, or NaN where the step is not `accepted`.
+        best_effort: Always finite and in range: the control, or else a recovery toward the limits, or the
+            next move of the last safe plan.
+        reason: Why the step was not accepted.
+        plan: The best effort for all the steps ahead, (steps, ...).
+        predicted_state: Under that plan, (steps + 1, ...).
+        margin, slack: The margin of the tightest limit, and how far inside that the plan is predicted to
+            stay.
+        note: Says when a margin holds the plan back, a reading was lost, or a proposed control was changed.
+    """
+
+    control: Array
+    best_effort: Array
     accepted: bool
     reason: str
-    plan: np.ndarray  # the best effort for all the steps ahead
-    predicted_state: np.ndarray
+    plan: Array
+    predicted_state: Array
+    margin: float
+    slack: float
+    note: str
+
+
+@dataclass(frozen=True)
+class _Memory:
+    """All that a controller carries from one step to the next."""
+
+    track: Track
+    adapted: Adaptation
+    upcoming: Upcoming
+    plan: Array  # (steps, actuators), whose first move was given last
+    safe_plan: Array  # what is left of the last plan that was accepted
+    taken: int = 0
+    lost: int = 0  # steps since the last reading
 
 
 class Controller:
-    """Feedback for one case, whose arrays are those of CASES without the first axis.
+    """Feedback for one plant.
 
-    What the model fails to predict is taken to persist, and widens the margin as it fluctuates. The horizon
-    shrinks toward the case's last step; with `recede` it stays whole, and the controller runs without end.
-    No certificate of open-loop plans covers it.
+    It filters the readings, learns any lasting disturbance, and plans again at each step.
+
+    Arguments:
+        planner: Its model, task and margin are used. No certificate of its open-loop plans covers the loop.
+        case: The arrays of CASES without the first axis. `target` and `disturbance` may be of any length, and
+            their last values hold from then on.
+        recede: Whether the horizon stays whole, to run without end. Otherwise it shrinks toward the case's
+            last step.
+        deadline: Seconds for each step. The search stops in time, or after its first iteration if that takes
+            longer.
+        seed: For the search's random numbers.
     """
 
     def __init__(
-        self, planner: Planner, case: Mapping[str, Any], *, recede: bool = False, seed: int = 0
+        self,
+        planner: Planner,
+        case: Mapping[str, Any],
+        *,
+        recede: bool = False,
+        deadline: float | None = None,
+        seed: int = 0,
     ) -> None:
-        self._planner, self._surrogate, self._recede = planner, planner.model.surrogate, recede
-        if recede and self._surrogate.clock.times.numel():
+        self._configure(planner, recede, deadline, seed)
+        plant, criteria, observer = self._loop.observer.plant, planner.model.criteria, self._loop.observer
+        arrays = {name: as_array(value) for name, value in case.items()}
+        upcoming = self._signals.upcoming(arrays)
+        batch = {name: array[None] for name, array in (arrays | self._signals.for_a_plan(upcoming)).items()}
+        cases = Cases.of(batch, criteria)
+        cases = cases.latest(min(int(cases.history), observer.window + 1))
+        past = plant.coding.encode(cases.past.to(plant.device), plant.layout.history)
+        z, v = (part[0].double().cpu().numpy() for part in (interpolated(past.z), past.v))
+        v = np.c_[v, plant.times(-len(v), 0).cpu().numpy()]
+        in_force = cases.control[0, -1:] if cases.in_force is None else cases.in_force
+        upcoming = replace(
+            upcoming, in_force=in_force.numpy().ravel(), phase=0 if cases.phase is None else int(cases.phase)
+        )
+        plan = np.tile(
+            upcoming.in_force if upcoming.in_force.size else observer.codecs["control"].mean,
+            (plant.layout.steps, 1),
+        )
+        if not (self._loop.solver.program and plant.dynamics.compiled):
+            plan = planner.plan(batch, seed)["best_effort"].reshape(plan.shape).astype(np.float64)
+        track = Track(z, v, Disturbance.none(z.shape[1]))
+        self._memory = _Memory(track, Adaptation(), upcoming, plan, plan[:0])
+        # Planning ahead of the first step makes that as quick as the others.
+        self._memory = replace(
+            self._memory, plan=self._solve(self._memory, observer.state(track), None, np.inf, True)[0].control
+        )
+
+    def _configure(self, planner: Planner, recede: bool, deadline: float | None, seed: int) -> None:
+        if recede and planner.model.plant.clock.numel():
             raise InputError(
                 "This plant changes with time, so its model ends with its logs. Leave `recede` off."
             )
-        arrays = {name: as_array(value)[None] for name, value in case.items()}
-        self._case = Cases.of(arrays, planner.model.criteria)
-        plan = torch.from_numpy(planner.plan(arrays, seed)["best_effort"]).to(self._surrogate.device)
-        self._plan, self._taken = plan, 0
-        self._drift = torch.zeros(1, len(self._surrogate.dynamics.scale), device=plan.device)
-        self._fluctuation = self._drift.new_zeros(1)
-        self._situation: Situation | None = None
+        if not (deadline is None or deadline > 0) or seed < 0:
+            raise InputError(
+                "The deadline must be a positive number of seconds, and the seed from 0, not "
+                f"{deadline} and {seed}."
+            )
+        self.planner, self.recede, self.deadline, self.seed = planner, recede, deadline, seed
+        self._loop: Loop = planner.loop
+        self._signals: Signals = self._loop.signals
+        self._x: Any = None  # the hidden state, which follows from the memory
 
-    @torch.no_grad()
+    @cached_property
+    def identity(self) -> str:
+        """A hash of all that decides its moves besides the plant. A certificate belongs to one identity."""
+        return digest([self.planner.identity(self.seed), "loop", self.recede, self.deadline])[:12]
+
     def step(
         self,
         state: Any,
@@ -70,108 +146,203 @@ class Controller:
         applied: Any = None,
         disturbance: Any = None,
         target: Any = None,
+        proposed: Any = None,
     ) -> Action:
-        """Decide the next control from the `state`, and any `output`, observed now.
+        """Decide the next control.
 
-        `applied` is the control that was used at the last step, if it was not that step's best effort.
-        `disturbance` is a new forecast for the steps ahead, and `target` a new target for them.
+        Input that cannot be used raises nothing: it gets a `reason`, and the fallback.
+
+        Arguments:
+            state, output: The readings now. NaN stands for one that was lost.
+            applied: The control that was used at the last step, if it was not that step's best effort.
+            disturbance, target: New ones from now on, as the case takes them.
+            proposed: Another controller's move. The result is then the nearest control that leaves a safe
+                plan, which is this very one where it does.
         """
-        surrogate, judge = self._surrogate, self._planner.judge
-        if self._taken == surrogate.layout.steps and not self._recede:
+        deadline = time.perf_counter() + (self.deadline or np.inf)
+        loop, signals, layout = self._loop, self._signals, self.planner.model.plant.layout
+        if self._memory.taken == layout.steps and not self.recede:
             raise InputError(
-                f"The case's {self._taken} steps are over. Start a new controller, or use `recede`."
+                f"The case's {layout.steps} steps are over. Start a new controller, or use `recede`."
             )
-        case, plan = self._observe(state, output, applied)
-        if disturbance is not None:
-            case = replace(case, forecast=_one(disturbance, "disturbance", case.forecast))
-        if target is not None and case.target is not None:
-            given = _one(target, "target", case.target, allow_nan=True)
-            case = replace(case, target=given)
-        situation = surrogate.situate(case, 0 if self._recede else self._taken)
-        if self._situation is not None:
-            last = surrogate.coding.control.encode(flat(case.control[:, -1:]).to(surrogate.device))
-            expected, _, _ = surrogate.roll(
-                replace(self._situation, given=self._situation.given[:, :1]), last
-            )
-            surprise = situation.z[:, -1] - expected[:, 0]
-            self._drift = self._drift + FORGETTING * surprise
-            self._fluctuation = self._fluctuation.lerp(surprise.square().sum(1), FORGETTING)
-        lost = (situation.lost.square() + FLUCTUATION**2 * self._fluctuation).sqrt()
-        situation = replace(situation, drift=self._drift, lost=lost)
+        faults: list[str] = []
+        readings = signals.readings(state, output, first=not self._memory.taken, faults=faults)
+        memory, readings = self._observe(readings, signals.control(applied, "applied", faults), faults)
+        memory = replace(memory, upcoming=signals.updated(memory.upcoming, target, disturbance, faults))
+        wanted = signals.control(proposed, "proposed", faults)
+        if memory.lost > loop.longest_coast:
+            faults.append(f"no reading: a value has been missing for {memory.lost} steps")
+        if obstacles := self.planner.model.findings.obstacles:
+            faults.append(f"the logs cannot support a plan: {obstacles[0].removesuffix('.')}")
 
-        code = surrogate.coding.control.encode(flat(plan))
-        if code.numel() * code.shape[1] <= LINEARISE_UP_TO:
-            code = descend(
-                judge, situation, code, LINEAR_ITERATIONS, STIFFNESS, _linearise(surrogate, situation, code)
+        self._x, in_force = loop.observer.state(memory.track), memory.upcoming.control
+        solution, supported, case = self._solve(memory, self._x, wanted, deadline)
+        ratio = solution.slack / loop.spread
+        frame, value = np.unravel_index(ratio.argmin(), ratio.shape)
+        side, margin, slack = (
+            loop.sides[value],
+            float(case.margin[frame, value]),
+            float(solution.slack[frame, value]),
+        )
+        objections = signals.objections(readings, memory.upcoming.phase)
+        if not (solution.slack >= -TOLERATED * case.margin).all():
+            objections.append(
+                f"no plan inside the margin: the best found misses {side.label} by {-slack:.3g}, counting "
+                f"its margin of {margin:.3g}"
             )
-        else:
-            code = descend(judge, situation, code, PLAIN_ITERATIONS, STIFFNESS, surrogate.predict_code)
-        plans = verdict(judge, case, situation, settle(judge, situation, code))
-        self._case, self._situation, self._taken = case, situation, self._taken + 1
-        self._plan = torch.from_numpy(plans["best_effort"]).to(surrogate.device)
+        elif not supported:
+            objections.append(
+                "outside the logs: the best plan found needs states or controls unlike any logged"
+            )
+
+        plan, z = solution.control, solution.z
+        if faults or (not supported and len(memory.safe_plan)):
+            held = loop.observer.codecs["control"].mean if in_force is None else in_force
+            rest = memory.safe_plan if len(memory.safe_plan) else held[None]
+            plan = rest[np.arange(len(plan)).clip(max=len(rest) - 1)]
+            z = loop.predicted(case, plan)
+        plan, accepted = loop.solver.nearest(plan, in_force), not (faults or objections)
+        kept = wanted is not None and not faults and np.allclose(plan[0], wanted, 0, 1e-9 * loop.span)
+        if kept:
+            plan[0] = wanted
+        self._memory = replace(
+            memory, plan=plan, safe_plan=plan if accepted else memory.safe_plan, taken=memory.taken + 1
+        )
+
+        notes = [f"coasting over {memory.lost} lost readings"] if memory.lost else []
+        if wanted is not None and not kept:
+            notes.append("the proposed control was changed")
+        if accepted and not kept and slack < 0.1 * margin + 1e-3 * loop.spread[value]:
+            notes.append(f"the margin of {margin:.3g} on {side.label} holds the plan back")
+        frames = np.concatenate([memory.track.z[-1:], z[layout.substeps - 1 :: layout.substeps]])
+        plan = plan.reshape(len(plan), *layout.control).copy()
         return Action(
-            control=plans["control"][0, 0],
-            best_effort=plans["best_effort"][0, 0].copy(),
-            accepted=bool(plans["accepted"][0]),
-            reason=str(plans["reason"][0]),
-            plan=plans["best_effort"][0].copy(),
-            predicted_state=plans["predicted_state"][0],
+            control=plan[0].copy() if accepted else np.full_like(plan[0], np.nan),
+            best_effort=plan[0].copy(),
+            accepted=accepted,
+            reason="; ".join(faults + objections),
+            plan=plan,
+            predicted_state=loop.observer.readings(frames)[:, : layout.size("state")].reshape(
+                -1, *layout.state
+            ),
+            margin=margin,
+            slack=slack,
+            note="; ".join(notes),
         )
 
-    def _observe(self, state: Any, output: Any, applied: Any) -> tuple[Cases, Tensor]:
-        """The case and the last plan, moved on to the present step."""
-        case, plan = self._case, self._plan
-        now = _one(state, "state", case.state[:, -1])[:, None]
-        measured = torch.full_like(case.output[:, -1:], torch.nan)
-        if output is not None:
-            measured = _one(output, "output", case.output[:, -1])[:, None]
-        elif self._taken and measured.numel():
+    def _observe(self, readings: Array, applied: Array | None, faults: list[str]) -> tuple[_Memory, Array]:
+        """The memory moved on to the present step, and the readings that were believed."""
+        memory, loop, observer = self._memory, self._loop, self._loop.observer
+        track, upcoming = memory.track, memory.upcoming
+        if not memory.taken:
+            readings = self._signals.believed(readings, observer.readings(track.z[-1]), faults)
+            z = np.concatenate([track.z[:-1], [observer.code(readings, track.z[-1])[0]]])
+            return replace(memory, track=replace(track, z=z)), readings
+        used = memory.plan[0] if applied is None else applied
+        v = np.concatenate(
+            [
+                observer.codecs["control"].encode(used),
+                observer.given(upcoming.forecast[:1], memory.taken - 1)[0],
+            ]
+        )
+        predicted = observer.expect(observer.state(track) if self._x is None else self._x, v)
+        expected = predicted + observer.lasting(track)
+        readings = self._signals.believed(readings, observer.readings(expected), faults)
+        z, read = observer.code(readings, expected)
+        errors = np.where(~read @ (loop.watched != 0), np.nan, (z - expected) @ loop.watched)
+        return _Memory(
+            observer.advance(track, v, z, np.where(read, z - predicted, np.nan)),
+            loop.margin.after(errors, memory.adapted) if not memory.lost else memory.adapted,
+            upcoming.next(used),
+            np.concatenate([memory.plan[1:], memory.plan[-1:]]) if self.recede else memory.plan[1:],
+            memory.safe_plan[1:],
+            memory.taken,
+            memory.lost + 1 if np.isnan(errors).any() or not read.any() else 0,
+        ), readings
+
+    def _solve(
+        self, memory: _Memory, x: Any, proposed: Array | None, deadline: float, thorough: bool = False
+    ) -> tuple[Solution, bool, Instance]:
+        loop, observer, upcoming, steps = self._loop, self._loop.observer, memory.upcoming, len(memory.plan)
+        substeps, count = observer.plant.layout.substeps, observer.plant.layout.size("state")
+        target, disturbance = upcoming.over(steps)
+        case = Instance(
+            x,
+            observer.given(disturbance, memory.taken).repeat(substeps, 0),
+            observer.drift(memory.track),
+            self.planner.settings.margin_scale
+            * loop.margin.widths(steps * substeps, memory.lost, memory.adapted),
+            self._signals.wanted(target),
+            upcoming.control,
+            upcoming.phase,
+            proposed,
+            held=self.recede,
+        )
+        now = observer.readings(memory.track.z[-1])
+        random = np.random.default_rng([self.seed, memory.taken])
+        return *loop.solver.solve(
+            case,
+            Present(now[:count], now[count:], disturbance, target),
+            memory.plan,
+            thorough,
+            random,
+            deadline,
+        ), case
+
+    def save(self, path: PathLike) -> None:
+        """Write all that it remembers to an `.npz` file.
+
+        `Controller.load` goes on from there, with the same moves.
+        """
+        memory = self._memory
+        parts = (
+            vars(memory)
+            | vars(memory.track)
+            | vars(memory.adapted)
+            | vars(memory.track.disturbance)
+            | vars(memory.upcoming)
+        )
+        settings = {
+            "planner": self.planner.identity(self.seed),
+            "recede": self.recede,
+            "deadline": self.deadline or np.nan,
+            "seed": self.seed,
+        }
+        write_arrays(
+            path,
+            {
+                name: np.asarray(part)
+                for name, part in (parts | settings).items()
+                if name not in ("track", "adapted", "upcoming", "disturbance")
+            },
+        )
+
+    @classmethod
+    def load(cls, planner: Planner, path: PathLike) -> "Controller":
+        """The controller that `save` wrote, which must be given the same planner."""
+        saved: dict[str, Any] = {
+            name: array if array.ndim else array.item() for name, array in read_arrays(path).items()
+        }
+        if "safe_plan" not in saved or saved["planner"] != planner.identity(saved["seed"]):
             raise InputError(
-                "This plant has outputs, so each step after the first needs the measured `output`."
+                f"{path} is not a controller of this planner as it now is. Load the planner that "
+                "it was saved with."
             )
-        if not self._taken:
-            first = measured if output is not None else case.output[:, -1:]
-            return replace(
-                case,
-                state=torch.cat([case.state[:, :-1], now], 1),
-                output=torch.cat([case.output[:, :-1], first], 1),
-            ), plan
 
-        def onward(steps: Tensor) -> Tensor:
-            return torch.cat([steps[:, 1:], steps[:, -1:]], 1) if self._recede else steps[:, 1:]
+        def part(kind: Any, **known: Any) -> Any:
+            return kind(**{name: saved.get(name) for name in kind.__dataclass_fields__} | known)
 
-        def extended(past: Tensor, latest: Tensor, spare: int) -> Tensor:
-            return torch.cat([past, latest], 1)[:, -(self._surrogate.dynamics.lags + spare) :]
-
-        used = plan[:, 0].cpu() if applied is None else _one(applied, "applied", plan[:, 0])
-        tracks = case.target is not None and self._planner.task.objective.follows == "track"
-        moved = Cases(
-            state=extended(case.state, now, 1),
-            control=extended(case.control, used[:, None], 0),
-            output=extended(case.output, measured, 1),
-            disturbance=extended(case.disturbance, case.forecast[:, :1], 0),
-            forecast=onward(case.forecast),
-            in_force=None if case.in_force is None else used,
-            target=onward(case.target) if tracks and case.target is not None else case.target,
+        controller = cls.__new__(cls)
+        controller._configure(
+            planner,
+            saved["recede"],
+            None if np.isnan(saved["deadline"]) else saved["deadline"],
+            saved["seed"],
         )
-        return moved, onward(plan)
-
-
-def _one(value: Any, name: str, like: Tensor, allow_nan: bool = False) -> Tensor:
-    """One case's array as a batch of one, in the shape of `like`."""
-    return shaped({name: as_array(value)[None]}, name, tuple(like.shape), allow_nan=allow_nan)
-
-
-def _linearise(surrogate: Surrogate, situation: Situation, code: Tensor) -> Predictor:
-    """The dynamics to first order around one control, from a single batch of nudged rollouts."""
-    nudge = 0.02 * surrogate.coding.control.spread.expand_as(code).flatten()
-    nudged = torch.cat([code, code + nudge.diag().view(-1, *code.shape[1:])])
-    z, doubt, novelty = surrogate.roll(situation.repeat(len(nudged)), nudged)
-    values = torch.cat([z.flatten(1), novelty[:, None]], 1)
-    slope = (values[1:] - values[0]) / nudge[:, None]
-
-    def predict(situation: Situation, other: Tensor) -> Forecast:
-        moved = torch.addmm(values[:1], (other - code).flatten(1), slope)
-        return surrogate.describe(situation, other, moved[:, :-1].view_as(z[:1]), doubt[:1], moved[:, -1])
-
-    return predict
+        controller._memory = part(
+            _Memory,
+            track=part(Track, disturbance=part(Disturbance)),
+            adapted=part(Adaptation),
+            upcoming=part(Upcoming),
+        )
+        return controller

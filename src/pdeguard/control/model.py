@@ -1,155 +1,198 @@
-"""Everything that training learned, and how it is stored."""
+"""Everything that training learned, and the margins that follow from it."""
 
-import hashlib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-import safetensors.torch
+import numpy as np
 import torch
-from torch import Tensor
 
-from pdeguard.control.data.runs import Layout, Runs
-from pdeguard.control.models.codec import Codec
-from pdeguard.control.models.coding import Coding, Readout
-from pdeguard.control.models.dynamics import Coded, Dynamics
-from pdeguard.control.models.recurrent import Recurrent
-from pdeguard.control.models.stepper import Stepper
-from pdeguard.control.models.surrogate import Clock, Situation, Surrogate
-from pdeguard.control.proposals.diffusion import Denoiser, Diffusion, known_of, target_of
-from pdeguard.control.proposals.habits import Habits
-from pdeguard.control.safety.frontier import Frontier
-from pdeguard.control.safety.margin import Hindcast, Margin
+from pdeguard.control.data.logs import Logs
+from pdeguard.control.data.marks import distinctive, marks_of, recur
+from pdeguard.control.data.runs import READINGS, Selection
+from pdeguard.control.models.parametric.stack import Stack
+from pdeguard.control.models.plant import PlantModel
+from pdeguard.control.optimize.problem import CostScale, PlanningProblem
+from pdeguard.control.proposals.diffusion import Diffusion
+from pdeguard.control.proposals.prior import ControlPrior
+from pdeguard.control.safety.hindcast import HeldOut, Hindcast, Totals
+from pdeguard.control.safety.margin import Margin
 from pdeguard.control.safety.support import Support
+from pdeguard.control.settings import Settings
 from pdeguard.control.task.actuators import Actuators
-from pdeguard.control.task.criteria import Criteria
-from pdeguard.control.task.sections import Function, Task
+from pdeguard.control.task.criteria import Criteria, Side
+from pdeguard.control.task.sections import Task
 from pdeguard.errors import InputError
-from pdeguard.io import store
-from pdeguard.io.columns import ROLES
 
-KINDS: dict[str, type[Dynamics]] = {"stepper": Stepper, "recurrent": Recurrent}
+MOST_WINDOWS = 2500  # that a margin is calibrated on, unless its coverage needs more
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What training found out about the logs."""
+
+    feedback: bool
+    obstacles: list[str]  # why no plan can be trusted
+    interval: float | None = None  # seconds in a step, where they are known
 
 
 @dataclass(frozen=True)
 class Model:
     criteria: Criteria
-    surrogate: Surrogate
-    diffusion: Diffusion
-    habits: Habits
+    plant: PlantModel
+    reference: Stack | None  # ARX on the same logs; a planner of format 1 or 2 has none
+    quick: Stack | None  # for the closed loop, where the plant's own model is a network
+    diffusion: Diffusion | None
+    prior: ControlPrior
     support: Support
     margin: Margin
-    frontier: Frontier
-    held_out: tuple[Runs, Runs]  # the two calibration splits, kept so that a new limit needs no training
+    scale: CostScale
+    held_out: HeldOut  # kept so that a new limit, or a shorter history, needs no training
+    marks: np.ndarray  # of the training logs
+    findings: Findings
+    origin: str = ""  # the hash of the older format's folder that it was migrated from, until it is changed
     actuators: Actuators = field(init=False)
 
     def __post_init__(self) -> None:
         actuators = Actuators.of(
-            self.task, self.surrogate.layout, self.support.control, self.held_out[1].control
+            self.task, self.plant.layout, self.support.control, self.held_out.runs.control
         )
-        object.__setattr__(self, "actuators", actuators.to(self.surrogate.device))
+        object.__setattr__(self, "actuators", actuators.to(self.plant.device))
 
     @property
     def task(self) -> Task:
         return self.criteria.task
 
-    def context(self, situation: Situation) -> Tensor:
-        """What the diffusion model is given of each case."""
-        known = known_of(Coded(situation.z, situation.v), situation.given, self.criteria)
-        target = target_of(situation.target, known, self.criteria)
-        return self.diffusion.context(known, self.diffusion.target.encode(target))
+    def counted_history(self, steps: int) -> int:
+        """The history that a margin is calibrated for, where a case brings so many steps: no more than those.
+        """
+        enough = min(self.plant.layout.history, self.plant.memory)
+        if steps >= enough:
+            return self.plant.layout.history
+        return steps if steps <= 4 else steps - steps % 4
 
-    def recalibrated(self, task: Task, more: Runs | None = None) -> "Model":
-        """The same networks under new limits or a new coverage, with `more` calibration runs if given."""
+    def margin_with(self, history: int) -> Margin:
+        """The margin for cases with so many steps of history."""
+        history = self.counted_history(history)
+        return (
+            self.margin
+            if history == self.plant.layout.history
+            else self._calibrated("margin", self.criteria.sides, history)
+        )
+
+    def band(self, history: int) -> tuple[Margin, Margin]:
+        """The margins above and below every value of the state, and then of any output."""
+        names = [name for name in READINGS if self.plant.layout.size(name)]
+        upper, lower = (
+            self._calibrated(
+                sign,
+                [Side(name, sign, torch.zeros(1), Selection(name, slice(None)), False) for name in names],
+                self.counted_history(history),
+            )
+            for sign in (1, -1)
+        )
+        return upper, lower
+
+    def problem(self, settings: Settings, history: int | None = None) -> PlanningProblem:
+        margin = self.margin if history is None else self.margin_with(history)
+        parts = self.support, self.scale, self.prior, self.diffusion, settings.margin_scale, settings.caution
+        return PlanningProblem(self.criteria, self.plant, self.actuators, margin, *parts)
+
+    @cached_property
+    def for_a_loop(self) -> "Model":
+        """The same, on the quick model if there is one, with that model's own margin."""
+        if self.quick is None:
+            return self
+        plant = replace(self.plant, dynamics=self.quick)
+        margin, scale, totals = calibration(self.held_out.pieces(), plant, self.criteria)
+        support = Support(**self.support.state_dict() | {"novelty": totals.novelty.quantile(0.99)})
+        return replace(
+            self, plant=plant, quick=None, diffusion=None, margin=margin, scale=scale, support=support
+        )
+
+    def has_seen(self, logs: Logs) -> bool:
+        """Whether the model was trained or calibrated on a part of these logs."""
+        ranges = self.support.state, self.support.control
+        windows = logs[logs.spaced(min(int(2 * logs.shares.sum()) + 1, 20_000))]
+        marks = np.concatenate([marks_of(chunk, *ranges) for chunk in windows.chunks()])
+        return recur(self.marks, marks)
+
+    def recalibrated(self, task: Task, more: Logs | None = None) -> "Model":
+        """The same model of the plant under new limits or a new coverage, with `more` calibration runs if
+        given.
+        """
         aims = ("of", "channels", "region", "reduce", "follows")
-        if task.plant != self.task.plant or any(
-            getattr(task.objective, key) != getattr(self.task.objective, key) for key in aims
+        layout = self.plant.layout
+        if (
+            task.plant.model_copy(update={"horizon": None})
+            != self.task.plant.model_copy(update={"horizon": None})
+            or task.horizon not in (None, layout.steps)
+            or any(getattr(task.objective, key) != getattr(self.task.objective, key) for key in aims)
         ):
             raise InputError(
                 "Calibration can change limits, ranges and coverage, but this task also changes [plant] or "
                 "what [objective] aims at. Train a new model for it."
             )
-        first, second = self.held_out
+        held_out, marks = self.held_out, self.marks
         if more is not None:
-            if Layout.of(more, task.plant.history) != self.surrogate.layout:
+            if self.has_seen(more):
                 raise InputError(
-                    f"The new runs have states {tuple(more.state.shape[1:])} and the model's have "
-                    f"{tuple(second.state.shape[1:])}; all arrays must match. Use the same plant's."
+                    "These runs hold logs that the model was trained or calibrated on, which "
+                    "would make its margin "
+                    "too narrow. Give only runs that it has not seen."
                 )
-            second = Runs.join([second, more])
-        criteria = Criteria(task, self.surrogate.layout)
-        surrogate = self.surrogate.with_budget(task.budget)
-        if surrogate.balance:
-            surrogate.balance.check(first.to(surrogate.device))
-        steering, final = (Hindcast.of(runs.chunks(), surrogate, criteria) for runs in (first, second))
-        margin = Margin.calibrate(steering, final, criteria)
-        frontier = Frontier.fit(Runs.join([first, second]).to(surrogate.device), criteria)
-        kept = self.diffusion, self.habits, self.support
-        return Model(criteria, surrogate, *kept, margin, frontier, (first, second))
-
-    def parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The JSON and the tensors that `restore` takes."""
-        modules = {
-            **{f"coding.{name}": part for name, part in vars(self.surrogate.coding).items()},
-            **{f"diffusion.{name}": part for name, part in vars(self.diffusion).items()},
-            "dynamics": self.surrogate.dynamics,
-            "clock": self.surrogate.clock,
-            "habits": self.habits,
-            "support": self.support,
-            "margin": self.margin,
-            "frontier": self.frontier,
-        }
-        groups = {name: module.state_dict() for name, module in modules.items()}
-        groups |= {f"held_out.{i}": runs.tensors() for i, runs in enumerate(self.held_out)}
-        tensors = {
-            f"{group}/{name}": value.cpu().clone(memory_format=torch.contiguous_format)
-            for group, values in groups.items()
-            for name, value in values.items()
-        }
-        kind = next(name for name, kind in KINDS.items() if isinstance(self.surrogate.dynamics, kind))
-        task = self.task.model_dump(mode="json", exclude_none=True)
-        return {"task": task, "layout": asdict(self.surrogate.layout), "dynamics": kind}, tensors
-
-    @classmethod
-    def restore(
-        cls,
-        config: dict[str, Any],
-        tensors: dict[str, Tensor],
-        functions: Iterable[Function],
-        device: torch.device,
-    ) -> "Model":
-        def group(name: str, where: torch.device | str = device) -> dict[str, Tensor]:
-            members = (key for key in tensors if key.startswith(f"{name}/"))
-            return {key.partition("/")[2]: tensors[key].to(where) for key in members}
-
-        def codecs(owner: str, *names: str) -> dict[str, Any]:
-            return {name: Codec(**group(f"{owner}.{name}")) for name in names}
-
-        task = Task.of(config["task"]).with_functions(functions)
-        shapes = (tuple(config["layout"][name]) for name in ROLES)
-        layout = Layout(**dict(zip(ROLES, shapes, strict=True)), steps=config["layout"]["steps"])
-        coding = Coding(
-            **codecs("coding", "state", "output", "control", "disturbance"),
-            readout=Readout(**group("coding.readout")),
-        )
-        dynamics, clock = KINDS[config["dynamics"]](**group("dynamics")).eval(), Clock(**group("clock"))
-        return cls(
-            Criteria(task, layout),
-            Surrogate(layout, task.plant.history, coding, dynamics, clock).with_budget(task.budget),
-            Diffusion(
-                **codecs("diffusion", "known", "target", "remainder"),
-                denoiser=Denoiser(**group("diffusion.denoiser")),
-                pretrained=Denoiser(**group("diffusion.pretrained")),
-            ),
-            Habits(**group("habits")),
-            Support(**group("support")),
-            Margin.restore(group("margin")),
-            Frontier(**group("frontier")),
-            (Runs(**group("held_out.0", "cpu")), Runs(**group("held_out.1", "cpu"))),
+            added = HeldOut.join(
+                list(held_out_pieces(more, np.arange(len(more)), np.full(len(more), -1), task))
+            )
+            held_out = HeldOut.join([held_out, added])
+            marks = np.r_[marks, distinctive(marks_of(added.runs, self.support.state, self.support.control))]
+        criteria, plant = Criteria(task, layout), self.plant.conserving(task.budget)
+        if plant.balance:
+            plant.balance.check(held_out.runs[:500].coarsened(layout.substeps).to(plant.device))
+        margin, scale, _ = calibration(held_out.pieces(), plant, criteria)
+        return replace(
+            self,
+            criteria=criteria,
+            plant=plant,
+            margin=margin,
+            scale=scale,
+            held_out=held_out,
+            marks=marks,
+            origin="",
         )
 
-    def fingerprint(self) -> str:
-        """A hash of the weights, the margin and the task."""
-        config, tensors = self.parts()
-        learned = {name: value for name, value in tensors.items() if not name.startswith("held_out")}
-        return store.digest([config, hashlib.sha256(safetensors.torch.save(learned)).hexdigest()])
+    @cached_property
+    def _margins(self) -> dict[tuple, Margin]:
+        return {}
+
+    def _calibrated(self, kind: str | int, sides: list[Side], history: int) -> Margin:
+        if (kind, history) not in self._margins:
+            hindcast = Hindcast.of(self.held_out.pieces(), self.plant, self.criteria, sides, history)
+            self._margins[kind, history] = Margin.calibrate(
+                hindcast, sides, self.task.margin.coverage, tilted=kind == "margin"
+            )
+        return self._margins[kind, history]
+
+
+def calibration(
+    pieces: Iterable[HeldOut], plant: PlantModel, criteria: Criteria
+) -> tuple[Margin, CostScale, Totals]:
+    hindcast = Hindcast.of(pieces, plant, criteria)
+    margin = Margin.calibrate(hindcast, criteria.sides, criteria.task.margin.coverage)
+    weights = hindcast.totals.share * margin.weights(hindcast.scores(criteria.sides))
+    return margin, CostScale.fit(hindcast.totals, weights, criteria), hindcast.totals
+
+
+def held_out_pieces(
+    logs: Logs, unseen: np.ndarray, fold: np.ndarray, task: Task, most: int | None = None
+) -> Iterable[HeldOut]:
+    """Some of the `unseen` windows, spread evenly. Of a series, a few in each horizon say as much as all."""
+    enough = max(MOST_WINDOWS, int(2 / (1 - task.margin.coverage)))
+    picked = unseen[
+        logs[unseen].spaced(min(most or enough, enough, max(int(8 * logs[unseen].shares.sum()), 500)))
+    ]
+    windows = logs[picked]
+    shares, start = torch.from_numpy(windows.shares), 0
+    for runs in windows.chunks():
+        rows = slice(start, start := start + len(runs))
+        yield from HeldOut(runs, torch.from_numpy(fold[picked[rows]]), shares[rows]).pieces()

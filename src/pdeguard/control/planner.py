@@ -7,31 +7,45 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from pdeguard.control import safediffcon, storage
 from pdeguard.control.certify import plan_id
 from pdeguard.control.certify.certificate import Certificate, Ledger
 from pdeguard.control.data.cases import Cases
+from pdeguard.control.data.logs import logs_of
 from pdeguard.control.data.runs import padded
+from pdeguard.control.loop import Loop
 from pdeguard.control.model import Model
-from pdeguard.control.optimize.judge import Judge
-from pdeguard.control.optimize.refine import refine
+from pdeguard.control.models.coding import fits_program
+from pdeguard.control.models.plant import Estimate
+from pdeguard.control.optimize.descent import refine
+from pdeguard.control.optimize.problem import PlanningProblem
+from pdeguard.control.optimize.programmed import programmed
+from pdeguard.control.optimize.quadratic import Program
 from pdeguard.control.optimize.switching import settle
-from pdeguard.control.proposals.sampling import propose
-from pdeguard.control.safety.account import Account
-from pdeguard.control.safety.verdict import verdict
+from pdeguard.control.optimize.verdict import verdict
+from pdeguard.control.proposals.splicing import DRAWS, splice
+from pdeguard.control.safety.diagnostics import Account
 from pdeguard.control.settings import Settings
 from pdeguard.control.task.sections import Function, Task
+from pdeguard.control.validation import Validation, predict
 from pdeguard.errors import InputError
 from pdeguard.io import store
 from pdeguard.io.arrays import Arrays, as_array, check_size, joined
 from pdeguard.io.atomic import PathLike
+from pdeguard.io.columns import Columns
+from pdeguard.io.plans import read_cases
 from pdeguard.progress import announce
 from pdeguard.training.device import threads_for
 
 BATCH, BATCH_VALUES = 256, 2**22  # cases planned together, and the predicted values that they may hold
 GPU_BATCHES, GPU_STEPS = 16, 2**17  # a GPU takes so many batches at once, up to so many steps of 16 kB each
-SEARCH = "0.1.0"  # the last release to change a stored planner's plans; changing it voids every certificate
+SEARCH = "0.3.0"  # the last release to change a stored planner's plans; changing it voids every certificate
 REPLACED = ("state", "output")  # of a replay that is given as cases
+PROGRAM_SHARE = 5  # iterations of descent that one of the quadratic program stands for
+
+Source = PathLike | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -49,7 +63,7 @@ class Planner:
 
     @cached_property
     def fingerprint(self) -> str:
-        return self.model.fingerprint()
+        return storage.fingerprint(self.model)
 
     @cached_property
     def account(self) -> Account:
@@ -57,8 +71,9 @@ class Planner:
         return Account.of(self.model)
 
     @cached_property
-    def judge(self) -> Judge:
-        return Judge(self.model, self.settings.margin_scale, self.settings.caution)
+    def loop(self) -> Loop:
+        """What its controllers share."""
+        return Loop.of(self.model.for_a_loop, self.settings)
 
     def using(self, **settings: Any) -> "Planner":
         """The same model with some of its `Settings` changed. A certificate does not carry over."""
@@ -76,55 +91,135 @@ class Planner:
         """What can be said of an accepted plan's safety."""
         if certificate := self.certificate(seed):
             return str(certificate)
-        if self.model.margin.outdated:
-            return (
-                "This planner was saved by pdeguard 0.1.0, whose margins were often too narrow. "
-                "Run `pdeguard control calibrate` on it, and plan again."
-            )
+        if obstacles := self.model.findings.obstacles:
+            return f"The logs may not support this task, so plans are refused: {obstacles[0]}"
         return (
             f"The {100 * self.task.margin.coverage:g}% margin is an estimate from logs. "
             "For a bound on the failure rate, replay these plans and run `pdeguard control certify`."
         )
 
-    def plan(
-        self, cases: Mapping[str, Any], seed: int = 0, *, run: Callable[..., Iterable[Arrays]] = map
-    ) -> Arrays:
+    def plan(self, cases: Source, seed: int = 0, *, run: Callable[..., Iterable[Arrays]] = map) -> Arrays:
         """PLANS for CASES. A plan depends on its case, the planner and the seed, and not on the other cases.
 
-        `run` maps a function over batches of the cases, and may do so on other machines.
+        Arguments:
+            cases: A file, or arrays in physical units: `initial` (cases, ...), and whatever else the task
+                needs.
+            seed: For the random numbers of the search.
+            run: Maps a function over batches of the cases, and may do so on other machines.
         """
         if not 0 <= seed < 2**63:
             raise InputError(f"The seed must be a whole number from 0, not {seed}.")
-        model, layout = self.model, self.model.surrogate.layout
+        model, layout, cases = self.model, self.model.plant.layout, self._cases(cases)
+        if not (model.diffusion or self.settings.refinement):
+            raise InputError(
+                "This planner has no diffusion model, so it needs refinement. Train it with "
+                "method='safediffcon'."
+            )
         parsed = Cases.of(cases, model.criteria)
         check_size(f"{len(parsed):,} plans", 16 * len(parsed) * layout.values)
-        size, pieces = max(1, min(BATCH, BATCH_VALUES // layout.values)), []
-        if model.surrogate.device.type != "cpu":
+        size, pieces = max(1, min(BATCH, BATCH_VALUES // (layout.values * layout.substeps))), []
+        if model.plant.device.type != "cpu":
             size = max(size, min(GPU_BATCHES * size, GPU_STEPS // layout.steps))
-        batches = (parsed[start : start + size].map(torch.clone) for start in range(0, len(parsed), size))
-        for piece in run(partial(self._plan, seed=seed), batches):
+        histories = parsed.history.clamp_max(model.plant.memory)
+        groups = [
+            rows
+            for history in histories.unique()
+            for rows in (histories == history).nonzero().flatten().split(size)
+        ]
+        for piece in run(partial(self._plan, seed=seed), (parsed[rows] for rows in groups)):
             pieces.append(piece)
-            announce("Planning", min(len(pieces) * size / len(parsed), 1))
-        plans = joined(pieces)
+            announce("Planning", len(pieces) / len(groups))
+        plans = {name: array[torch.cat(groups).argsort().numpy()] for name, array in joined(pieces).items()}
         plans["plan_id"] = plan_id.issue(model, self.fingerprint, self.identity(seed), parsed, plans)
         return {name: as_array(array) for name, array in cases.items() if name not in REPLACED} | plans
 
+    def predict(self, cases: Source) -> Arrays:
+        """PREDICTION: the response to your own controls, with a band whose edges each hold at the task's
+        coverage.
+
+        Arguments:
+            cases: CASES with a `control` (cases, steps, ...) of any length, and no need of a target.
+
+        Returns:
+            The cases' arrays; `predicted_state`, `lower_state` and `upper_state` (cases, steps + 1, ...), and
+            the same for any output; `flagged` for a case outside the logs, and its `reason`.
+        """
+        cases = self._cases(cases)
+        return {name: as_array(array) for name, array in cases.items() if name not in REPLACED} | predict(
+            self.model, cases
+        )
+
+    def validate(self, runs: Source, table: Columns | None = None) -> Validation:
+        """Compare the model with logs that it was not trained on, beside ARX and holding the last reading.
+
+        Arguments:
+            runs: RUNS of any length, as for training.
+            table: The file's columns, where they differ from the task's.
+        """
+        return Validation.of(self.model, self.logs(runs, table))
+
+    def logs(self, runs: Source, table: Columns | None = None) -> Mapping[str, Any]:
+        """More logs of this plant, at the interval that it was trained at."""
+        table, interval = table or self.task.table, self.model.findings.interval
+        if not isinstance(runs, Mapping) and interval:
+            table = (table or Columns()).model_copy(update={"interval": interval})
+        return logs_of(runs, table)
+
+    def _cases(self, cases: Source) -> Mapping[str, Any]:
+        return cases if isinstance(cases, Mapping) else read_cases(cases, self.task.table)
+
     @torch.no_grad()
     def _plan(self, cases: Cases, seed: int) -> Arrays:
-        model, settings = self.model, self.settings
-        count, cases = len(cases), cases[padded(torch.arange(len(cases)))]
-        situation = model.surrogate.situate(cases)
+        model, count, cases = self.model, len(cases), cases[padded(torch.arange(len(cases)))]
+        problem, estimate = (
+            model.problem(self.settings, int(cases.history.min())),
+            model.plant.estimate(cases),
+        )
         randoms = [np.random.default_rng([int(digest, 16), seed]) for digest in cases.digests(model.criteria)]
-        with threads_for(len(cases) * model.surrogate.layout.values):
-            code = propose(self.judge, situation, randoms, settings)
-            if settings.refinement:
-                code = refine(self.judge, situation, code, settings.refinement)
-            code = settle(self.judge, situation, code)
-        return {name: array[:count] for name, array in verdict(self.judge, cases, situation, code).items()}
+        with threads_for(len(cases) * model.plant.layout.values):
+            control = self._search(problem, estimate, randoms, count)
+        plans = verdict(problem, cases, estimate, control, model.findings.obstacles)
+        return {name: array[:count] for name, array in plans.items()}
+
+    def _search(
+        self, problem: PlanningProblem, estimate: Estimate, randoms: list[np.random.Generator], count: int
+    ) -> Tensor:
+        """The best control found for each case, of which the first `count` differ."""
+        plant, iterations = problem.plant, self.settings.refinement
+        code, pending = self._propose(problem, estimate, randoms), torch.arange(len(estimate))
+        if iterations and plant.dynamics.box is not None and fits_program(problem.criteria, plant.coding):
+            control, again = programmed(
+                Program(problem, plant.dynamics.box),
+                estimate[:count],
+                code[:count],
+                randoms,
+                -(-iterations // PROGRAM_SHARE),
+            )
+            code = plant.coding.control.encode(control)[padded(pending[:count])]
+            # Descent also sees how the margin changes with the plan.
+            pending = padded(pending[:count][again])
+        if iterations and len(pending) and not self.model.findings.obstacles:
+            code[pending] = refine(problem, estimate[pending], code[pending], iterations)
+        return plant.decoder.whole("control", settle(problem, estimate, code).nan_to_num(0.0, 0.0, 0.0))
+
+    def _propose(
+        self, problem: PlanningProblem, estimate: Estimate, randoms: list[np.random.Generator]
+    ) -> Tensor:
+        """The code of each case's best start: a sample, a join of logged controls, or else the mean logged
+        control.
+        """
+        settings, plant = self.settings, problem.plant
+        if not (settings.proposals and problem.diffusion):
+            return estimate.given.new_zeros(len(estimate), plant.layout.steps, plant.coding.control.rank)
+        codes = safediffcon.sample(problem, estimate, randoms, settings)
+        if settings.joins and len(problem.prior.library):
+            draws = torch.from_numpy(np.stack([random.random((settings.joins, DRAWS)) for random in randoms]))
+            codes = torch.cat([codes, splice(problem, estimate, draws.to(codes))[:, None]], 1)
+        return problem.best(estimate, codes)
 
     def save(self, folder: PathLike) -> "Planner":
         """Write the planner as a folder, whose audits stay. Returns it as stored, with all of them."""
-        config, tensors = self.model.parts()
+        config, tensors = storage.parts(self.model)
         config |= {"settings": asdict(self.settings), "notes": self.notes}
         with store.locked(folder):
             ledger = self.ledger.after(Ledger(**store.stored_ledger(folder)))
@@ -134,6 +229,6 @@ class Planner:
     @classmethod
     def load(cls, folder: PathLike, functions: Iterable[Function], device: torch.device) -> "Planner":
         """Read a folder that `save` wrote. `functions` supplies the task's Python functions again."""
-        config, tensors = store.load(folder, "control")
-        model = Model.restore(config, tensors, functions, device)
+        stored = store.read(folder, "control")
+        model, config = storage.restore(stored, list(functions), device), stored.config
         return cls(model, Settings(**config["settings"]), Ledger(**config["ledger"]), config["notes"])

@@ -1,48 +1,54 @@
-"""From logs and a task to a model: dynamics, margin, diffusion, and its reweighted post-training."""
+"""From logs and a task to a model: identify the plant, calibrate the margin, and learn proposals if they are
+needed.
+"""
 
-import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pdeguard.conformal.quantile import runs_needed
+from pdeguard.control import safediffcon
+from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.logs import Logs
-from pdeguard.control.data.runs import Batch, Layout, Runs
-from pdeguard.control.model import Model
+from pdeguard.control.data.marks import distinctive, marks_of
+from pdeguard.control.data.runs import Batch, Runs, flat
+from pdeguard.control.data.series import interpolated
+from pdeguard.control.model import Findings, Model, calibration, held_out_pieces
 from pdeguard.control.models.balance import Balance
 from pdeguard.control.models.codec import Codec
-from pdeguard.control.models.coding import Coding
-from pdeguard.control.models.dynamics import Coded
-from pdeguard.control.models.identify import clock, identify, with_clock
-from pdeguard.control.models.surrogate import Clock, Surrogate
-from pdeguard.control.proposals.diffusion import Diffusion, Examples, known_of, target_of, tokens
-from pdeguard.control.proposals.habits import Habits
-from pdeguard.control.safety.frontier import Frontier
-from pdeguard.control.safety.margin import Hindcast, Margin
+from pdeguard.control.models.coding import Coding, fits_program
+from pdeguard.control.models.plant import PlantModel
+from pdeguard.control.models.select import PLENTIFUL, identify, needs_substeps
+from pdeguard.control.proposals.diffusion import Examples, known_of, target_of, tokens
+from pdeguard.control.proposals.prior import ControlPrior
+from pdeguard.control.safety.diagnostics import obstacles_of
+from pdeguard.control.safety.hindcast import HeldOut
 from pdeguard.control.safety.support import Support
+from pdeguard.control.settings import Method
 from pdeguard.control.task.actuators import Actuators
 from pdeguard.control.task.criteria import Criteria
-from pdeguard.control.task.sections import Task
+from pdeguard.control.task.sections import Function, Task
+from pdeguard.errors import InputError
 from pdeguard.progress import announce
 from pdeguard.training.budget import Budget, now
 from pdeguard.training.loop import seeded
 
 SAMPLE_VALUES = 2**26  # compression is fitted to about this many values
-KEPT_VALUES = 2**24  # and this many of the calibration runs stay with the model
+KEPT_VALUES = 2**24  # and this many of the held-out windows stay with the model
 STEPWISE_SHARE = 0.45  # of the budget, at least, for a diffusion model with a token for each step
-POST_TRAINING = 0.3  # of the diffusion model's budget
 
 
 @dataclass(frozen=True)
-class _Compressed(Batch):
-    """All that training keeps of each logged run."""
+class _Logged(Batch):
+    """What proposals are learned from."""
 
-    z: Tensor
-    v: Tensor
+    known: Tensor
     target: Tensor
+    control: Tensor
+    z: Tensor
     scores: Tensor
     cost: Tensor
 
@@ -51,78 +57,117 @@ def train(
     arrays: Mapping[str, Any],
     task: Task,
     budget: Budget,
+    method: Method,
     *,
-    diffusion_share: float,
+    module: Function | None,
     seed: int,
     device: torch.device,
 ) -> Model:
-    """Learn a model of the logged runs."""
-    started, history, logs = now(), task.plant.history, Logs.of(arrays)
-    layout = Layout.of(logs[:1].read(), history)
-    criteria = Criteria(task, layout)
-    share = max(diffusion_share, STEPWISE_SHARE) if tokens(criteria) > 1 else diffusion_share
+    """Learn from RUNS. `module` is the user's own model of one step, if there is one."""
+    started = now()
     with seeded(seed):
-        training, first, second = logs.split(arrays.get("start"), task.margin.coverage)
-        ranges = logs.ranges()
-        # The task's faults are found before the long work.
-        Actuators.of(task, layout, ranges["control"], second[:100].read().control)
-        coding, target = _fit_codecs(
-            training[: max(logs.holding(SAMPLE_VALUES), 200)].read(), ranges, criteria
-        )
-        coding, target = coding.to(device), target.to(device)
-        runs, checked = (_compress(part, coding, target, criteria) for part in (training, first))
-        coded, held_out = Coded(runs.z, runs.v), Coded(checked.z, checked.v)
-        times = clock(coded, held_out)
-        coded, held_out = with_clock(coded, times), with_clock(held_out, times)
+        substeps = 1 if module or not method.settings.refinement else int(arrays.get("substeps", 1))
+        logs, criteria, ranges, sample, coding = _prepared(arrays, task, substeps, device)
+        if substeps > 1 and not needs_substeps(logs, coding, criteria):
+            logs, criteria, ranges, sample, coding = _prepared(arrays, task, 1, device)
+        plentiful = logs.shares.sum() >= PLENTIFUL and logs.substeps == 1
+        if not (plentiful or method.settings.refinement):
+            raise InputError(
+                f"A diffusion model needs {PLENTIFUL} independent runs, and these logs are worth "
+                f"{logs.shares.sum():.0f}. Use the default method."
+            )
+        share = max(method.diffusion_share, STEPWISE_SHARE * (plentiful and tokens(criteria) > 1))
 
         # What follows training takes about as long as what came before it.
         budget = budget.less(seconds=1.0 + (now() - started))
-        dynamics = identify(coded, held_out, history, budget.share(1 - share))
-        surrogate = Surrogate(layout, history, coding, dynamics, Clock(times=times)).with_budget(task.budget)
+        found = identify(logs, coding, criteria, budget.share(1 - share), module)
+        plant = found.plant
+        margin, scale, totals = calibration(
+            held_out_pieces(logs, found.unseen, found.fold, task), plant, criteria
+        )
+        kept = max(logs.holding(KEPT_VALUES), 3 * runs_needed(task.margin.coverage) // 2)
+        held_out = HeldOut.join(list(held_out_pieces(logs, found.unseen, found.fold, task, kept)))
+        support = Support.fit(ranges, totals).to(device)
+        obstacles = obstacles_of(held_out, plant, criteria, support) + found.obstacles
+        interval = arrays.get("interval", task.table and task.table.interval)
+        findings = Findings(found.feedback, obstacles, None if interval is None else float(interval))
 
-        steering, final = (Hindcast.of(part.chunks(), surrogate, criteria) for part in (first, second))
-        margin = Margin.calibrate(steering, final, criteria)
-        both = Hindcast.join([steering, final])
-        support = Support.fit(ranges, both.lost, both.novelty).to(device)
-
-        which = torch.arange(len(coded), device=device)
-        past = dynamics.recall(coded, which, torch.full_like(which, history))
-        control, given = coded.v[:, history:].tensor_split([coding.control.rank], -1)
-        examples = Examples(known_of(past, given, criteria), runs.target, control, coded.z[:, history + 1 :])
-        weights = margin.post_training_weights(runs.scores, runs.cost, criteria)
-        habits = Habits.fit(control, weights, keep_library=not task.objective.follows)
-        diffusion = Diffusion.start(examples, target)
-        budget = budget if budget.steps is None else budget.share(share)
-        part = budget.share(1 - POST_TRAINING)
-        diffusion.train(examples, torch.ones_like(weights), part, job="Learning how runs look", rate=5e-3)
-        diffusion = replace(diffusion, pretrained=copy.deepcopy(diffusion.denoiser))
-        part = budget.less(steps=part.steps or 0)
-        diffusion.train(examples, weights, part, job="Reweighting toward safe runs", rate=2e-3)
-    kept = max(logs.holding(KEPT_VALUES), 3 * runs_needed(task.margin.coverage) // 2)
-    splits = first[: kept // 2 + 1].read(), second[:kept].read()
-    frontier = Frontier.fit(Runs.join(list(splits)).to(device), criteria)
-    return Model(criteria, surrogate, diffusion, habits, support, margin, frontier, splits)
-
-
-def _fit_codecs(sample: Runs, ranges: dict[str, Tensor], criteria: Criteria) -> tuple[Coding, Codec]:
-    """The compression of runs, and that of their targets."""
-    task = criteria.task
-    if task.budget:
-        Balance.of(task.budget, criteria.layout).check(sample[:200])
-    targets = criteria.with_own_target(sample.between(task.plant.history)).target
-    rows = target_of(targets, sample.state, criteria).flatten(0, 1)
-    return Coding.fit(sample, ranges, task.plant.history, criteria.needs_output), Codec.fit(
-        rows, lost=1e-5, most=64
+        # A quadratic program needs no proposal.
+        programmed = method.settings.refinement and plant.dynamics.compiled and fits_program(criteria, coding)
+        proposing = plentiful and not programmed
+        targets = target_of(
+            criteria.with_own_target(sample.between(logs.history)).target, sample.state, criteria
+        )
+        target = Codec.fit(targets.flatten(0, 1), lost=1e-5, most=64).to(device)
+        logged = _logged(
+            logs[logs.spaced(int(4 * logs.shares.sum()) if proposing else 500)], plant, target, criteria
+        )
+        weights = safediffcon.post_training_weights(
+            logged.scores, None if task.objective.follows else logged.cost, margin, scale
+        )
+        prior, diffusion = (
+            ControlPrior.fit(logged.control, weights, keep_library=not task.objective.follows),
+            None,
+        )
+        if proposing:
+            examples = Examples(logged.known, logged.target, logged.control, logged.z)
+            diffusion = safediffcon.learn(
+                examples, target, weights, budget if budget.steps is None else budget.share(share)
+            )
+    marked = logs[logs.spaced(min(int(2 * logs.shares.sum()) + 1, 1000, logs.holding(KEPT_VALUES)))].read()
+    marks = distinctive(marks_of(marked, support.state, support.control))
+    return Model(
+        criteria,
+        plant,
+        found.reference,
+        found.quick,
+        diffusion,
+        prior,
+        support,
+        margin,
+        scale,
+        held_out,
+        marks,
+        findings,
     )
 
 
+def _prepared(
+    arrays: Mapping[str, Any], task: Task, substeps: int, device: torch.device
+) -> tuple[Logs, Criteria, dict[str, Tensor], Runs, Coding]:
+    """The logs as windows, the task bound to them, their ranges, a sample, and its compression.
+
+    The task's faults are found here, before the long work.
+    """
+    logs = Logs.of(arrays, task.plant.history or None, task.horizon, substeps)
+    logs.check_size()
+    criteria, ranges = Criteria(task, logs.layout), logs.ranges()
+    fine = logs[logs.spaced(min(max(logs.holding(SAMPLE_VALUES), 200), int(4 * logs.shares.sum())))].read()
+    sample = fine.coarsened(substeps).map(interpolated)
+    Actuators.of(task, criteria.layout, ranges["control"], fine.control[:200])
+    if task.budget:
+        Balance.of(task.budget, criteria.layout).check(sample[:200])
+    coding = Coding.fit(fine, ranges, criteria.layout, criteria.needs_output)
+    return logs, criteria, ranges, sample, coding.to(device)
+
+
 @torch.no_grad()
-def _compress(logs: Logs, coding: Coding, target: Codec, criteria: Criteria) -> _Compressed:
-    history, pieces = criteria.task.plant.history, []
+def _logged(logs: Logs, plant: PlantModel, target: Codec, criteria: Criteria) -> _Logged:
+    pieces, coding, layout = [], plant.coding, plant.layout
     for chunk in logs.chunks():
-        chunk = chunk.to(target.mean.device)
-        coded, planned = coding.encode(chunk, history), criteria.with_own_target(chunk.between(history))
-        code = target.encode(target_of(planned.target, coded.z, criteria))
-        pieces.append(_Compressed(coded.z, coded.v, code, criteria.scores(planned), criteria.cost(planned)))
-        announce("Compressing the logs", sum(map(len, pieces)) / len(logs))
-    return _Compressed.join(pieces)
+        estimate = plant.estimate(Cases.from_logs(chunk, criteria))
+        runs = criteria.with_own_target(
+            chunk.to(plant.device).coarsened(layout.substeps).map(interpolated).between(layout.history)
+        )
+        known = known_of(estimate.x, estimate.given, criteria)
+        z = torch.cat([coding.state.encode(flat(runs.state)), coding.output.encode(flat(runs.output))], -1)[
+            :, 1:
+        ]
+        codes = (
+            target.encode(target_of(runs.target, known, criteria)),
+            coding.control.encode(flat(runs.control)),
+            z,
+        )
+        pieces.append(_Logged(known, *codes, criteria.scores(runs), criteria.cost(runs)))
+        announce("Reading the runs", sum(map(len, pieces)) / len(logs))
+    return _Logged.join(pieces)

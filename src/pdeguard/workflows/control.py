@@ -9,18 +9,19 @@ from typing import Any
 
 from pdeguard.control.certify import audit
 from pdeguard.control.certify.certificate import Certificate
-from pdeguard.control.data.runs import Runs
+from pdeguard.control.data.logs import Logs, logs_of
+from pdeguard.control.models.physics import function_of
 from pdeguard.control.planner import Planner
 from pdeguard.control.settings import method_named
 from pdeguard.control.task.sections import Function, Task
 from pdeguard.control.train import train
+from pdeguard.control.validation import Validation
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, check_destination
 from pdeguard.io.atomic import PathLike, check_output, check_page
 from pdeguard.io.pieces import opened
-from pdeguard.io.plans import read_cases, read_plans, write_plans
+from pdeguard.io.plans import read_plans, write_plans
 from pdeguard.io.run_layout import SUFFIXES
-from pdeguard.io.runs import read_runs
 from pdeguard.io.store import check_folder, locked
 from pdeguard.problems.catalogue import PLANTS, plant_named
 from pdeguard.training import team
@@ -29,7 +30,7 @@ from pdeguard.training.checkpoint import stamp, training_run
 from pdeguard.training.device import choose_device
 from pdeguard.workflows.cluster import fan_out
 
-__all__ = ["calibrate", "certify", "load_planner", "plan", "train_planner"]
+__all__ = ["calibrate", "certify", "load_planner", "plan", "predict", "train_planner", "validate"]
 
 DEFAULT_MINUTES = 4.0
 
@@ -42,6 +43,7 @@ def train_planner(
     task: TaskSource,
     output: PathLike | None = None,
     *,
+    dynamics: Any = None,
     method: str = "default",
     minutes: float | None = None,
     steps: int | None = None,
@@ -52,11 +54,18 @@ def train_planner(
 
     Arguments:
         runs: A RUNS file, or a mapping with `state`, `control`, and optionally `output` and `disturbance`.
+            Each is (runs, steps (+ 1), ...), or a list of experiments of any length. A missing reading is
+            NaN.
         task: A task file, a dictionary with its sections, or the name of a built-in problem.
         output: A folder in which to save the planner.
+        dynamics: Your own torch module, `module(state, control[, disturbance])`, which gives the next state
+            of a batch in physical units. Its parameters are fitted, unless they are frozen or number more
+            than 64.
         method: "default", or "safediffcon" for the paper's method alone.
         minutes: The wall-clock budget. Training ends sooner where more of it stops helping.
         steps: A number of steps instead, which makes training reproducible.
+        seed: For the split of the logs and the networks' first weights.
+        device: Such as "cpu" or "cuda". By default a GPU where there is one.
     """
     chosen, task, where = method_named(method), _task(task), choose_device(device)
     # The minutes are left out, since a command passes on what start-up has left of them.
@@ -64,9 +73,10 @@ def train_planner(
     settings = [task.model_dump(mode="json"), method, steps, seed, data]
     with training_run(output, settings), ExitStack() as files:
         budget = Budget.of(minutes, steps, default_minutes=DEFAULT_MINUTES)
-        on_disk = None if isinstance(runs, Mapping) else files.enter_context(opened(runs))
-        arrays = on_disk or _runs(runs, task)
-        model = train(arrays, task, budget, diffusion_share=chosen.diffusion_share, seed=seed, device=where)
+        on_disk = None if isinstance(runs, Mapping) else files.enter_context(opened(runs, task.table))
+        arrays = on_disk or logs_of(runs, task.table)
+        module = None if dynamics is None else function_of(dynamics)
+        model = train(arrays, task, budget, chosen, module=module, seed=seed, device=where)
         planner = Planner(model, chosen.settings, notes=[str(note) for note in arrays.get("notes", [])])
         if output is not None and not team.rank():
             planner = planner.save(output)
@@ -74,10 +84,57 @@ def train_planner(
 
 
 def load_planner(
-    folder: PathLike, *, functions: Iterable[Function] = (), device: str | None = None
+    folder: PathLike, *, functions: Iterable[Function] = (), dynamics: Any = None, device: str | None = None
 ) -> Planner:
-    """The planner in a folder. `functions` supplies its task's Python objective and scores again."""
-    return Planner.load(folder, functions, choose_device(device))
+    """The planner in a folder.
+
+    Arguments:
+        functions: The task's Python objective and scores, from `pdeguard.named`.
+        dynamics: The module that it was trained with. Its fitted parameters come from the folder.
+    """
+    supplied = [*functions, *([] if dynamics is None else [dynamics])]
+    return Planner.load(folder, map(function_of, supplied), choose_device(device))
+
+
+def predict(
+    planner: Planner | PathLike, cases: Source, output: PathLike | None = None, *, device: str | None = None
+) -> Arrays:
+    """PREDICTION for CASES that bring a `control`, written to `output` if it is given.
+
+    See `Planner.predict`.
+    """
+    if output is not None:
+        check_destination(check_output(output, *([] if isinstance(cases, Mapping) else [cases])), SUFFIXES)
+    planner = _planner(planner, device)
+    prediction = planner.predict(cases)
+    if output is not None:
+        write_plans(output, prediction, planner.task.table)
+    return prediction
+
+
+def validate(
+    planner: Planner | PathLike,
+    runs: Source,
+    *,
+    task: TaskSource | None = None,
+    report: PathLike | None = None,
+    device: str | None = None,
+) -> Validation:
+    """Compare a planner's model with RUNS that it was not trained on. See `Planner.validate`.
+
+    Arguments:
+        task: Another task, of which only `[table]` is read, for a file whose columns have other names.
+        report: An HTML page to write, with the comparison in pictures.
+    """
+    if report is not None:
+        check_page(report, *([] if isinstance(runs, Mapping) else [runs]))
+    planner = _planner(planner, device)
+    validation = planner.validate(runs, None if task is None else _task(task).table)
+    if report is not None:
+        from pdeguard.report.validation import write_validation_page
+
+        write_validation_page(report, planner, validation)
+    return validation
 
 
 def plan(
@@ -102,14 +159,9 @@ def plan(
     if scheduler is not None and device in (None, "auto"):  # its workers need not have this machine's GPU
         device = "cpu"
     planner = _planner(planner, device)
-    columns = planner.task.table
-    plans = planner.plan(
-        cases if isinstance(cases, Mapping) else read_cases(cases, columns),
-        seed,
-        run=partial(fan_out, scheduler=scheduler),
-    )
+    plans = planner.plan(cases, seed, run=partial(fan_out, scheduler=scheduler))
     if output is not None:
-        write_plans(output, plans, columns)
+        write_plans(output, plans, planner.task.table)
     if report is not None:
         from pdeguard.report.plans import write_plans_page
 
@@ -141,7 +193,7 @@ def calibrate(
         task = planner.task if task is None else _task(task)
         if coverage is not None:
             task = task.model_copy(update={"margin": task.margin.model_copy(update={"coverage": coverage})})
-        more = None if runs is None else Runs.of(_runs(runs, task))
+        more = None if runs is None else Logs.like(planner.logs(runs, task.table), planner.model.plant.layout)
         planner = replace(planner, model=planner.model.recalibrated(task, more))
         return planner if output is None else planner.save(output)
 
@@ -177,7 +229,3 @@ def _task(task: TaskSource) -> Task:
     if isinstance(task, str) and (task in PLANTS or not (Path(task).suffix or Path(task).is_file())):
         task = plant_named(task).task()
     return Task.of(task)
-
-
-def _runs(runs: Source, task: Task) -> Mapping[str, Any]:
-    return runs if isinstance(runs, Mapping) else read_runs(runs, task.table, task.plant.history)

@@ -113,7 +113,7 @@ class Artifacts:
         """A baseline with its networks trained."""
         lessons, options = self._lessons, self.options
         with seeded(options.seed):
-            baseline = BASELINES[name][0](lessons).to(lessons.model.surrogate.device)
+            baseline = BASELINES[name][0](lessons).to(lessons.model.plant.device)
 
         def train(draft: Path) -> None:
             start, budget = time.monotonic(), options.training(BASELINE_MINUTES)

@@ -73,7 +73,7 @@ def _oracle(planner: Planner, plant: DifferentiablePlant, trial: Trial) -> float
     inputs = plant.tensors(trial.replay | {"control": trial.replay["best_effort"]})
     start, target = inputs["control"], torch.from_numpy(trial.replay["target"])
     size = actuators.size.cpu()
-    stiffness = 100 * float(planner.model.margin.cost_size) / planner.model.margin.size.cpu() ** 2
+    stiffness = 100 * float(planner.model.scale.size) / planner.model.margin.size.cpu() ** 2
     in_force = torch.from_numpy(trial.replay["current_control"]) if planner.task.control.rate else None
 
     def runs(x: Tensor) -> Runs:
@@ -96,7 +96,7 @@ def _oracle(planner: Planner, plant: DifferentiablePlant, trial: Trial) -> float
 def _without_budget(planner: Planner, plant: DifferentiablePlant, cases: Arrays, trial: Trial) -> list[Row]:
     """The same networks, with the conserving update turned off and the margin worked out again."""
     plain = calibrate(planner, planner.task.model_copy(update={"budget": None}))
-    other, balance = Trial.of(plain, plant, cases), planner.model.surrogate.balance
+    other, balance = Trial.of(plain, plant, cases), planner.model.plant.balance
     assert balance is not None
 
     def imbalance(plans: Arrays) -> float:

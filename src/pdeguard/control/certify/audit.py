@@ -1,7 +1,9 @@
 """Audits: check that a replay is what this planner planned, count its failures, and certify."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,11 +17,13 @@ from pdeguard.control.certify.plausibility import Sensors, copied, implausible
 from pdeguard.control.certify.sensors import predict, sensors_of, watches_of
 from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.runs import Runs, flat, tensor
-from pdeguard.control.model import Model
-from pdeguard.control.planner import Planner
 from pdeguard.control.task.criteria import spread
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, as_array, require, without_infinities
+
+if TYPE_CHECKING:
+    from pdeguard.control.model import Model
+    from pdeguard.control.planner import Planner
 
 ROUNDING, COARSEST_ROUNDING = 1e-3, 0.02  # of an actuator's logged range
 START_TOLERANCE = 0.05  # of the logged range, between a run's first state and its case's, beyond noise
@@ -105,7 +109,7 @@ def outcomes(planner: Planner, replay: Mapping[str, Any]) -> Outcomes:
     start = cases.state[:, -1:]
     offset = flat(state[:, :1] - start)[:, 0].numpy()
     state[:, :1] = start.where(state[:, :1].isnan(), state[:, :1])
-    runs = Runs(state, control, output, cases.forecast, cases.target)
+    runs = Runs(state, control, output, cases.forecast, cases.target, cases.in_force, cases.phase)
     later = criteria.scores(runs)
     failed = accepted & ((criteria.scores(runs, first=0) > 0).any(1) | (later > 0).any(1))
     safe = accepted & (later <= 0).all(1) & ~failed & ~not_run

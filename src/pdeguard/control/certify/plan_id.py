@@ -12,11 +12,13 @@ file that kept all its digits is held to single precision.
 A seal, which is a hash, covers the id's own fields. It catches mix-ups, and is no defence against a forger.
 """
 
+from __future__ import annotations
+
 import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -24,8 +26,10 @@ import torch
 from pdeguard.control.certify.digits import SINGLE, saving_unit, span_of
 from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.runs import flat
-from pdeguard.control.model import Model
 from pdeguard.io.store import digest
+
+if TYPE_CHECKING:
+    from pdeguard.control.model import Model
 
 PATTERN = re.compile(
     r"p(\w{12})-(\w{12})-(\d{1,9})-(\d{1,9})-(\d{1,9})-(\w{16})-([0-9a-f]{32})-\w{12}", re.ASCII
@@ -91,8 +95,10 @@ def _sketch(model: Model, cases: Cases, control: np.ndarray) -> np.ndarray:
     case = [
         (flat(part if name != "in_force" else part[:, None]), getattr(model.support, RANGES.get(name, name)))
         for name, part in parts.items()
-        if name != "target"
+        if name not in ("target", "phase")
     ]
+    if cases.phase is not None:
+        case.append((cases.phase[:, None, None], torch.tensor([[0.0], [1.0]])))
     if cases.target is not None:  # of which only the values that are read matter
         logged = getattr(model.support, criteria.wanted.of).cpu().double()
         case.append((criteria.read(cases.target), criteria.wanted.pick(logged[None])[0]))

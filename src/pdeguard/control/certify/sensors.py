@@ -1,5 +1,9 @@
 """What a model knows of a plant's sensors. An audit reaches into the model here and nowhere else."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,7 +12,10 @@ from pdeguard.control.certify.digits import least_gap
 from pdeguard.control.certify.plausibility import Sensors, Watch
 from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.runs import Runs, Selection, flat
-from pdeguard.control.model import Model
+from pdeguard.control.data.series import interpolated
+
+if TYPE_CHECKING:
+    from pdeguard.control.model import Model
 
 HELD_OUT_VALUES = 2**22  # enough to measure the model's error on
 
@@ -21,22 +28,23 @@ def measured(model: Model) -> list[str]:
 @torch.no_grad()
 def predict(model: Model, cases: Cases, control: Tensor) -> Runs:
     """The model's runs under a control (cases, steps, ...), on the CPU."""
-    surrogate = model.surrogate
-    runs = surrogate.predict(surrogate.situate(cases), control.to(surrogate.device)).runs
+    runs = model.plant.predict(model.plant.estimate(cases), control.to(model.plant.device)).runs
     return runs.map(lambda value: value.cpu().double())
 
 
 def sensors_of(model: Model) -> dict[str, Sensors]:
     """The logged ranges and the held-out errors of the state, and of the output if there is one."""
-    logs = model.held_out[1][: max(16, HELD_OUT_VALUES // model.criteria.layout.values)]
-    true = logs.between(model.task.plant.history)
-    predicted = predict(model, Cases.from_logs(logs, model.criteria), true.control)
+    layout = model.criteria.layout
+    logs = model.held_out[:: len(model.held_out) // max(16, HELD_OUT_VALUES // layout.values) + 1]
+    true = logs.runs.coarsened(layout.substeps).map(interpolated).between(layout.history)
+    with torch.no_grad():
+        predicted = model.plant.hindcast(logs.runs, model.criteria, logs.fold)[1].runs.map(
+            lambda value: value.cpu().double()
+        )
     found = {}
     for name in measured(model):
         error = flat(getattr(true, name) - getattr(predicted, name))[:, 1:].flatten(0, 1).abs().numpy()
-        labels = list(getattr(model.task.table, name, None) or [])
-        if len(labels) != error.shape[1]:
-            labels = [f"{name} value {i}" for i in range(error.shape[1])]
+        labels = model.task.labels(name, error.shape[1])
         logged = getattr(model.support, name).cpu().double().numpy()
         resolution = least_gap(flat(getattr(true, name)).double().numpy())
         found[name] = Sensors(logged, np.median(error, 0), error.max(0), resolution, np.array(labels))

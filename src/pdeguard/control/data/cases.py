@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pdeguard.control.data.runs import Batch, Runs, tensor
+from pdeguard.control.data.runs import INPUTS, Batch, Layout, Runs, flat, tensor
 from pdeguard.control.task.criteria import Criteria
 from pdeguard.errors import InputError
 
@@ -24,63 +24,87 @@ class Cases(Batch):
     forecast: Tensor  # the disturbances to come
     in_force: Tensor | None = None  # the control now in force
     target: Tensor | None = None
+    phase: Tensor | None = None  # the step of the task's schedules at which the plan starts
 
     @property
     def past(self) -> Runs:
         return Runs(self.state, self.control, self.output, self.disturbance)
 
+    @property
+    def history(self) -> Tensor:
+        """The earlier steps that each case brings, since the last input that is unknown."""
+        known = torch.cat([flat(self.control), flat(self.disturbance)], 2).isfinite().all(2)
+        return known.flip(1).long().cumprod(1).sum(1)
+
+    def latest(self, steps: int) -> "Cases":
+        """The same, with no more history than that."""
+        return replace(self, **self.past.between(max(self.control.shape[1] - steps, 0)).tensors())
+
     @classmethod
     def from_logs(cls, runs: Runs, criteria: Criteria) -> "Cases":
-        """The case that each logged run answers."""
-        history = criteria.task.plant.history
+        """The case that each logged window answers."""
+        runs, history = runs.coarsened(criteria.layout.substeps), criteria.layout.history
         past, future = runs.between(0, history), criteria.with_own_target(runs.between(history))
         return cls(**past.tensors(), forecast=future.disturbance, target=future.target)
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Any], criteria: Criteria) -> "Cases":
-        """Cases from named arrays, checked against the plant's shapes and the task's needs."""
+    def of(cls, arrays: Mapping[str, Any], criteria: Criteria, steps: int | None = None) -> "Cases":
+        """Cases from named arrays, checked against the plant's shapes and the task's needs.
+
+        Given a number of `steps`, they are for a prediction of that length, and need nothing for the task.
+        """
         layout, task = criteria.layout, criteria.task
         count = len(torch.atleast_1d(tensor(arrays, "initial", "CASES")))
         if not count:
             raise InputError("There are no cases: `initial` is empty.")
 
-        def take(name: str, *shape: int, needed: bool = True) -> Tensor:
+        def take(name: str, *shape: int, needed: bool = True, missing: bool = False) -> Tensor:
             if 0 in shape or not (needed or name in arrays):
                 return torch.full((count, *shape), torch.nan, dtype=torch.float64)
-            return shaped(arrays, name, (count, *shape))
+            return shaped(arrays, name, (count, *shape), allow_nan=missing)
 
-        initial = take("initial", *layout.state)
-        history = task.plant.history
-        if "history_state" in arrays or history:
-            brought = (*tensor(arrays, "history_state", "CASES").shape, 0, 0)[1]
-            if brought < history:
-                raise InputError(f"The task needs {history} steps of history, and the cases bring {brought}.")
-            history = brought
-        measured = bool(task.plant.history)
+        def length(name: str) -> int:
+            return (*tensor(arrays, name, "CASES", allow_nan=True).shape, 0, 0)[1] if name in arrays else 0
+
+        initial, history = (
+            take("initial", *layout.state),
+            length("history_state") or length("history_control"),
+        )
         outputs = (
-            take("history_output", history, *layout.output, needed=measured),
-            take("initial_output", *layout.output, needed=measured)[:, None],
+            take("history_output", history, *layout.output, needed=bool(layout.history), missing=True),
+            take("initial_output", *layout.output, needed=bool(layout.history))[:, None],
         )
-        control = take("history_control", history, *layout.control)
-        in_force = None
-        if task.control.rate is not None:
-            if "current_control" not in arrays and not history:
-                raise InputError(
-                    "The task limits the controls' rates, so each case needs `current_control`: "
-                    "the control now in force."
+        state = torch.cat([take("history_state", history, *layout.state, missing=True), initial[:, None]], 1)
+        output = torch.cat(outputs, 1)
+        control, disturbance = (
+            take(f"history_{name}", history, *getattr(layout, name), missing=True) for name in INPUTS
+        )
+        given: dict[str, Tensor | None] = {}
+        if steps is None:
+            given["target"] = _target(arrays, criteria, count)
+            if task.control.rate is not None or task.objective.move is not None:
+                given["in_force"] = (
+                    control[:, -1]
+                    if history and "current_control" not in arrays
+                    else _in_force(arrays, count, layout)
                 )
-            in_force = (
-                take("current_control", *layout.control) if "current_control" in arrays else control[:, -1]
-            )
-        return cls(
-            state=torch.cat([take("history_state", history, *layout.state), initial[:, None]], 1),
-            control=control,
-            output=torch.cat(outputs, 1),
-            disturbance=take("history_disturbance", history, *layout.disturbance),
-            forecast=take("disturbance", layout.steps, *layout.disturbance),
-            in_force=in_force,
-            target=_target(arrays, criteria, count),
-        )
+                if given["in_force"] is None or given["in_force"].isnan().any():
+                    raise InputError(
+                        "The task limits or prices the controls' moves, so each case needs "
+                        "`current_control`: "
+                        "the control now in force."
+                    )
+            if criteria.scheduled and "phase" in arrays:
+                given["phase"] = phase = take("phase")
+                if ((phase < 0) | (phase != phase.round())).any():
+                    raise InputError(
+                        "`phase` counts steps into the task's schedules. Give whole numbers from 0."
+                    )
+        forecast = take("disturbance", steps or layout.steps, *layout.disturbance, missing=steps is not None)
+        # An input counts from the first reading on.
+        unread = flat(state).isnan().all(2).long().cumprod(1)[:, :-1].bool()
+        control[unread] = torch.nan
+        return cls(state, control, output, disturbance, forecast, **given)
 
     def digests(self, criteria: Criteria) -> list[str]:
         """A hash of each case's content, whatever its precision, its batch and its unread values."""
@@ -89,6 +113,12 @@ class Cases(Batch):
             parts["target"] = criteria.read(self.target)
         rows = torch.cat([part.reshape(len(self), -1).float() for part in parts.values()], 1)
         return [hashlib.sha256(row).hexdigest() for row in (rows.nan_to_num() + 0.0).numpy()]
+
+
+def _in_force(arrays: Mapping[str, Any], count: int, layout: Layout) -> Tensor | None:
+    return (
+        shaped(arrays, "current_control", (count, *layout.control)) if "current_control" in arrays else None
+    )
 
 
 def _target(arrays: Mapping[str, Any], criteria: Criteria, count: int) -> Tensor | None:

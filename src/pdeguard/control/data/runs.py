@@ -10,14 +10,26 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import as_array, numeric, require
 from pdeguard.io.columns import ROLES
 
-MAX_STEPS = 2000
 CHUNK_VALUES = 2**22
+READINGS, INPUTS = ("state", "output"), ("control", "disturbance")
+
+
+class Fitted(nn.Module):
+    """A module that is nothing but its named tensors, so that `type(module)(**tensors)` restores it."""
+
+    def __init__(self, **tensors: Tensor) -> None:
+        super().__init__()
+        for name, value in tensors.items():
+            if isinstance(value, nn.Parameter):
+                self.register_parameter(name, value)
+            else:
+                self.register_buffer(name, value)
 
 
 class Batch:
@@ -71,13 +83,19 @@ class Runs(Batch):
     output: Tensor
     disturbance: Tensor
     target: Tensor | None = None
+    in_force: Tensor | None = None  # the control before the first
+    phase: Tensor | None = None  # (runs,), the step of the task's schedules at which each starts
+
+    @property
+    def steps(self) -> int:
+        return self.control.shape[1]
 
     @property
     def runs(self) -> "Runs":
         """Itself. A `Forecast` has this and `values` too, so that criteria can read either."""
         return self
 
-    def values(self, selection: Selection, first: int) -> Tensor:
+    def values(self, selection: Selection, first: int, between: bool = False) -> Tensor:
         """The selected values from frame `first` on: (runs, frames, values)."""
         return selection.pick(getattr(self, selection.of)[:, first:])
 
@@ -88,11 +106,21 @@ class Runs(Batch):
             self.state[:, frames], self.control[:, steps], self.output[:, frames], self.disturbance[:, steps]
         )
 
+    def coarsened(self, substeps: int) -> "Runs":
+        """Every `substeps`-th reading, with the inputs averaged in between."""
+        if substeps == 1:
+            return self
+        inputs = {
+            name: getattr(self, name).unflatten(1, (self.steps // substeps, substeps)).mean(2)
+            for name in INPUTS
+        }
+        return replace(self, state=self.state[:, ::substeps], output=self.output[:, ::substeps], **inputs)
+
     @classmethod
-    def of(cls, arrays: Mapping[str, Any]) -> "Runs":
-        """Runs from named arrays."""
+    def of(cls, arrays: Mapping[str, Any], *, missing: bool = False) -> "Runs":
+        """Runs from named arrays. With `missing`, a reading may be NaN."""
         count, steps = check_runs(arrays)
-        found = {name: tensor(arrays, name, "RUNS") for name in ROLES if name in arrays}
+        found = {name: tensor(arrays, name, "RUNS", allow_nan=missing) for name in ROLES if name in arrays}
         absent = {"output": torch.empty(count, steps + 1, 0), "disturbance": torch.empty(count, steps, 0)}
         return cls(**(absent | found))
 
@@ -106,35 +134,31 @@ def check_runs(arrays: Mapping[str, Any]) -> tuple[int, int]:
         raise InputError("The runs are ragged. Give them all the same shape.") from None
     count, steps = (*shapes["control"], 0, 0)[:2]
     for name, shape in shapes.items():
-        length = steps + (name in ("state", "output"))
+        length = steps + (name in READINGS)
         if shape[:2] != (count, length) or (name in ("state", "control") and 0 in shape):
             raise InputError(
                 f"`{name}` has shape {shape} and `control` {shapes['control']}. States and outputs must be "
                 "(runs, steps + 1, ...), and controls and disturbances (runs, steps, ...)."
             )
-    if steps > MAX_STEPS:
-        raise InputError(f"The runs have {steps} steps, and the limit is {MAX_STEPS}. Cut them shorter.")
     return count, steps
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The shapes of one step of a plant's logs, and the number of steps that a plan covers."""
+    """The shapes of one step of a plant's logs, and the steps that a plan covers and follows."""
 
     state: tuple[int, ...]
     control: tuple[int, ...]
     output: tuple[int, ...]
     disturbance: tuple[int, ...]
     steps: int
+    history: int = 0  # the past steps with which the margin is calibrated
+    substeps: int = 1  # of the model, in each step of a plan
 
     @classmethod
-    def of(cls, runs: Runs, history: int = 0) -> "Layout":
-        logged = runs.control.shape[1]
-        if history >= logged:
-            raise InputError(
-                f"A history of {history} steps leaves none of the runs' {logged} to plan. Lower it."
-            )
-        return cls(**{name: tuple(getattr(runs, name).shape[2:]) for name in ROLES}, steps=logged - history)
+    def of(cls, runs: Runs, history: int = 0, substeps: int = 1) -> "Layout":
+        shapes = {name: tuple(getattr(runs, name).shape[2:]) for name in ROLES}
+        return cls(**shapes, steps=runs.steps // substeps - history, history=history, substeps=substeps)
 
     @property
     def values(self) -> int:

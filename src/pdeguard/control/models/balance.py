@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from pdeguard.conservation import Gaussian, Integral, conserve
-from pdeguard.control.data.runs import Layout, Runs, flat
-from pdeguard.control.models.codec import Codec, Fitted
+from pdeguard.control.data.runs import Fitted, Layout, Runs, flat
+from pdeguard.control.models.codec import Codec
 from pdeguard.control.task.criteria import spread
-from pdeguard.control.task.sections import Budget
+from pdeguard.control.task.sections import Conserved
 from pdeguard.errors import InputError
 
 
@@ -20,7 +20,7 @@ class Balance(Fitted):
     constant: Tensor
 
     @classmethod
-    def of(cls, budget: Budget, layout: Layout) -> "Balance":
+    def of(cls, budget: Conserved, layout: Layout) -> "Balance":
         shapes = {"weights": layout.state, "control": layout.control, "disturbance": layout.disturbance}
         parts = {key: spread(getattr(budget, key), shape, f"[budget] {key}") for key, shape in shapes.items()}
         constant = torch.tensor(budget.constant, dtype=torch.float64)
@@ -41,7 +41,9 @@ class Balance(Fitted):
         """Refuse a budget that the logs themselves do not obey."""
         logged = flat(runs.state).double() @ self.weights
         stated = self.totals(runs.state[:, :1], runs.control, runs.disturbance)
-        miss, change = ((logged[:, 1:] - other).square().mean().sqrt() for other in (stated, logged[:, :1]))
+        miss, change = (
+            (logged[:, 1:] - other).square().nanmean().sqrt() for other in (stated, logged[:, :1])
+        )
         if not self.weights.any() or (
             miss > 0.2 * change + 1e-6 * logged.abs().mean() and miss > 0.02 * logged.std()
         ):

@@ -3,21 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from pdeguard.control.data.runs import Fitted
+
 SAMPLE_VALUES = 2**24  # components come from a sample of about this many values
 NOISY, LOSSY = 1e-3, 0.05  # shares of the variance that the most components still miss
+FEW = 16  # values that are kept whole
 EXACT_UP_TO = 1024  # a wider vector gets a randomised decomposition
-
-
-class Fitted(nn.Module):
-    """A module that is nothing but its named tensors, so that `type(module)(**tensors)` restores it."""
-
-    def __init__(self, **tensors: Tensor) -> None:
-        super().__init__()
-        for name, value in tensors.items():
-            if isinstance(value, nn.Parameter):
-                self.register_parameter(name, value)
-            else:
-                self.register_buffer(name, value)
 
 
 def layer(*shape: int, gain: float) -> nn.Parameter:
@@ -45,12 +36,14 @@ class Codec(Fitted):
         units: bool = True,
         extremes: Tensor | None = None,
         moments: Tensor | None = None,
+        rotate: bool = True,
     ) -> "Codec":
         """Keep the fewest components, up to `most`, that lose no more than the share `lost` of the variance.
 
         With `units`, each value is first scaled on its own, since it may be a quantity of another size.
         `extremes` are the values' lowest and highest, where the rows are only a sample.
         Where even `most` components lose much, as of a moving puff, the code leads with the rows' `moments`.
+        Without `rotate`, each value that moves is a component, so that one can be missing alone.
         """
         size = rows.shape[1]
         if not size:
@@ -85,6 +78,8 @@ class Codec(Fitted):
             basis = torch.linalg.qr(
                 torch.cat([moments * (moves * scale)[:, None], basis[:, : most // 4]], 1)
             ).Q
+        if not rotate:
+            basis = torch.eye(size).to(rows)[:, moves]
         basis = basis * moves[:, None]
         spread = (rows @ basis).norm(dim=0) / len(rows) ** 0.5
         gain = torch.ones_like(spread)
@@ -112,10 +107,17 @@ class Codec(Fitted):
         if values.dtype == torch.float32:  # subtracting the mean in two parts keeps its digits
             rough = self.mean.float()
             return ((values - rough) - (self.mean - rough).float()) / self.scale.float()
-        return ((values - self.mean) / self.scale).float()
+        return ((values - self.mean) / self.scale).clamp(-1e6, 1e6).float()  # so that its square is finite
 
     def encode(self, values: Tensor) -> Tensor:
         return self.standardise(values) @ self.basis * self.gain
+
+    def encode_readings(self, values: Tensor) -> Tensor:
+        """The same, with NaN in just the components that a missing value bears on."""
+        if not (missing := values.isnan()).any():
+            return self.encode(values)
+        code = self.encode(self.mean.to(values).where(missing, values))
+        return code.masked_fill(missing.float() @ self.basis.abs() > 0, torch.nan)
 
     def surplus(self, values: Tensor) -> Tensor:
         """The squared size of what encoding drops from these values, beyond what it drops from usual ones."""

@@ -1,4 +1,4 @@
-"""The compression of a plant's runs into the states z and inputs v that the networks see."""
+"""The compression of a plant's runs into the states z and inputs v that the models see."""
 
 import functools
 import itertools
@@ -7,10 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pdeguard.control.data.runs import Runs, flat
-from pdeguard.control.models.codec import Codec, Fitted, affine, regress
-from pdeguard.control.models.dynamics import Coded, transitions
+from pdeguard.control.data.runs import Fitted, Layout, Runs, flat
+from pdeguard.control.data.series import interpolated
+from pdeguard.control.models.codec import FEW, Codec, affine, regress
+from pdeguard.control.models.dynamics import BOUND, Coded
+from pdeguard.control.models.neural.network import transitions
+from pdeguard.control.task.criteria import Criteria
 from pdeguard.errors import InputError
+
+SHORT_PLAN = 400  # values of the control, up to which a quadratic program finds them all at once
 
 
 class Readout(Fitted):
@@ -30,13 +35,23 @@ class Coding:
     readout: Readout
 
     @classmethod
-    def fit(cls, runs: Runs, ranges: dict[str, Tensor], history: int, needs_output: bool = True) -> "Coding":
+    def fit(
+        cls, runs: Runs, ranges: dict[str, Tensor], layout: Layout, needs_output: bool = True
+    ) -> "Coding":
         """From a sample of the logs, and the ranges of them all."""
+        runs = runs.map(interpolated)
 
         def codec(name: str, most: int, moments: Tensor | None = None) -> Codec:
             rows = flat(getattr(runs, name)).flatten(0, 1)
-            lost = 0.0 if rows.shape[1] <= 16 else 2e-6
-            return Codec.fit(rows, lost=lost, most=most, extremes=ranges[name], moments=moments)
+            few = rows.shape[1] <= FEW
+            fit = functools.partial(Codec.fit, rows, most=most, extremes=ranges[name], moments=moments)
+            if not few:
+                return fit(lost=2e-6)
+            # Actuators that only moved together must stay together, and descent wants long plans
+            # decorrelated.
+            apart, together = fit(lost=0.0, rotate=False), fit(lost=0.0)
+            joined = together.rank < apart.rank or apart.rank * layout.steps > SHORT_PLAN
+            return together if name == "control" and joined else apart
 
         state, output = codec("state", 96, _moments(runs.state.shape[2:])), codec("output", 32)
         control, disturbance = codec("control", 48), codec("disturbance", 32)
@@ -47,7 +62,7 @@ class Coding:
             )
         if output.rank and state.rank and not needs_output:
             _mute_noise(output, state, (control, disturbance), runs[:2000])
-        first = runs[:5000].between(0, history)
+        first = runs[:5000].between(0, layout.history * layout.substeps)
         seen = state.encode(flat(first.state)).flatten(0, 1)
         readout = regress(seen, output.encode(flat(first.output)).flatten(0, 1), ridge=1e-6)
         return cls(state, output, control, disturbance, Readout(coefficients=readout))
@@ -56,13 +71,33 @@ class Coding:
         return Coding(**{name: part.to(device) for name, part in vars(self).items()})
 
     def encode(self, runs: Runs, history: int) -> Coded:
-        """Outputs that were not measured are estimated. Without a history, so is the first frame's."""
-        state, output = self.state.encode(flat(runs.state)), self.output.encode(flat(runs.output))
+        """A missing reading is NaN, but in the first frame or in a field, which are filled in from later
+        ones.
+
+        Outputs that were never measured are estimated. Without a history, so are the first frame's.
+        """
+        state, output = (
+            codec.encode_readings(
+                interpolated(values) if values.shape[2] > FEW and values.isfinite().any() else values
+            )
+            for codec, values in ((self.state, flat(runs.state)), (self.output, flat(runs.output)))
+        )
         if not history:
             output[:, 0] = torch.nan
-        output = affine(state, self.readout.coefficients).where(output.isnan(), output)
-        inputs = self.control.encode(flat(runs.control)), self.disturbance.encode(flat(runs.disturbance))
-        return Coded(torch.cat([state, output], -1), torch.cat(inputs, -1))
+        unmeasured = output.isnan().all(1, keepdim=True) | (
+            torch.arange(state.shape[1], device=state.device)[:, None] == 0
+        )
+        state[:, 0] = interpolated(state)[:, 0]
+        estimate = affine(interpolated(state), self.readout.coefficients)
+        return Coded(
+            torch.cat([state, estimate.where(output.isnan() & unmeasured, output)], -1).clamp(-BOUND, BOUND),
+            self.inputs(runs),
+        )
+
+    def inputs(self, runs: Runs) -> Tensor:
+        return torch.cat(
+            [self.control.encode(flat(runs.control)), self.disturbance.encode(flat(runs.disturbance))], -1
+        ).clamp(-BOUND, BOUND)
 
     @property
     def precision(self) -> torch.dtype:
@@ -75,6 +110,18 @@ class Coding:
         )
         extreme = any((c.scale.log10().abs() > 8).any() for c in codecs)
         return torch.float64 if coarse or extreme else torch.float32
+
+
+def fits_program(criteria: Criteria, coding: Coding) -> bool:
+    """Whether a plan has few enough values for a dense QP, each free of the others, and no Python function.
+    """
+    layout, apart = criteria.layout, bool(((coding.control.basis != 0).sum(0) == 1).all())
+    return (
+        criteria.quadratic
+        and apart
+        and layout.size("control") <= FEW
+        and layout.steps * coding.control.rank <= SHORT_PLAN
+    )
 
 
 def _mute_noise(output: Codec, state: Codec, inputs: tuple[Codec, Codec], runs: Runs) -> None:

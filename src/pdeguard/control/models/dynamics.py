@@ -1,92 +1,97 @@
-"""What the kinds of learned dynamics share. Each is an ensemble on compressed states z and inputs v.
+"""What a kind of model must do.
 
-The features of step k are (z[k−p+1..k], v[k−p+1..k]), where p is the number of lags.
+To add one, subclass `Dynamics`, offer it in `select.py`, and name it in KINDS.
+
+A kind works on codes: z for the readings, and v for the inputs, both scaled so that their variances sum to 1.
+`PlantModel` puts it into physical units.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pdeguard.control.data.runs import Batch
-from pdeguard.control.models.codec import Fitted, affine, whitening
 
-FEATURES = 160  # at most this many whitened features are kept
-SAMPLE_ROWS = 40_000
+BOUND = 1e3  # on a code, whose logged values are within about 10: it keeps what is wild finite
+NUDGE = 0.02  # of a direction, for finite differences: well above single precision's rounding
 
 
 @dataclass(frozen=True)
 class Coded(Batch):
-    """Compressed runs, or the part of them up to now: `z` has one more step than `v`."""
+    """Runs as codes, or the part of them up to now: `z` has one more step than `v`, and NaN for no reading.
+    """
 
     z: Tensor
     v: Tensor
 
 
-class Dynamics(Fitted):
-    """`forward(past, v, drift)` rolls every member out, and gives states (members, batch, steps, r).
+@dataclass(frozen=True)
+class Rollout:
+    """A prediction of the readings after each step."""
 
-    `past` and `v` have a first axis for the members, or are shared by them. `drift` is an unmeasured push.
-    """
+    mean: Tensor  # (batch, steps, r)
+    variance: Tensor  # the same, or with axes of length 1. The margin sets its scale, so only ratios matter
+    novelty: Tensor  # (batch,), large where the logs hold nothing like the run
 
-    whiten: Tensor  # (features + 1, whitened)
-    scale: Tensor  # (r,), the size of what the network has to predict
-    opening: Tensor  # (r + 1, p − 1, r + m): the steps before a run's first, as a map of its first state
-    exit: Tensor  # (members, ·, r), the last layer
 
-    @staticmethod
-    def shared(runs: Coded, features: Tensor, lags: int) -> dict[str, Tensor]:
-        r, m = runs.z.shape[-1], runs.v.shape[-1]
-        opening = nn.Parameter(torch.zeros(r + 1, lags - 1, r + m))
-        return {"whiten": whitening(features, FEATURES), "opening": opening}
+class Dynamics(ABC):
+    """Estimate the present state from the past, then step it, with uncertainty."""
 
-    @property
-    def members(self) -> int:
-        return len(self.exit)
+    affine = False  # whether the readings are affine in the inputs
+    compiled = False  # whether `mean` and `jacobian` are quick enough to plan by
+    own_share = 1.0  # of its error's size, the part that is the model's own and not the plant's noise
+    work = 0  # the multiplications in a rough step of a compiled kind
+    box: np.ndarray | None = None  # (2, r): a box of codes, where that is how it measures novelty
 
     @property
-    def lags(self) -> int:
-        return self.opening.shape[1] + 1
+    @abstractmethod
+    def memory(self) -> int:
+        """The earlier steps that it reads."""
 
-    def recall(self, runs: Coded, which: Tensor, now: Tensor) -> Coded:
-        """The last p states and p − 1 inputs of the runs `which` at the steps `now`.
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """What it is, in a few words."""
 
-        Steps before a run's first were never logged, so they are estimated from its first state.
+    @property
+    @abstractmethod
+    def error(self) -> Tensor:
+        """(r,), about the size of each code's error in one step."""
+
+    @abstractmethod
+    def estimate(self, past: Coded) -> Tensor:
+        """The hidden state x (batch, size) after a past of any length."""
+
+    @abstractmethod
+    def simulate(
+        self, x: Tensor, v: Tensor, drift: Tensor | None = None, fold: Tensor | None = None
+    ) -> Rollout:
+        """The response to inputs v (batch, steps, m), with gradients for them.
+
+        `drift` (batch, r) is an error of the one-step prediction that is taken to recur at every step.
+        `fold` (batch,) asks for the mean of only what was fitted without that fold, or of all where it is −1.
         """
-        r, before = runs.z.shape[-1], self.lags - 1
-        steps = now[:, None] + torch.arange(-before, 1, device=now.device)
-        z = runs.z[which[:, None], steps.clamp_min(0)]
-        if not before:
-            return Coded(z, runs.v[which, :0])
-        earlier = affine(runs.z[which, 0], self.opening.flatten(1)).unflatten(1, (before, -1))
-        earlier = earlier.take_along_dim((steps[:, :-1] + before).clamp_max(before - 1)[..., None], 1)
-        unlogged = steps[:, :-1, None] < 0
-        v = earlier[..., r:]
-        if runs.v.shape[1]:
-            v = v.where(unlogged, runs.v[which[:, None], steps[:, :-1].clamp_min(0)])
-        return Coded(torch.cat([z[:, :-1] + unlogged * earlier[..., :r], z[:, -1:]], 1), v)
 
-    def novelty(self, past: Coded, v: Tensor, z: Tensor) -> Tensor:
-        """The mean square of a run's whitened features: large where the logs hold nothing like it."""
-        run = torch.cat([past.z, z[:, :-1]], 1), torch.cat([past.v, v], 1)
-        features = torch.cat([windows(part, self.lags) for part in run], -1)
-        return affine(features, self.whiten).square().mean((1, 2))
+    @abstractmethod
+    def tensors(self) -> dict[str, Tensor]:
+        """All that is stored of it."""
 
+    def mean(self, x: Tensor, v: np.ndarray, drift: np.ndarray, rough: bool = False) -> np.ndarray:
+        """The mean of `simulate` for one case under several inputs. A `rough` one may be cheaper."""
+        inputs, push = (torch.from_numpy(array).to(x.device, torch.float32) for array in (v, drift))
+        with torch.no_grad():
+            rollout = self.simulate(x.expand(len(v), -1), inputs, push.expand(len(v), -1))
+        return rollout.mean.double().cpu().numpy()
 
-def gate(values: Tensor) -> Tensor:
-    """Products near zero, as in the quadratic terms of physical laws, but only linear growth far from it."""
-    switch, signal = values.chunk(2, -1)
-    return switch.tanh() * signal
-
-
-def windows(series: Tensor, length: int) -> Tensor:
-    """(..., steps, n) as (..., steps − length + 1, length · n), with the oldest step first."""
-    return series if length == 1 else series.unfold(-2, length, 1).mT.flatten(-2)
-
-
-def transitions(runs: Coded, lags: int, first: int | None = None) -> tuple[Tensor, Tensor]:
-    """Features and next states for a sample of the logged steps from `first` on."""
-    first = lags - 1 if first is None else first
-    runs = runs[: max(1, SAMPLE_ROWS // (runs.v.shape[1] - first))]
-    features = [windows(part[:, first - lags + 1 :], lags) for part in (runs.z[:, :-1], runs.v)]
-    return torch.cat(features, -1).flatten(0, 1), runs.z[:, first + 1 :].flatten(0, 1)
+    def jacobian(
+        self, x: Tensor, v: np.ndarray, drift: np.ndarray, directions: np.ndarray, hold: int
+    ) -> np.ndarray:
+        """∂z / ∂w (steps, r, steps / hold · q), where each of w's rows moves `hold` rows of v by w ·
+        directions.
+        """
+        moves = np.kron(np.eye(len(v) // hold).repeat(hold, 1), NUDGE * directions).reshape(-1, *v.shape)
+        z = self.mean(x, np.concatenate([v[None], v + moves]), drift)
+        return np.moveaxis(z[1:] - z[0], 0, -1) / NUDGE

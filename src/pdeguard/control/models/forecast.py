@@ -1,13 +1,15 @@
 """Predicted runs that stay compressed. The search reads only a few values, so only those are decoded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pdeguard.control.data.runs import Layout, Runs, Selection
 from pdeguard.control.models.coding import Coding
+from pdeguard.control.task.sections import Function
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Decoder:
         parts = (getattr(self.coding, selection.of).spread[:, None] * matrix).to(self.precision)
         return parts.square().sum(0).mean().sqrt() + 1e-30
 
+    def of_readings(self, selection: Selection) -> tuple[np.ndarray, np.ndarray]:
+        """As `readout`, from the codes of the state and the output together."""
+        matrix, offset = (part.double().cpu().numpy() for part in self.readout(selection))
+        rows = (0, self.coding.output.rank) if selection.of == "state" else (self.coding.state.rank, 0)
+        return np.pad(matrix, (rows, (0, 0))), offset
+
     def readout(self, selection: Selection) -> tuple[Tensor, Tensor]:
         """The matrix and the offset that give a selection's values from a code."""
         if selection not in self._readouts:
@@ -47,33 +55,66 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Forecast:
-    """A batch of predicted runs. `start` holds their first frame, and the codes the steps after it."""
+    """A batch of predicted runs.
+
+    `start` holds their first frame, and the codes the model's steps after it.
+    """
 
     decoder: Decoder
     start: Runs
     codes: dict[str, Tensor]
-    doubt: Tensor  # the ensemble's disagreement on each run, beside a typical state's 1
+    spread: Tensor  # the model's variance of the readings' codes; see `Rollout`
     novelty: Tensor
     control: Tensor | None = None  # in physical units, where the code came from one
 
-    def values(self, selection: Selection, first: int) -> Tensor:
-        """As `Runs.values`, for frames after the first."""
+    def values(self, selection: Selection, first: int, between: bool = False) -> Tensor:
+        """As `Runs.values`, for frames after the first: at the instants, or also `between` them."""
         matrix, offset = self.decoder.readout(selection)
-        code = self.codes[selection.of]
+        code = (
+            self.codes[selection.of]
+            if between or selection.of == "control"
+            else self._at_instants(selection.of)
+        )
         return code[:, first - (first > 0) :] @ matrix + offset
+
+    def variance(self, watched: Selection | Function, final: bool) -> Tensor:
+        """The model's variance of those values, up to a factor for each.
+
+        Axes have length 1 where it is shared.
+        """
+        if not isinstance(watched, Selection):
+            return self.spread.mean((1, 2), keepdim=True)
+        spread, rank = self.spread[:, -1:] if final else self.spread, self.decoder.coding.state.rank
+        if spread.shape[2] == 1:
+            return spread
+        weights = self.decoder.readout(watched)[0].double().square()
+        part = spread[..., :rank] if watched.of == "state" else spread[..., rank:]
+        return part @ (weights / weights.sum(0).clamp_min(1e-300)).float() + 1e-16
 
     @property
     def target(self) -> Tensor | None:
         return self.start.target
 
+    @property
+    def phase(self) -> Tensor | None:
+        return self.start.phase
+
+    @property
+    def steps(self) -> int:
+        return self.codes["control"].shape[1]
+
     @cached_property
     def runs(self) -> Runs:
-        """Everything, decoded."""
+        """Everything at the instants, decoded."""
         state, output = (
-            torch.cat([getattr(self.start, name), self.decoder.whole(name, self.codes[name])], 1)
+            torch.cat([getattr(self.start, name), self.decoder.whole(name, self._at_instants(name))], 1)
             for name in ("state", "output")
         )
         control = (
             self.decoder.whole("control", self.codes["control"]) if self.control is None else self.control
         )
-        return Runs(state, control, output, self.start.disturbance, self.target)
+        return replace(self.start, state=state, control=control, output=output)
+
+    def _at_instants(self, name: str) -> Tensor:
+        substeps = self.decoder.layout.substeps
+        return self.codes[name][:, substeps - 1 :: substeps]

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, pad
 
-from pdeguard.control.data.runs import Batch
-from pdeguard.control.models.codec import Codec, Fitted, affine, layer, regress
-from pdeguard.control.models.dynamics import Coded, gate
+from pdeguard.control.data.runs import Batch, Fitted
+from pdeguard.control.models.codec import Codec, affine, layer, regress
+from pdeguard.control.models.neural.network import gate
+from pdeguard.control.models.plant import Estimate
 from pdeguard.control.task.criteria import Criteria
 from pdeguard.training.budget import Budget
 from pdeguard.training.device import low_precision
@@ -95,6 +96,11 @@ class Diffusion:
     def context(self, known: Tensor, target: Tensor) -> Tensor:
         return _context(self.known, self.target, known, target)
 
+    def context_of(self, estimate: Estimate, criteria: Criteria) -> Tensor:
+        """What the model is given of each case."""
+        known = known_of(estimate.x, estimate.given, criteria)
+        return self.context(known, self.target.encode(target_of(estimate.target, known, criteria)))
+
     def encode(self, control: Tensor, z: Tensor, context: Tensor) -> Tensor:
         """x for runs with these codes."""
         remainder = _joint(control, z, context.shape[1]) - affine(context, self.denoiser.trend)
@@ -136,10 +142,10 @@ def tokens(criteria: Criteria) -> int:
     return steps if criteria.objective.follows == "track" and steps >= STEPWISE_FROM else 1
 
 
-def known_of(past: Coded, given: Tensor, criteria: Criteria) -> Tensor:
-    """For each token: the past, its own given inputs and, for a step, how near the start it is."""
+def known_of(x: Tensor, given: Tensor, criteria: Criteria) -> Tensor:
+    """For each token: the hidden state, its own given inputs and, for a step, how near the start it is."""
     runs, count = len(given), tokens(criteria)
-    start = torch.cat([past.z.flatten(1), past.v.flatten(1)], 1)[:, None].expand(-1, count, -1)
+    start = x.float()[:, None].expand(-1, count, -1)
     nearness = torch.exp(-torch.arange(count)[:, None] / torch.tensor([0.7, 3.0, 10.0])).to(given)
     return torch.cat(
         [start, given.reshape(runs, count, given[0].numel() // count), nearness.expand(runs, -1, -1)], -1

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from pdeguard.control.models.surrogate import Situation
-from pdeguard.control.optimize.judge import Judge
+from pdeguard.control.models.plant import Estimate
+from pdeguard.control.optimize.problem import PlanningProblem
 
 GOOD = 0.05  # the share of the logs, by their weight exp(−W), that may give an ending
 ELITE = 8  # the best joins of one round, which are joined again in the next
@@ -12,9 +12,9 @@ ROUNDS = 3
 DRAWS = 5  # uniform numbers for each join
 
 
-def splice(judge: Judge, situation: Situation, draws: Tensor) -> Tensor:
+def splice(problem: PlanningProblem, estimate: Estimate, draws: Tensor) -> Tensor:
     """The best join for each case, by W. `draws` is (cases, joins, DRAWS), uniform in [0, 1)."""
-    library, merit = judge.model.habits.library, judge.model.habits.merit
+    library, merit = problem.prior.library, problem.prior.merit
     endings = library[merit.topk(max(1, int(GOOD * len(merit)))).indices]
     best: list[Tensor] = []
     for case, numbers in enumerate(draws):
@@ -28,7 +28,7 @@ def splice(judge: Judge, situation: Situation, draws: Tensor) -> Tensor:
                 head = _pick(elite, round_[:, 0]).where(round_[:, 4, None, None] < 0.7, head)
                 tail = _pick(elite, round_[:, 1]).where(round_[:, 4, None, None] > 0.4, tail)
             joins = _join(head, tail, round_[:, 2], round_[:, 3])
-            penalty = judge.penalty(situation[case : case + 1].repeat(len(joins)), joins).nan_to_num(
+            penalty = problem.guidance(estimate[case : case + 1].repeat(len(joins)), joins).nan_to_num(
                 torch.inf
             )
             scores, order = torch.cat([scores, penalty]).sort(stable=True)

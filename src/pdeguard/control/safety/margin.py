@@ -1,218 +1,219 @@
-"""The safety margin: a weighted conformal quantile of how far the model under-predicts the watched values.
+"""The margin. A plan is accepted where û + Q σ ≤ limit, at every step and watched value, with
 
-The error of a held-out run is r = max (u − û) / σ over every limit, step and watched value, where σ grows
-with the ensemble's doubt about that run. The score's own error s − ŝ is at most that, and would not do: a
-logged run peaks once, while a plan leans on the limit at many steps and values, and any of them can break it.
+    σ² = s² · max(1, v / v̄) + (ε / L) · g².
 
-A run's weight is exp(−Ŵ), with W = (max(ŝ + margin − s₀, 0) + γ J) / τ, so it reads no outcome.
-A first split fixes σ and the margin inside Ŵ; the final quantile Q comes from a second.
+s is that step and value's root-mean-square error out of fold, and L the value's spread in the logs.
+v is the model's own variance for this plan, and v̄ its usual one. A search is drawn to where a model is sure
+of itself, right or wrong, so a small v earns no discount.
+g is how far û lies past the peaks that the logs reach. The part ε of s that is the model's own, and not
+noise, can have a slope of about √(ε / L) (Landau's inequality), and is taken to keep it where nothing was
+measured.
+
+Q is the quantile of max (u − û) / σ over a whole run, since a plan may lean on a limit anywhere. It is the
+larger of the runs' weighted conformal quantile, and that of Gaussian errors with the same correlations.
+A run's weight is SafeDiffCon's exp(−Ŵ), with Ŵ = max(ŝ − s₀, 0) / τ, so it reads no outcome.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from statistics import NormalDist
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
+from scipy.stats import norm, t
 from torch import Tensor
 
-from pdeguard.conformal.quantile import conformal_quantile, effective_size, runs_needed
-from pdeguard.control.data.cases import Cases
-from pdeguard.control.data.runs import Batch, Runs
-from pdeguard.control.models.codec import Fitted
-from pdeguard.control.models.surrogate import Surrogate
-from pdeguard.control.safety.frontier import WITNESSES
-from pdeguard.control.task.criteria import Criteria
+from pdeguard.conformal.quantile import conformal_quantile, runs_needed
+from pdeguard.control.data.runs import Fitted, Selection
+from pdeguard.control.models.forecast import Forecast
+from pdeguard.control.safety.hindcast import Hindcast, Watched
+from pdeguard.control.task.criteria import Side
 from pdeguard.errors import InputError
 
-# The search aims further inside than acceptance asks: by a share of the margin, or of the values' spread.
-AIM, CUSHION = 1.3, 0.004
-ROOM = 1.3  # where that is nearly free, it aims this many times as far
-ROUNDS = 3
-COST_WEIGHT = 0.2  # γ
 TILTS = [0.1 * 1.5**power for power in range(20)] + [torch.inf]  # τ, in units of the watched values' spread
+# Of a side's median s² that each value gets at least, since one that seldom moves has a poor estimate.
+POOLED = 0.1
+TAIL_DRAWS, TAIL_RUNS = 40, 400  # Gaussian runs past the quantile, and the logged runs that shape them
+
+
+class ErrorScale(Fitted):
+    """What gives σ for one side's values."""
+
+    error: Tensor  # s, (frames, values)
+    variance: Tensor  # v̄, the same or with axes of length 1
+    spread: Tensor  # L, (values,)
+    frontier: Tensor  # (values,), signed
+    growth: Tensor  # ε / L, (frames, values)
+
+    @classmethod
+    def fit(
+        cls, runs: Watched, weights: Tensor, coverage: float, own_share: float, pooled: bool
+    ) -> "ErrorScale":
+        """`pooled` gives all values one scale, as for a Python score, whose values change with the horizon.
+        """
+        peaks = runs.true.nan_to_num(-torch.inf).amax(1)
+        if pooled:
+            peaks = peaks.amax(1, keepdim=True)
+            runs, weights = (
+                runs.map(lambda part: part.expand_as(runs.true).reshape(-1, 1, 1)),
+                weights.repeat_interleave(runs.true[0].numel()),
+            )
+        usual = runs.variance.median(0).values
+        squares = (runs.true - runs.predicted).square() / (runs.variance / usual).clamp_min(1)
+        counted = weights[:, None, None] * squares.isfinite()
+        square = (counted * squares.nan_to_num()).sum(0) / counted.sum(0)
+        spread = (runs.true - runs.true.nanmean((0, 1))).square().nanmean((0, 1)).sqrt()
+        spread = (
+            spread.maximum(1e-3 * spread.median()).where(spread.any(), 1.0).clamp_min(1e-9 * spread.max())
+        )
+        relative = square / spread.square()
+        relative = relative.where(relative.isfinite(), relative.nan_to_num(0.0).max())
+        relative = relative.maximum(POOLED * relative.median(1, keepdim=True).values + 1e-12).sqrt()
+        frontier = peaks.kthvalue(max(int(coverage * len(peaks)), 1), 0).values.maximum(
+            runs.true.nanmean((0, 1))
+        )
+        return cls(
+            error=relative * spread,
+            variance=usual,
+            spread=spread,
+            frontier=frontier,
+            growth=own_share * relative,
+        )
+
+    def sigma(self, predicted: Tensor, variance: Tensor) -> Tensor:
+        """For signed values (cases, frames, values). Frames past the horizon start from its last."""
+        frames = torch.arange(predicted.shape[1], device=predicted.device)
+        error, usual, growth = (
+            part[frames.clamp_max(len(part) - 1)].to(predicted)
+            for part in (self.error, self.variance, self.growth)
+        )
+        gap = (predicted - self.frontier.to(predicted)).relu() / error
+        return error * ((variance / usual).clamp_min(1) + growth * gap.square()).sqrt()
+
+    def at_limit(self, bound: Tensor, variance: Tensor, quantile: float) -> Tensor:
+        """Q σ for the û at which û + Q σ meets a signed bound: the root of a quadratic in g."""
+        within = quantile * self.error * (variance / self.variance).clamp_min(1).sqrt()
+        room, slope = (bound - self.frontier).maximum(within), quantile**2 * self.growth
+        root = (slope * (room.square() - within.square()) + within.square()).sqrt()
+        return room - (room.square() - within.square()) / (room + root + 1e-300)
 
 
 @dataclass(frozen=True)
-class Hindcast(Batch):
-    """Logged runs, predicted again from their cases and controls."""
-
-    score: Tensor  # (runs, sides), true
-    predicted_score: Tensor
-    understated: Tensor  # (runs, sides), the most by which any watched value is under-predicted
-    cost: Tensor  # (runs,), predicted; with a target, that of another run
-    cost_error: Tensor  # of the predicted J, with the run's own target
-    doubt: Tensor
-    novelty: Tensor
-    lost: Tensor
-    error: Tensor  # (runs, sides), the mean square error of the watched values
-    variation: Tensor  # (runs, sides), their mean square difference from another run's
+class Margin:
+    sides: Sequence[Side]
+    scales: list[ErrorScale]
+    quantile: float  # Q
+    tilt: float  # τ
+    effective_size: float  # the independent runs that the weighted windows are worth
 
     @classmethod
     @torch.no_grad()
-    def of(cls, chunks: Iterable[Runs], surrogate: Surrogate, criteria: Criteria) -> "Hindcast":
-        pieces = []
-        for chunk in chunks:
-            situation = surrogate.situate(Cases.from_logs(chunk, criteria))
-            true = criteria.with_own_target(chunk.between(surrogate.history).to(surrogate.device))
-            prediction = surrogate.predict(situation, true.control)
-            other = true.map(lambda value: value.roll(1, 0))
-            predicted = replace(prediction, start=replace(prediction.start, target=other.target))
-            missed, varied = (
-                [side.excess(true).double() - side.excess(runs).double() for side in criteria.sides]
-                for runs in (predicted, other)
-            )
-            pieces.append(
-                cls(
-                    score=criteria.scores(true).double(),
-                    predicted_score=criteria.scores(predicted).double(),
-                    understated=torch.stack([gap.amax((1, 2)) for gap in missed], -1),
-                    cost=criteria.cost(predicted).double(),
-                    cost_error=(criteria.cost(prediction) - criteria.cost(true)).abs().double(),
-                    doubt=prediction.doubt,
-                    novelty=prediction.novelty,
-                    lost=situation.lost,
-                    error=torch.stack([gap.square().mean((1, 2)) for gap in missed], -1),
-                    variation=torch.stack([gap.square().mean((1, 2)) for gap in varied], -1),
-                )
-            )
-        return cls.join(pieces)
-
-
-class Margin(Fitted):
-    size: Tensor  # (sides,), the spread of the watched values
-    error: Tensor  # (sides,), σ at a typical doubt
-    doubt: Tensor  # that typical doubt
-    least_doubt: Tensor  # the share of it below which σ falls no further
-    cost_floor: Tensor  # about the best J that the logs show, and its spread
-    cost_size: Tensor
-    cost_error: Tensor  # how wrong its predictions tend to be
-    steering: Tensor  # the first split's quantile, frozen inside the weights
-    tilt: Tensor  # τ
-    quantile: Tensor  # Q
-    effective_size: Tensor
-    cushion: Tensor  # (sides,), what the search adds to AIM times a narrow margin
-    room: Tensor  # ROOM, as it was at calibration
-
-    @classmethod
-    def restore(cls, tensors: dict[str, Tensor]) -> "Margin":
-        """A margin of format 1 plans as it did. What it lacks is not stored, so its fingerprint holds too."""
-        margin = cls(**tensors)
-        if "cushion" not in tensors:
-            margin.least_doubt = torch.zeros_like(margin.doubt)
-            margin.cushion = CUSHION * margin.size
-            margin.room = torch.full_like(margin.quantile, 2.5)
-        return margin
-
-    @property
-    def outdated(self) -> bool:
-        """Whether it was calibrated for format 1."""
-        return bool(self.least_doubt == 0)
-
-    @classmethod
-    def calibrate(cls, first: Hindcast, second: Hindcast, criteria: Criteria) -> "Margin":
-        coverage = criteria.task.margin.coverage
-        check_calibration_size(len(second), coverage)
-        if not (
-            first.cost.isfinite().all() and first.score.isfinite().all() and second.score.isfinite().all()
+    def calibrate(
+        cls, hindcast: Hindcast, sides: Sequence[Side], coverage: float, tilted: bool = True
+    ) -> "Margin":
+        share = hindcast.totals.share.double()
+        if (
+            not all(runs.predicted.isfinite().all() for runs in hindcast.sides)
+            or not hindcast.totals.cost.isfinite().all()
         ):
             raise InputError("The task's objective or score is NaN or infinite on some logged runs. Mend it.")
-        follows = criteria.objective.follows in ("final", "track") and not criteria.objective.function
-        floor = first.cost.new_zeros(()) if follows else first.cost.quantile(0.02)
-        zero = first.cost.new_zeros(())
-        size = (first.variation.mean(0) / 2).sqrt()
-        margin = cls(
-            size=size.where(size > 0, 1.0),
-            **dict.fromkeys(("error", "cushion"), torch.zeros_like(size)),
-            doubt=first.doubt.median(),
-            least_doubt=first.doubt.new_ones(()),
-            room=zero + ROOM,
-            cost_floor=floor,
-            cost_size=(first.cost.median() - floor).clamp_min(0.1 * first.cost.std()).clamp_min(1e-100),
-            **dict.fromkeys(("cost_error", "steering", "tilt", "quantile", "effective_size"), zero),
+
+        def fitted(weights: Tensor) -> list[ErrorScale]:
+            pairs = zip(sides, hindcast.sides, strict=True)
+            return [
+                ErrorScale.fit(
+                    runs, weights, coverage, hindcast.own_share, not isinstance(side.watched, Selection)
+                )
+                for side, runs in pairs
+            ]
+
+        weights, tilt = share, torch.inf
+        if tilted:  # as sharply as leaves most of a short log, or enough of a long one for the quantile
+            margin = cls(sides, fitted(share), 0.0, tilt, 0.0)
+            scores = hindcast.scores(sides)
+            enough = min(1.5 * runs_needed(coverage), 0.9 * float(share.sum()))
+            tilt = next(
+                tilt for tilt in TILTS if (weights := share * margin.weights(scores, tilt)).sum() >= enough
+            )
+        scales = fitted(weights)
+        errors = [
+            (runs.true - runs.predicted) / scale.sigma(runs.predicted, runs.variance)
+            for runs, scale in zip(hindcast.sides, scales, strict=True)
+        ]
+        paths = torch.cat([error.flatten(1) for error in errors], 1).nan_to_num()
+        size = float(weights.sum() ** 2 / (weights.square() / share).sum())
+        conformal = conformal_quantile(
+            paths.amax(1), coverage, weights, float(weights.sum() >= runs_needed(coverage))
         )
-        enough = min(1.5 * runs_needed(coverage), len(second))
-        for round_ in range(ROUNDS + 1):
-            # The sharpest tilt that leaves enough weight for a finite quantile. It reads predictions only.
-            for tilt in TILTS:
-                margin.tilt = zero + tilt
-                if margin.weights(second, criteria).sum() >= enough:
-                    break
-            if round_ < ROUNDS:
-                margin._steer(first, margin.weights(first, criteria), coverage)
-        weights = margin.weights(second, criteria)
-        least = margin._least_quantile(Hindcast.join([first, second]), coverage)
-        margin.quantile = conformal_quantile(margin.errors(second), coverage, weights).clamp_min(least)
-        margin.effective_size = zero + effective_size(weights)
-        margin.cushion = margin.cushion_at(1.0)
-        return margin
+        gaussian = _gaussian_quantile(paths, weights, coverage, size * _looks(errors, share))
+        return cls(sides, scales, max(float(conformal), gaussian, 0.0), tilt, size)
 
-    def _steer(self, runs: Hindcast, weights: Tensor, coverage: float) -> None:
-        share = (weights + 1e-6) / (weights + 1e-6).sum()
-        variance = share @ (runs.understated.square() + runs.error)
-        self.error = variance.sqrt() + 1e-6 * self.size
-        self.doubt = (share.float() @ runs.doubt.log()).exp()
-        self.cost_error = share @ runs.cost_error
-        self.steering = conformal_quantile(self.errors(runs), coverage, share, new_weight=0).clamp_min(0)
-
-    def cushion_at(self, scale: float) -> Tensor:
-        """What brings the search's aim to at least CUSHION inside a margin of this scale."""
-        return (CUSHION * self.size - (AIM - 1) * scale * self.typical).relu()
-
-    def _least_quantile(self, runs: Hindcast, coverage: float) -> Tensor:
-        """Enough for the runs that peak nearest a limit, which may be too rare to sway the quantile of all.
-
-        A model that over-predicts the logged runs has Q near 0, which would leave its doubt no say.
-        So this is also at least half of what Gaussian errors would need.
-        """
-        nearest = (runs.score / self.size).amax(-1).abs().argsort(stable=True)[:WITNESSES]
-        local = conformal_quantile(self.errors(runs[nearest]), coverage, new_weight=0)
-        return local.clamp_min(max(NormalDist().inv_cdf(coverage) / 2, 0))
-
-    def sigma(self, doubt: Tensor) -> Tensor:
-        """σ for each run and side, in physical units.
-
-        The search seeks out runs on which the members agree, right or wrong, so agreement earns no discount.
-        """
-        ratio = (doubt / self.doubt).clamp_min(self.least_doubt)
-        return self.error * ((1 + ratio.square()) / 2).sqrt()[:, None]
-
-    def errors(self, runs: Hindcast) -> Tensor:
-        return (runs.understated / self.sigma(runs.doubt)).amax(-1)
-
-    def weights(self, runs: Hindcast, criteria: Criteria) -> Tensor:
-        """exp(−Ŵ) of held-out runs."""
-        return self._tilted(
-            runs.predicted_score + self.steering * self.sigma(runs.doubt), runs.cost, criteria
+    @property
+    def size(self) -> Tensor:
+        """(sides,), the spread of each one's values."""
+        return torch.stack(
+            [
+                (scale.spread / scale.spread.max()).square().mean().sqrt() * scale.spread.max()
+                for scale in self.scales
+            ]
         )
-
-    def post_training_weights(self, scores: Tensor, cost: Tensor, criteria: Criteria) -> Tensor:
-        """exp(−W) of training runs, from their true scores and costs."""
-        return self._tilted(scores + self.steering * self.error, cost, criteria).nan_to_num().clamp_min(1e-12)
-
-    def _tilted(self, upper: Tensor, cost: Tensor, criteria: Criteria) -> Tensor:
-        """At most 1. J is left out where a run's target is its own outcome."""
-        penalty = (upper / self.size).amax(-1).relu()
-        if not criteria.objective.follows:
-            penalty = penalty + COST_WEIGHT * self.shortfall(cost).relu()
-        return (-penalty / self.tilt).exp()
-
-    def width(self, doubt: Tensor) -> Tensor:
-        """The margin of each run and side, in physical units."""
-        return self.quantile * self.sigma(doubt)
 
     @property
     def typical(self) -> Tensor:
-        """The margin of each side at a typical doubt."""
-        return self.quantile * self.error
+        """(sides,), the margin of a usual plan, at its widest step."""
+        return self.quantile * torch.stack([scale.error.mean(1).max() for scale in self.scales])
 
-    def shortfall(self, cost: Tensor) -> Tensor:
-        """J on a scale where the best logged runs have about 0, and a typical one 1."""
-        return (cost - self.cost_floor) / self.cost_size
+    def weights(self, scores: Tensor, tilt: float | None = None) -> Tensor:
+        """exp(−W) for runs with these scores (runs, sides)."""
+        return (-(scores / self.size).amax(-1).relu() / (tilt or self.tilt)).exp()
+
+    def widths(self, forecast: Forecast) -> list[Tensor]:
+        """Q σ for each side, (cases, frames, values)."""
+        return [
+            self.quantile
+            * scale.sigma(side.sign * side.values(forecast), forecast.variance(side.watched, side.final))
+            for side, scale in zip(self.sides, self.scales, strict=True)
+        ]
+
+    def parts(self) -> dict[str, Tensor]:
+        numbers = {
+            name: torch.tensor(getattr(self, name), dtype=torch.float64)
+            for name in ("quantile", "tilt", "effective_size")
+        }
+        return numbers | {
+            f"{i}.{name}": value
+            for i, scale in enumerate(self.scales)
+            for name, value in scale.state_dict().items()
+        }
+
+    @classmethod
+    def restore(cls, tensors: dict[str, Tensor], sides: Sequence[Side]) -> "Margin":
+        scales = [
+            ErrorScale(**{name: tensors[f"{i}.{name}"] for name in ErrorScale.__annotations__})
+            for i in range(len(sides))
+        ]
+        return cls(sides, scales, *(float(tensors[name]) for name in ("quantile", "tilt", "effective_size")))
 
 
-def check_calibration_size(runs: int, coverage: float) -> None:
-    if runs < (needed := runs_needed(coverage)):
-        raise InputError(
-            f"A {100 * coverage:g}% margin needs at least {needed} calibration runs, and there are {runs}. "
-            f"Add {needed - runs} more, or lower the coverage."
-        )
+def _looks(errors: list[Tensor], share: Tensor) -> float:
+    """The independent looks at s that one horizon of overlapping windows gives: more, the sooner errors fade.
+    """
+    if share.min() == 1:
+        return 1.0
+    paths = max(errors, key=lambda error: error.shape[1]).nan_to_num().mean(2)
+    covariance = paths.T @ paths
+    return float(covariance.trace() ** 2 / covariance.square().sum().clamp_min(1e-300)) or 1.0
+
+
+def _gaussian_quantile(paths: Tensor, weights: Tensor, coverage: float, freedom: float) -> float:
+    """By the multiplier bootstrap, and widened as Student's t is since s was itself estimated."""
+    rows = torch.linspace(0, len(paths) - 1, min(TAIL_RUNS, len(paths))).long()
+    paths = (paths[rows] * (weights[rows] / weights[rows].sum()).sqrt()[:, None]).float().cpu()
+    generator, draws = (
+        torch.Generator().manual_seed(0),
+        int(min(TAIL_DRAWS / (1 - coverage), 20_000, 2**35 / paths.numel() + 200)),
+    )
+    noise = torch.randn(draws, len(paths), generator=generator).split(max(2**22 // paths.shape[1], 1))
+    peaks = torch.cat([(part @ paths).amax(1) for part in noise]).double()
+    # Past what the draws resolve, the peak's tail is a Gaussian's.
+    level = min(coverage, 1 - 10 / draws)
+    quantile = float(peaks.quantile(level)) + norm.ppf(coverage) - norm.ppf(level)
+    return float(t.isf(norm.sf(min(quantile, 8)), max(freedom, 2))) + max(quantile - 8, 0)

@@ -1,15 +1,16 @@
 """What the logs cover. A model says nothing about the rest, so a case that lies there is refused."""
 
+import torch
 from torch import Tensor
 
 from pdeguard.control.data.cases import Cases
-from pdeguard.control.data.runs import Selection, flat
-from pdeguard.control.models.codec import Fitted
+from pdeguard.control.data.runs import Fitted, Selection, flat
 from pdeguard.control.models.forecast import Forecast
-from pdeguard.control.models.surrogate import Situation
+from pdeguard.control.models.parametric.stack import LEEWAY
+from pdeguard.control.safety.hindcast import Totals
 from pdeguard.control.task.sections import Task
 
-LEEWAY = 0.25  # of a value's logged range
+STRAYS = 3.0  # times the novelty that few held-out runs pass. The search aims at once that
 
 
 class Support(Fitted):
@@ -17,17 +18,37 @@ class Support(Fitted):
     control: Tensor
     output: Tensor
     disturbance: Tensor
-    lost: Tensor  # the most that compression drops from a held-out initial state
+    reconstruction_error: Tensor  # the most that compression drops from a held-out initial state
     novelty: Tensor  # what few held-out runs pass
 
     @classmethod
-    def fit(cls, ranges: dict[str, Tensor], lost: Tensor, novelty: Tensor) -> "Support":
-        return cls(**ranges, lost=lost.max(), novelty=novelty.quantile(0.99))
+    def fit(cls, ranges: dict[str, Tensor], held_out: Totals) -> "Support":
+        return cls(
+            **ranges,
+            reconstruction_error=held_out.reconstruction_error.max(),
+            novelty=held_out.novelty.quantile(0.99),
+        )
 
-    def objections(self, cases: Cases, situation: Situation, task: Task) -> list[str]:
+    def reach(self, name: str) -> Tensor:
+        """(2, values): the range of a role's values that a model is asked about."""
+        low, high = getattr(self, name).cpu()
+        room = LEEWAY * (high - low) + 1e-6 * (low.abs() + high.abs())
+        return torch.stack([low - room, high + room])
+
+    def outside(self, name: str, value: int, reading: float, task: Task) -> str:
+        """The reason for refusing such a reading."""
+        low, high = getattr(self, name).cpu()
+        what = task.labels(name, len(low))[value]
+        return (
+            f"outside the logs: {what} is {reading:.4g}, and the logs cover {low[value]:.4g} to "
+            f"{high[value]:.4g}; "
+            "check the units"
+        )
+
+    def objections(self, cases: Cases, reconstruction_error: Tensor, task: Task) -> list[str]:
         """Why each case lies outside the logs, or an empty text."""
         reasons = [""] * len(cases)
-        for i in (situation.lost > 2 * self.lost + 0.05).nonzero().flatten().tolist():
+        for i in (reconstruction_error > 2 * self.reconstruction_error + 0.05).nonzero().flatten().tolist():
             reasons[i] = "outside the logs: the initial state has a shape that no logged state has"
         given = [
             ("control", cases.control),
@@ -37,20 +58,14 @@ class Support(Fitted):
             ("state", cases.state),
         ]
         for name, frames in given:
-            low, high = getattr(self, name).cpu()
-            room = LEEWAY * (high - low) + 1e-6 * (low.abs() + high.abs())
-            outside = (flat(frames) < low - room) | (flat(frames) > high + room)
-            names = getattr(task.table, name, None) or []
+            low, high = self.reach(name)
+            outside = (flat(frames) < low) | (flat(frames) > high)
             for i in outside.flatten(1).any(1).nonzero().flatten().tolist():
                 step, value = outside[i].nonzero()[0].tolist()
-                what = names[value] if len(names) == len(low) else f"{name} value {value}"
-                reasons[i] = (
-                    f"outside the logs: {what} is {flat(frames)[i, step, value]:.4g}, and the logs cover "
-                    f"{low[value]:.4g} to {high[value]:.4g}; check the units"
-                )
+                reasons[i] = self.outside(name, value, float(flat(frames)[i, step, value]), task)
         return reasons
 
-    def strain(self, forecast: Forecast) -> Tensor:
+    def penalty(self, forecast: Forecast) -> Tensor:
         """A smooth measure of how far each predicted run strays from the logs."""
         return (forecast.novelty / self.novelty - 1).relu().square()
 
@@ -66,4 +81,4 @@ class Support(Fitted):
         )
 
     def strays(self, forecast: Forecast) -> Tensor:
-        return ~(forecast.novelty <= 3 * self.novelty)
+        return ~(forecast.novelty <= STRAYS * self.novelty)

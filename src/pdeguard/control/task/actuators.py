@@ -5,10 +5,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pdeguard.control.data.runs import Layout, Selection, flat
-from pdeguard.control.models.codec import Fitted
-from pdeguard.control.models.forecast import Forecast
-from pdeguard.control.task.criteria import spread
+from pdeguard.control.data.runs import Fitted, Layout, Selection, flat
+from pdeguard.control.task.criteria import Readable, spread
 from pdeguard.control.task.sections import Task
 from pdeguard.errors import InputError
 
@@ -73,24 +71,24 @@ class Actuators(Fitted):
     def stepped(self) -> bool:
         return bool(self.increment.any())
 
-    def nearest(self, values: Tensor) -> Tensor:
-        """The nearest flat values that the actuators can take."""
-        if self.stepped:
-            settings = self.low + ((values - self.low) / self.increment).round() * self.increment
-            values = settings.where(self.increment > 0, values)
+    def nearest(self, values: Tensor, settings: bool = True) -> Tensor:
+        """The nearest flat values that the actuators can take, or could without their `settings`."""
+        if self.stepped and settings:
+            rounded = self.low + ((values - self.low) / self.increment).round() * self.increment
+            values = rounded.where(self.increment > 0, values)
         return values.clamp(self.low, self.high)
 
-    def project(self, control: Tensor, in_force: Tensor | None) -> Tensor:
+    def project(self, control: Tensor, in_force: Tensor | None, settings: bool = True) -> Tensor:
         """A control near this one that meets the limits exactly. Where they clash, the range wins."""
         steps = flat(control).double()
-        if in_force is None:
-            return self.nearest(steps).view_as(control)
+        if in_force is None or not len(self.rate):
+            return self.nearest(steps, settings).view_as(control)
         previous, limited = in_force.reshape(len(control), -1), []
         for step in steps.unbind(1):
             # Stay an ulp or two inside, so that the user's own subtraction never finds an excess.
             rate = (self.rate - 1e-15 * (previous.detach().abs() + self.rate)).clamp_min(0)
-            step = self.nearest(step.clamp(previous - rate, previous + rate))
-            if self.stepped:  # rounding may have passed the rate
+            step = self.nearest(step.clamp(previous - rate, previous + rate), settings)
+            if self.stepped and settings:  # rounding may have passed the rate
                 too_far = ((step - previous).abs() > self.rate) * (step - previous).sign()
                 step = self.nearest(step - too_far * self.increment)
             previous = step
@@ -110,12 +108,12 @@ class Actuators(Fitted):
             return Selection("control", slice(None))
         return Selection("control", moving[torch.linspace(0, len(moving) - 1, WATCHED).long()])
 
-    def strain(self, forecast: Forecast, in_force: Tensor | None) -> Tensor:
+    def penalty(self, forecast: Readable, in_force: Tensor | None) -> Tensor:
         """A smooth measure of how far each forecast's control breaks the limits."""
         steps, index = forecast.values(self._watched, 0), self._watched.index
         low, high, size = (limit[index].to(steps) for limit in (self.low, self.high, self.size))
         excess = (steps - steps.detach().clamp(low, high)).square()
-        if in_force is not None:
+        if in_force is not None and len(self.rate):
             moves = steps.diff(dim=1, prepend=self._watched.pick(in_force[:, None]).to(steps))
             excess = excess + (moves.abs() - self.rate[index].to(steps)).relu().square()
         return (excess.sum(1) / size.square()).mean(1)

@@ -1,43 +1,79 @@
-"""A task bound to a plant's shapes: the cost J of a batch of runs, and how far they pass each limit."""
+"""A task bound to a plant's shapes: the cost J of a batch of runs, and how far they pass each limit.
 
+With u the values that the objective reads, w the control, and means over steps and values,
+
+    J = mean(weights · relu(|u − target| − band)²) + mean(effort · w² + move · Δw² + price · w),
+
+or ± mean(weights · u) in place of the first term. A run is safe where sign · (u − bound) ≤ 0 on every side.
+"""
+
+import math
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pdeguard.control.data.runs import Layout, Runs, Selection, flat
-from pdeguard.control.models.forecast import Forecast
-from pdeguard.control.task.sections import Function, Limit, Quantity, Task
+from pdeguard.control.task.sections import Function, Limit, Quantity, Schedule, Task
 from pdeguard.errors import InputError, unknown
 
 
-@dataclass(frozen=True)
+class Readable(Protocol):
+    """Runs, or a forecast of them that decodes only what is read."""
+
+    @property
+    def runs(self) -> Runs: ...
+    @property
+    def target(self) -> Tensor | None: ...
+    @property
+    def phase(self) -> Tensor | None: ...
+    @property
+    def steps(self) -> int: ...
+
+    def values(self, selection: Selection, first: int, between: bool = False) -> Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
 class Side:
     """One side of a limit. It holds where `sign · (value − bound) ≤ 0`."""
 
     name: str
     sign: int
-    bound: float
+    schedule: Tensor  # (period,), the bound at the end of each step; one value where it is constant
     watched: Selection | Function
     final: bool
 
     @property
+    def bound(self) -> float:
+        """The tightest on the schedule."""
+        return self.sign * float((self.sign * self.schedule).min())
+
+    @property
     def label(self) -> str:
-        return f"{self.name} {'≤' if self.sign > 0 else '≥'} {self.bound:g}"
+        bound = f"{self.bound:g}" if len(self.schedule) == 1 else "its schedule"
+        return f"{self.name} {'≤' if self.sign > 0 else '≥'} {bound}"
 
     @property
     def from_start(self) -> bool:
         """Whether the limit applies to a run's first frame too."""
         return isinstance(self.watched, Selection) and not self.final
 
-    def excess(self, runs: Runs | Forecast, first: int = 1) -> Tensor:
-        """How far each watched value lies past the bound, from frame `first` on: (runs, frames, values)."""
+    def values(self, runs: Readable, first: int = 1) -> Tensor:
+        """The watched values from frame `first` on, with any between the instants: (runs, frames, values)."""
         if isinstance(self.watched, Function):
-            values = _call(self.watched, runs.runs).reshape(len(runs.runs), 1, -1)
-        else:
-            values = runs.values(self.watched, -1 if self.final else first)
-        return values - self.bound if self.sign > 0 else self.bound - values
+            return _call(self.watched, runs.runs).reshape(len(runs.runs), 1, -1)
+        return runs.values(self.watched, -1 if self.final else first, between=True)
+
+    def excess(self, runs: Readable, first: int = 1) -> Tensor:
+        """How far each of those values lies past the bound."""
+        values, bound = self.values(runs, first), self.bound
+        if len(self.schedule) > 1:
+            steps = torch.arange(first - 1, runs.steps)[-values.shape[1] :]
+            bounds = scheduled(self.schedule, runs.phase, steps).to(values)
+            bound = bounds.repeat_interleave(values.shape[1] // len(steps), 1)[..., None]  # type: ignore[assignment]
+        return values - bound if self.sign > 0 else bound - values
 
 
 class Criteria:
@@ -47,10 +83,16 @@ class Criteria:
         self.task, self.layout, self.objective = task, layout, task.objective
         index, _ = self._locate(task.objective, "[objective]")
         self.wanted = _selection(task.objective, index)
-        self.weights: Tensor | None = None
-        if task.objective.weights is not None:
-            weights = spread(task.objective.weights, index.shape, "[objective] weights")
-            self.weights = weights.flatten()
+
+        def stated(key: str, shape: tuple[int, ...]) -> Tensor | None:
+            value = getattr(task.objective, key)
+            return None if value is None else spread(value, shape, f"[objective] {key}").flatten()
+
+        self.weights, self.move = stated("weights", index.shape), stated("move", layout.control)
+        self.band = stated("band", (1,) if task.objective.reduce else index.shape)
+        self.price: Tensor | None = None  # (period, controls)
+        if task.objective.price is not None:
+            self.price = self._schedule(task.objective.price, layout.size("control"), "[objective] price")
         self.sides = [side for limit in task.safety for side in self._sides(limit, "[safety]")]
         self.preferred = [side for band in task.prefer for side in self._sides(band, "[prefer]")]
 
@@ -67,7 +109,18 @@ class Criteria:
         read = any(part.of == "output" for part in (self.objective, *self.task.prefer))
         return self.limits_output or bool(self.layout.size("output") and (read or self.objective.function))
 
-    def cost(self, runs: Runs | Forecast) -> Tensor:
+    @property
+    def scheduled(self) -> bool:
+        """Whether a limit or a price changes from step to step."""
+        schedules = [self.price, *(side.schedule for side in self.sides + self.preferred)]
+        return any(schedule is not None and len(schedule) > 1 for schedule in schedules)
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether J is quadratic and the limits linear in the run, as they are without Python functions."""
+        return not self.objective.function and not any(limit.score for limit in self.task.safety)
+
+    def cost(self, runs: Readable) -> Tensor:
         """J of each run."""
         objective = self.objective
         if objective.function:
@@ -75,21 +128,31 @@ class Criteria:
             if cost.ndim != 1:
                 raise InputError(f"The objective must give one number a run, not shape {tuple(cost.shape)}.")
         else:
-            every = objective.kind == "track" or objective.at == "every"
-            values = runs.values(self.wanted, 1 if every else -1)
+            values = runs.values(self.wanted, int(objective.of != "control") if objective.every_step else -1)
             if objective.follows:
                 assert runs.target is not None
-                values = (values - self.read(runs.target)).square()
+                values = values - self.read(runs.target)
+                values = (
+                    values if self.band is None else (values.abs() - self.band.to(values)).relu()
+                ).square()
             if self.weights is not None:
                 values = values * self.weights.to(values)
-            cost = values.mean((1, 2)) * (-1 if objective.kind == "raise" else 1)
-        return (
-            cost + objective.effort * flat(runs.runs.control).square().mean((1, 2))
-            if objective.effort
-            else cost
-        )
+            cost = values.mean((1, 2)) * {"raise": -1, "price": 0}.get(objective.kind, 1)
+        if objective.effort or self.move is not None or self.price is not None:
+            cost = cost + self._control_cost(runs.runs)
+        return cost
 
-    def scores(self, runs: Runs | Forecast, first: int = 1) -> Tensor:
+    def _control_cost(self, runs: Runs) -> Tensor:
+        control = flat(runs.control)
+        cost = self.objective.effort * control.square()
+        if self.move is not None:
+            before = control[:, :1] if runs.in_force is None else flat(runs.in_force[:, None]).to(control)
+            cost = cost + self.move.to(control) * control.diff(dim=1, prepend=before).square()
+        if self.price is not None:
+            cost = cost + scheduled(self.price, runs.phase, torch.arange(runs.steps)).to(control) * control
+        return cost.mean((1, 2))
+
+    def scores(self, runs: Readable, first: int = 1) -> Tensor:
         """s − s₀ for each run and side: its worst excess, which is positive where the run is unsafe."""
         return torch.stack([side.excess(runs, first).amax((1, 2)) for side in self.sides], -1)
 
@@ -120,19 +183,36 @@ class Criteria:
         if limit.channels or isinstance(limit.min, list) or isinstance(limit.max, list):
             parts = [(f"{name} {channel}", index[..., i]) for i, channel in enumerate(channels)]
         lows, highs = (
-            [None] * len(parts)
-            if bound is None
-            else spread(bound, (len(parts),), f"{section} {key}").tolist()
+            [None] * len(parts) if bound is None else self._schedule(bound, len(parts), f"{section} {key}").T
             for key, bound in (("min", limit.min), ("max", limit.max))
         )
         sides = []
         for (name, cells), low, high in zip(parts, lows, highs, strict=True):
-            if low is not None and high is not None and low >= high:
-                raise InputError(f"{section} min {low:g} is not below max {high:g} for {name}. Swap them.")
+            if low is not None and high is not None:
+                _check_order(low, high, f"{section} min", f"for {name}")
             watched = limit.score or _selection(limit, cells)
             bounds = ((sign, bound) for sign, bound in ((1, high), (-1, low)) if bound is not None)
             sides += [Side(name, sign, bound, watched, limit.at == "final") for sign, bound in bounds]
         return sides
+
+    def _schedule(self, numbers: Schedule, channels: int, name: str) -> Tensor:
+        """(period, channels).
+
+        A plain list has a number for each channel, or for each step of a single one.
+        """
+        rows: list = [numbers]
+        if (
+            isinstance(numbers, list)
+            and numbers
+            and (isinstance(numbers[0], list) or 1 == channels < len(numbers))
+        ):
+            rows = numbers
+            if len(rows) < self.layout.steps:
+                raise InputError(
+                    f"{name} is a schedule of {len(rows)} steps, and a plan has {self.layout.steps}. "
+                    "Give a value for each step, or one for each channel."
+                )
+        return torch.stack([spread(row, (channels,), name) for row in rows])
 
     def _locate(self, quantity: Quantity, section: str) -> tuple[np.ndarray, list[str]]:
         """The flat positions of a quantity within a frame, and a name for each along their last axis."""
@@ -156,6 +236,19 @@ class Criteria:
         index = index[tuple(slice(*span) for span in region)]
         along = along[slice(*region[-1])] if len(region) == len(shape) else along
         return index, [names[i] if len(names) == shape[-1] else f"channel {i}" for i in along]
+
+
+def scheduled(schedule: Tensor, phase: Tensor | None, steps: Tensor) -> Tensor:
+    """A schedule's rows (cases, steps, ...) at these steps of plans that start `phase` steps into it."""
+    start = steps.new_zeros(1, 1) if phase is None else phase.to(steps)[:, None]
+    return schedule[(start + steps).clamp_min(0) % len(schedule)]
+
+
+def _check_order(low: Tensor, high: Tensor, name: str, whose: str) -> None:
+    period = math.lcm(len(low), len(high))
+    low, high = low.tile(period // len(low)), high.tile(period // len(high))
+    for step in (low >= high).nonzero().flatten().tolist():
+        raise InputError(f"{name} {low[step]:g} is not below max {high[step]:g} {whose}. Swap them.")
 
 
 def _selection(quantity: Quantity, index: np.ndarray) -> Selection:

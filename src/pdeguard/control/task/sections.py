@@ -1,11 +1,19 @@
 """A task as the user states it: what to reach, what to stay within, and what the actuators can do."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from pdeguard.errors import InputError, unknown
 from pdeguard.io.atomic import PathLike
@@ -13,6 +21,9 @@ from pdeguard.io.columns import Columns
 from pdeguard.io.toml import read_sections
 
 Numbers = float | list[float]
+Sizes = NonNegativeFloat | list[NonNegativeFloat]
+Schedule = Numbers | list[list[float]]  # a row for each step, which repeats past its end
+Sign = Literal[-1, 0, 1]
 
 
 class Section(BaseModel):
@@ -27,15 +38,33 @@ class Section(BaseModel):
 
 
 class Function(Section):
-    """A Python objective or score. A model stores its `name` and `version`, and never its code."""
+    """A Python objective, score or model of the plant.
+
+    Its `name` and `version` are stored, never its code.
+    """
 
     name: str
     version: int | str = 1
     call: Callable[..., Any] | None = Field(default=None, exclude=True)
 
+    def among(self, supplied: Sequence["Function"]) -> "Function":
+        """The function of this name and version, with its code."""
+        for function in supplied:
+            if (function.name, function.version) == (self.name, self.version):
+                return function
+        raise InputError(
+            f"The planner uses the Python function or module {self.name!r}, version {self.version}. "
+            "Supply it again: pdeguard.load_planner(folder, functions=[...])."
+        )
+
 
 def named(name: str, version: int | str = 1) -> Callable[[Callable[..., Any]], Function]:
-    """Decorate a differentiable function of a batch of runs, for use in a task."""
+    """Name a differentiable function of a batch of runs for use in a task, or a module for `dynamics=`.
+
+    Arguments:
+        name: What a stored planner asks for when it is loaded.
+        version: Raise it whenever the function's results change.
+    """
     return lambda call: Function(name=name, version=version, call=call)
 
 
@@ -49,10 +78,14 @@ class Quantity(Section):
 
 
 class Objective(Quantity):
-    kind: Literal["final", "track", "raise", "lower", "custom"]
+    of: Literal["state", "output", "control"] = "state"  # type: ignore[assignment]
+    kind: Literal["final", "track", "raise", "lower", "price", "custom"]
     at: Literal["final", "every"] = "final"
     weights: list[NonNegativeFloat] | None = None
+    band: Sizes | None = None  # a distance from the target that costs nothing
     effort: NonNegativeFloat = 0.0
+    move: Sizes | None = None  # the weight of a control's squared change
+    price: Schedule | None = None  # of a unit of each control
     function: Function | None = None
     target: Literal["final", "track"] | None = None
 
@@ -66,7 +99,18 @@ class Objective(Quantity):
             raise ValueError("each case brings its own target, so leave it out of the task")
         if self.at == "every" and self.kind not in ("raise", "lower"):
             raise ValueError("'at' is for the kinds 'raise' and 'lower'; to follow a target, use 'track'")
+        if self.of == "control" and self.kind not in ("raise", "lower"):
+            raise ValueError("only the kinds 'raise' and 'lower' can be of the control")
+        if self.band is not None and self.kind not in ("final", "track"):
+            raise ValueError("a band lies around a target, so it needs the kind 'final' or 'track'")
+        if self.kind == "price" and self.price is None:
+            raise ValueError("the kind 'price' needs a price")
         return self
+
+    @property
+    def every_step(self) -> bool:
+        """Whether it reads all steps, and not the last alone."""
+        return self.kind == "track" or self.at == "every" or self.of == "control"
 
     @property
     def follows(self) -> str | None:
@@ -75,8 +119,8 @@ class Objective(Quantity):
 
 
 class Limit(Quantity):
-    min: Numbers | None = None
-    max: Numbers | None = None
+    min: Schedule | None = None
+    max: Schedule | None = None
     at: Literal["every", "final"] = "every"
     name: str | None = None
     score: Function | None = None
@@ -95,12 +139,12 @@ class Limit(Quantity):
 class Ranges(Section):
     min: Numbers | None = None
     max: Numbers | None = None
-    rate: NonNegativeFloat | list[NonNegativeFloat] | None = None
-    increment: NonNegativeFloat | list[NonNegativeFloat] | None = None
-    resolution: NonNegativeFloat | list[NonNegativeFloat] | None = None
+    rate: Sizes | None = None
+    increment: Sizes | None = None
+    resolution: Sizes | None = None
 
 
-class Budget(Section):
+class Conserved(Section):
     """Σ weights · state changes at each step by control · w + disturbance · d + constant."""
 
     weights: float | list[Any]
@@ -109,8 +153,13 @@ class Budget(Section):
     constant: float = 0.0
 
 
-class Memory(Section):
-    history: NonNegativeInt = 0
+class Knowledge(Section):
+    """What the user knows of the plant. All lengths are in steps."""
+
+    history: NonNegativeInt = 0  # the past that a case brings; with 0, the logs decide
+    horizon: PositiveInt | None = None
+    delay: NonNegativeInt | list[NonNegativeInt] | None = None  # each control's dead time
+    gain: Sign | list[Sign] | list[list[Sign]] | None = None  # (states, controls); 0 where it is unknown
 
 
 class Confidence(Section):
@@ -125,8 +174,8 @@ class Task(Section):
     prefer: list[Limit] = []  # bands that plans try to keep, with no margin and no refusal
     control: Ranges = Ranges()
     margin: Confidence = Confidence()
-    plant: Memory = Memory()
-    budget: Budget | None = None
+    plant: Knowledge = Knowledge()
+    budget: Conserved | None = None
     table: Columns | None = None
 
     @pydantic.field_validator("safety", "prefer", mode="before")
@@ -141,6 +190,19 @@ class Task(Section):
             raise ValueError("a Python score belongs in [safety], or in the objective")
         return bands
 
+    def labels(self, role: str, count: int) -> list[str]:
+        """A name for each of a role's values: its column's, or its position."""
+        names = list(getattr(self.table, role, None) or [])
+        return names if len(names) == count else [f"{role} value {i}" for i in range(count)]
+
+    @property
+    def horizon(self) -> int | None:
+        """The steps in a plan, where the task states them."""
+        stated = {self.plant.horizon, self.table and self.table.window} - {None}
+        if len(stated) > 1:
+            raise InputError(f"[plant] horizon and [table] window differ: {stated}. Give one of them.")
+        return stated.pop() if stated else None
+
     @classmethod
     def of(cls, source: "Task | Mapping[str, Any] | PathLike") -> "Task":
         """The task in a TOML file, or in a dictionary with the same sections."""
@@ -154,19 +216,12 @@ class Task(Section):
         except pydantic.ValidationError as error:
             raise _explain(error, where) from None
 
-    def with_functions(self, functions: Iterable[Function]) -> "Task":
+    def with_functions(self, functions: Sequence[Function]) -> "Task":
         """A stored task with its Python functions supplied again."""
-        supplied = {(function.name, function.version): function for function in functions}
 
         def filled(section: BaseModel, key: str) -> BaseModel:
-            if (stored := getattr(section, key)) is None:
-                return section
-            if (stored.name, stored.version) not in supplied:
-                raise InputError(
-                    f"The task uses the Python function {stored.name!r}, version {stored.version}. "
-                    "Supply it again: pdeguard.load_planner(folder, functions=[...])."
-                )
-            return section.model_copy(update={key: supplied[stored.name, stored.version]})
+            stored = getattr(section, key)
+            return section if stored is None else section.model_copy(update={key: stored.among(functions)})
 
         safety = [filled(limit, "score") for limit in self.safety]
         return self.model_copy(update={"objective": filled(self.objective, "function"), "safety": safety})
@@ -178,8 +233,8 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "prefer": Limit,
     "control": Ranges,
     "margin": Confidence,
-    "plant": Memory,
-    "budget": Budget,
+    "plant": Knowledge,
+    "budget": Conserved,
     "table": Columns,
 }
 

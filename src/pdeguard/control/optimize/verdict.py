@@ -6,26 +6,29 @@ from torch import Tensor
 
 from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.runs import Runs
-from pdeguard.control.models.surrogate import Situation
-from pdeguard.control.optimize.judge import Judge
+from pdeguard.control.models.plant import Estimate
+from pdeguard.control.optimize.problem import PlanningProblem
 from pdeguard.io.arrays import Arrays
 
 
-def verdict(judge: Judge, cases: Cases, situation: Situation, code: Tensor) -> Arrays:
-    """The arrays of PLANS, but for the cases' own and `plan_id`."""
-    model = judge.model
-    prediction = judge.realise(situation, code.nan_to_num(0.0, 0.0, 0.0))
-    runs, margins, slacks = prediction.runs, judge.margins(prediction), judge.slack(prediction)
-    tightest = (slacks / model.margin.size).nan_to_num(-torch.inf).argmin(1, keepdim=True)
+def verdict(
+    problem: PlanningProblem, cases: Cases, estimate: Estimate, control: Tensor, obstacles: list[str]
+) -> Arrays:
+    """The arrays of PLANS, but for the cases' own and `plan_id`. With `obstacles`, every case is refused."""
+    prediction = problem.plant.predict(estimate, problem.actuators.project(control, estimate.in_force))
+    runs, (slacks, margins) = prediction.runs, problem.slack(prediction)
+    tightest = (slacks / problem.margin.size).nan_to_num(-torch.inf).argmin(1, keepdim=True)
     margin, slack = (values.gather(1, tightest)[:, 0].cpu() for values in (margins, slacks))
 
-    reasons = _objections(judge, cases, situation)
-    for i in (~judge.accepts(prediction)).nonzero().flatten().tolist():
+    reasons = _objections(problem, cases, estimate)
+    if obstacles:
+        reasons = [f"the logs cannot support a plan: {obstacles[0].removesuffix('.')}"] * len(cases)
+    for i in (~problem.accepts(prediction)).nonzero().flatten().tolist():
         if reasons[i]:
             continue
         reasons[i] = "outside the logs: the best plan found needs states or controls unlike any logged"
         if not slack[i] >= 0:
-            side = model.criteria.sides[int(tightest[i])]
+            side = problem.criteria.sides[int(tightest[i])]
             reasons[i] = (
                 f"no plan inside the margin: the best found misses {side.label} by {-slack[i]:.3g}, "
                 f"counting its margin of {margin[i]:.3g}"
@@ -42,25 +45,30 @@ def verdict(judge: Judge, cases: Cases, situation: Situation, code: Tensor) -> A
         "reason": np.array(reasons),
         "predicted_state": runs.state.cpu().numpy(),
         **outputs,
-        "predicted_cost": model.criteria.cost(runs).cpu().numpy(),
+        "predicted_cost": problem.criteria.cost(runs).cpu().numpy(),
         "margin": margin.numpy(),
         "slack": slack.numpy(),
     }
 
 
-def _objections(judge: Judge, cases: Cases, situation: Situation) -> list[str]:
+def _objections(problem: PlanningProblem, cases: Cases, estimate: Estimate) -> list[str]:
     """Why each case must be refused whatever its plan, or an empty text."""
-    model = judge.model
     found: list[list[str]] = [[] for _ in range(len(cases))]
-    output = situation.output.cpu().double().where(cases.output[:, -1:].isnan(), cases.output[:, -1:])
-    first = Runs(cases.state[:, -1:], cases.control[:, :0], output, cases.disturbance[:, :0])
-    for side in (side for side in model.criteria.sides if side.from_start):
+    output = estimate.output.cpu().double().where(cases.output[:, -1:].isnan(), cases.output[:, -1:])
+    first = Runs(
+        cases.state[:, -1:], cases.control[:, :0], output, cases.disturbance[:, :0], phase=cases.phase
+    )
+    for side in (side for side in problem.criteria.sides if side.from_start):
         excess = side.excess(first, first=0).amax((1, 2))
         for i in (excess > 0).nonzero().flatten().tolist():
             found[i] = [f"starts unsafe: it passes {side.label} by {excess[i]:.3g}"]
-    for i, reason in enumerate(model.support.objections(cases, situation, model.task)):
+    for i, reason in enumerate(
+        problem.support.objections(
+            cases.latest(problem.plant.memory), estimate.reconstruction_error, problem.criteria.task
+        )
+    ):
         found[i] = [reason, *found[i]] if reason else found[i]
-    if situation.in_force is not None:
-        for i in model.actuators.out_of_reach(situation.in_force).nonzero().flatten().tolist():
+    if estimate.in_force is not None and len(problem.actuators.rate):
+        for i in problem.actuators.out_of_reach(estimate.in_force).nonzero().flatten().tolist():
             found[i].append("the control now in force is more than one step's rate outside its range")
     return ["; ".join(reasons) for reasons in found]

@@ -1,4 +1,4 @@
-"""Fit the dynamics to logs: find how much memory the plant has, then train for as long as it helps."""
+"""Fit networks to logs: find how much memory the plant has, then train for as long as it helps."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.codec import affine, regress
-from pdeguard.control.models.dynamics import Coded, Dynamics, transitions
-from pdeguard.control.models.recurrent import Recurrent
-from pdeguard.control.models.stepper import Stepper
+from pdeguard.control.models.dynamics import Coded
+from pdeguard.control.models.neural.network import Network, transitions
+from pdeguard.control.models.neural.recurrent import Recurrent
+from pdeguard.control.models.neural.stepper import Stepper
 from pdeguard.errors import TrainingError
 from pdeguard.training.budget import Budget, now
 from pdeguard.training.loop import fit
@@ -22,39 +24,26 @@ RACE_SHARES = 0.04, 0.1  # of the budget, for each model in the first two stages
 POOR = 0.03  # an error, beside a typical state's 1, at which a hidden state is worth a try
 
 
-def clock(runs: Coded, held_out: Coded) -> Tensor:
-    """Inputs (steps, 6) that tell the time, for a plant that changes with it. For any other, (steps, 0)."""
-    steps = runs.v.shape[1]
-    waves = torch.cos(torch.pi * torch.arange(1, 7) * (torch.arange(steps)[:, None] + 0.5) / steps) / 3**0.5
-    waves = waves.to(runs.v)
-    lags = min(2, steps)  # so that memory is not mistaken for a clock
-    timed = _linear_error(with_clock(runs, waves), with_clock(held_out, waves), lags, lags - 1)
-    return waves if timed < 0.7 * _linear_error(runs, held_out, lags, lags - 1) else waves[:, :0]
-
-
-def with_clock(runs: Coded, times: Tensor) -> Coded:
-    return Coded(runs.z, torch.cat([runs.v, times.expand(len(runs), -1, -1)], -1))
-
-
-def identify(runs: Coded, held_out: Coded, history: int, budget: Budget) -> Dynamics:
+def fit_network(runs: Coded, held_out: Coded, history: int, budget: Budget) -> Network:
     """Train in stages of growing length, and keep the last that lowered the error on held-out runs.
 
     Noisy logs thus stop before they are learned by heart. In the first two stages the kinds of model race.
     """
-    lags, steps = _lags(runs, held_out), max(200, 4 * runs.v[..., 0].numel() // ROWS)
-    school = _School(runs, held_out, history, budget)
-    field = [school.entrant(Stepper.start(runs, p)) for p in sorted({1, lags})]
-    field = [school.train(entrant, 1, steps, RACE_SHARES[0]) for entrant in field]
-    if min(entrant.error for entrant in field) > POOR:
-        field.append(school.train(school.entrant(Recurrent.start(runs, lags)), 1, steps, RACE_SHARES[0]))
-    best, stage = min(field, key=_Entrant.standing), 2
-    if len(field := [entrant for entrant in field if entrant.standing() <= 1.7 * best.standing()]) > 1:
-        field = [school.train(entrant, 2, 4 * steps, RACE_SHARES[1]) for entrant in field]
-        best, stage = min(field, key=_Entrant.standing), 3
-    while (left := school.steps_left(best)) >= 1:
+    runs, held_out = (Coded(interpolated(part.z), part.v) for part in (runs, held_out))
+    lags, steps = _lags(runs, held_out, history), max(200, 4 * runs.v[..., 0].numel() // ROWS)
+    trainer = _Trainer(runs, held_out, history, budget)
+    racing = [trainer.candidate(Stepper.start(runs, p)) for p in sorted({1, lags})]
+    racing = [trainer.train(candidate, 1, steps, RACE_SHARES[0]) for candidate in racing]
+    if min(candidate.error for candidate in racing) > POOR:
+        racing.append(trainer.train(trainer.candidate(Recurrent.start(runs, lags)), 1, steps, RACE_SHARES[0]))
+    best, stage = min(racing, key=_Candidate.score), 2
+    if len(racing := [candidate for candidate in racing if candidate.score() <= 1.7 * best.score()]) > 1:
+        racing = [trainer.train(candidate, 2, 4 * steps, RACE_SHARES[1]) for candidate in racing]
+        best, stage = min(racing, key=_Candidate.score), 3
+    while (left := trainer.steps_left(best)) >= 1:
         length = steps * 4 ** (stage - 1)
         last = left < 3 * length
-        before, best = best, school.train(best, stage, None if last else length)
+        before, best = best, trainer.train(best, stage, None if last else length)
         if last or best.error > 0.98 * before.error:
             break
         stage += 1
@@ -64,12 +53,12 @@ def identify(runs: Coded, held_out: Coded, history: int, budget: Budget) -> Dyna
 
 
 @dataclass(frozen=True)
-class _Entrant:
-    model: Dynamics
+class _Candidate:
+    model: Network
     error: float
     pace: float = 1.0  # seconds a step
 
-    def standing(self) -> float:
+    def score(self) -> float:
         """Its error with a handicap. Lags flatter a half-trained model, and a recurrent one starts slowly."""
         return self.error * (
             0.8 if isinstance(self.model, Recurrent) else 0.75 if self.model.lags == 1 else 1
@@ -77,30 +66,32 @@ class _Entrant:
 
 
 @dataclass
-class _School:
-    """Trains entrants out of one budget."""
+class _Trainer:
+    """Trains candidates out of one budget."""
 
     runs: Coded
     held_out: Coded
     history: int
     budget: Budget
 
-    def entrant(self, model: Dynamics) -> _Entrant:
-        return _Entrant(model, rollout_error(model, self.held_out, self.history))
+    def candidate(self, model: Network) -> _Candidate:
+        return _Candidate(model, rollout_error(model, self.held_out, self.history))
 
-    def train(self, entrant: _Entrant, stage: int, steps: int | None, share: float = 1.0) -> _Entrant:
-        """The entrant after one more stage, or as it was if that did not help."""
-        model, start, part = copy.deepcopy(entrant.model), now(), self.budget.share(share)
+    def train(self, candidate: _Candidate, stage: int, steps: int | None, share: float = 1.0) -> _Candidate:
+        """The candidate after one more stage, or as it was if that did not help."""
+        model, start, part = copy.deepcopy(candidate.model), now(), self.budget.share(share)
         taken = _train(model, self.runs, self.history, part.at_most(steps) if steps else part, stage)
         self.budget, pace = self.budget.less(steps=taken), max(now() - start, 1e-6) / taken
-        return replace(min(entrant, self.entrant(model), key=lambda one: one.error), pace=pace)
+        return replace(min(candidate, self.candidate(model), key=lambda one: one.error), pace=pace)
 
-    def steps_left(self, entrant: _Entrant) -> float:
-        return (self.budget.seconds or 0.0) / entrant.pace if self.budget.steps is None else self.budget.steps
+    def steps_left(self, candidate: _Candidate) -> float:
+        return (
+            (self.budget.seconds or 0.0) / candidate.pace if self.budget.steps is None else self.budget.steps
+        )
 
 
 @torch.no_grad()
-def rollout_error(model: Dynamics, runs: Coded, history: int) -> float:
+def rollout_error(model: Network, runs: Coded, history: int) -> float:
     """The mean over runs of the root-mean-square error of the ensemble's whole rollout."""
     runs = runs[:500]
     which = torch.arange(len(runs), device=runs.z.device)
@@ -113,7 +104,7 @@ def _distance(predicted: Tensor, true: Tensor) -> Tensor:
     return ((predicted - true).square().sum(-1).mean(-1) + 1e-14).sqrt().mean()
 
 
-def _train(model: Dynamics, runs: Coded, history: int, budget: Budget, stage: int) -> int:
+def _train(model: Network, runs: Coded, history: int, budget: Budget, stage: int) -> int:
     steps, device, earliest = runs.v.shape[1], runs.z.device, min(history, model.lags - 1)
 
     def rollouts(done: float) -> tuple[int, int]:
@@ -141,10 +132,11 @@ def _train(model: Dynamics, runs: Coded, history: int, budget: Budget, stage: in
     return fit(model, loss, budget, job=f"{JOB}, stage {stage}", rate=RATE)
 
 
-def _lags(runs: Coded, held_out: Coded) -> int:
+def _lags(runs: Coded, held_out: Coded, history: int) -> int:
     """The shortest memory with which a linear model predicts a step nearly as well as with any."""
     steps, size = runs.v.shape[1], runs.z.shape[-1] + runs.v.shape[-1]
-    options = [p for p in (1, 2, 3, 4, 6, 8, 12, 16) if p <= (steps + 1) // 2 and (p <= 2 or p * size <= 160)]
+    longest = history + 1 if history else (steps + 1) // 2
+    options = [p for p in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if p <= longest and (p <= 2 or p * size <= 160)]
     errors = [_linear_error(runs, held_out, lags, options[-1] - 1) for lags in options]
     return next(
         lags for lags, error in zip(options, errors, strict=True) if error <= 1.5 * min(errors) + 1e-8

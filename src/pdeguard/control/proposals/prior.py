@@ -3,21 +3,22 @@
 import torch
 from torch import Tensor
 
-from pdeguard.control.models.codec import Fitted, whitening
-from pdeguard.control.models.dynamics import SAMPLE_ROWS, windows
+from pdeguard.control.data.runs import Fitted
+from pdeguard.control.models.codec import whitening
+from pdeguard.control.models.neural.network import SAMPLE_ROWS, windows
 
 WINDOW = 3
 LIBRARY = 2048
 
 
-class Habits(Fitted):
+class ControlPrior(Fitted):
     in_time: Tensor  # (steps, steps), a square root of the controls' covariance over time
     whiten: Tensor  # of a few consecutive controls
     library: Tensor  # (runs, steps, m), logged controls to join into new ones; none for a task with a target
     merit: Tensor  # (runs,), their weights exp(−W)
 
     @classmethod
-    def fit(cls, control: Tensor, weights: Tensor, keep_library: bool) -> "Habits":
+    def fit(cls, control: Tensor, weights: Tensor, keep_library: bool) -> "ControlPrior":
         steps, kept = control.shape[1], LIBRARY if keep_library else 0
         sample = control[: max(SAMPLE_ROWS // steps, 2000)]
         series = (sample / sample.std((0, 1)).clamp_min(1e-12)).mT.flatten(0, 1).double()

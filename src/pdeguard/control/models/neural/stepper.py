@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from pdeguard.control.models.codec import affine, layer, regress
-from pdeguard.control.models.dynamics import Coded, Dynamics, gate, transitions, windows
+from pdeguard.control.models.dynamics import Coded
+from pdeguard.control.models.neural.network import Network, gate, transitions, windows
 from pdeguard.training.device import low_precision
 
 MEMBERS = 3
 FEW_FEATURES = 24  # a network of so few is narrow, and bfloat16 would cost it digits and save no time
 
 
-class Stepper(Dynamics):
+class Stepper(Network):
     linear: Tensor  # (features + 1, r)
     reach: Tensor  # (r,), a bound on |z| that keeps a wild rollout finite
     entry: Tensor  # the layers, each (members, inputs, outputs), and their biases
@@ -43,6 +44,10 @@ class Stepper(Dynamics):
             exit=layer(MEMBERS, width + seen, r, gain=0.0),
             exit_bias=layer(MEMBERS, 1, r, gain=0.0),
         ).to(runs.z.device)
+
+    @property
+    def description(self) -> str:
+        return f"ensemble of networks with {self.lags} lag{'s' * (self.lags > 1)}"
 
     def forward(self, past: Coded, v: Tensor, drift: Tensor | None = None) -> Tensor:
         r, lags = len(self.scale), self.lags

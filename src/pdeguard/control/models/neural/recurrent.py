@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from pdeguard.control.models.codec import affine, layer, whitening
-from pdeguard.control.models.dynamics import Coded, Dynamics, gate, transitions
+from pdeguard.control.models.dynamics import Coded
+from pdeguard.control.models.neural.network import Network, gate, transitions
 
 MEMBERS, WIDTH = 3, 64
 
 
-class Recurrent(Dynamics):
+class Recurrent(Network):
     centre: Tensor  # (r,)
     whiten_past: Tensor
     whiten_inputs: Tensor
@@ -56,6 +57,10 @@ class Recurrent(Dynamics):
         for cell in model.cells:  # forget gates that start open, each for a time of its own
             cell.get_parameter("bias_hh_l0").data[WIDTH : 2 * WIDTH] = torch.linspace(0, 3, WIDTH)
         return model.to(runs.z.device)
+
+    @property
+    def description(self) -> str:
+        return "ensemble of recurrent networks"
 
     def train(self, mode: bool = True) -> "Recurrent":
         super().train(mode)

@@ -1,0 +1,216 @@
+"""What a running plant hands a controller. A loop must live on, so what is wrong is named and left out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from pdeguard.control.data.runs import READINGS, Selection
+from pdeguard.control.task.criteria import Criteria
+from pdeguard.errors import InputError
+from pdeguard.io.arrays import Arrays, as_array, require
+
+Array = np.ndarray
+
+
+@dataclass(frozen=True)
+class Upcoming:
+    """What is known of the steps to come, flat. The last row of each array holds from then on."""
+
+    target: Array  # (steps, values) for the ends of those steps, with no values where the task has none
+    forecast: Array  # (steps, values)
+    in_force: Array  # with no values where it is unknown
+    phase: int = 0
+
+    @property
+    def control(self) -> Array | None:
+        return self.in_force if self.in_force.size else None
+
+    def over(self, steps: int) -> tuple[Array | None, Array]:
+        """The target and the disturbance for so many steps."""
+        target, forecast = (
+            part[np.arange(steps).clip(max=len(part) - 1)] for part in (self.target, self.forecast)
+        )
+        return target if target.size else None, forecast
+
+    def next(self, applied: Array) -> "Upcoming":
+        target, forecast = (part[1:] if len(part) > 1 else part for part in (self.target, self.forecast))
+        return Upcoming(target, forecast, applied, self.phase + 1)
+
+
+@dataclass(frozen=True)
+class Signals:
+    """Methods that take `faults` add to it, and raise nothing."""
+
+    criteria: Criteria
+    ranges: Arrays  # (2, values) for each role, as logged
+    leeway: float  # of a range, past which a value is outside the logs
+
+    def upcoming(self, case: Mapping[str, Any]) -> Upcoming:
+        """From a case's arrays, which must be right."""
+        objective, layout = self.criteria.objective, self.criteria.layout
+        name = "target_output" if objective.of == "output" and "target_output" in case else "target"
+        require(
+            case,
+            [name] * bool(objective.follows) + ["disturbance"] * bool(layout.size("disturbance")),
+            "the case",
+        )
+        target = self._target(case[name]) if objective.follows else np.zeros((1, 0))
+        return Upcoming(
+            target,
+            self._forecast(case["disturbance"]) if layout.size("disturbance") else np.zeros((1, 0)),
+            np.zeros(0),
+        )
+
+    def for_a_plan(self, upcoming: Upcoming) -> Arrays:
+        """The same as one case of CASES takes them."""
+        layout, of = self.criteria.layout, self.criteria.objective.of
+        target, forecast = upcoming.over(layout.steps)
+        arrays = {"disturbance": forecast.reshape(layout.steps, *layout.disturbance)} if forecast.size else {}
+        if target is not None:
+            arrays["target_output" if of == "output" else "target"] = np.r_[target[:1], target].reshape(
+                -1, *getattr(layout, of)
+            )
+        return arrays
+
+    def updated(self, upcoming: Upcoming, target: Any, disturbance: Any, faults: list[str]) -> Upcoming:
+        for name, value, parse in (
+            ("target", target, self._target),
+            ("forecast", disturbance, self._forecast),
+        ):
+            if value is not None and getattr(upcoming, name).size:
+                try:
+                    upcoming = replace(upcoming, **{name: parse(value)})  # type: ignore[arg-type]
+                except InputError as error:
+                    faults.append(f"bad input: {str(error).removesuffix('.')}")
+        return upcoming
+
+    def readings(self, state: Any, output: Any, first: bool, faults: list[str]) -> Array:
+        """The state's values and then the output's, with NaN for any that cannot be used."""
+        if output is None and self.criteria.layout.size("output") and not first:
+            faults.append(
+                "bad input: this plant has outputs, so each step after the first needs the measured `output`"
+            )
+        values = (
+            self._one(value, name, name, faults)
+            for name, value in zip(READINGS, (state, output), strict=True)
+        )
+        sizes = map(self.criteria.layout.size, READINGS)
+        return np.concatenate(
+            [
+                np.full(size, np.nan) if value is None else value
+                for value, size in zip(values, sizes, strict=True)
+            ]
+        )
+
+    def control(self, value: Any, name: str, faults: list[str]) -> Array | None:
+        control = self._one(value, name, "control", faults)
+        if control is not None and np.isnan(control).any():
+            faults.append(f"bad input: `{name}` is not finite")
+            return None
+        return control
+
+    def believed(self, readings: Array, expected: Array, faults: list[str]) -> Array:
+        """Without any that lies outside the logs, and further from what was `expected` than their whole
+        range.
+        """
+        low, high = self._logged
+        wild = self._outside(readings) & (np.abs(readings - expected) > high - low)
+        if wild.any():
+            faults.append(
+                f"bad input: {self._described(readings, int(wild.argmax()))}; check the sensor and its units"
+            )
+        return np.where(wild, np.nan, readings)
+
+    def objections(self, readings: Array, phase: int) -> list[str]:
+        """Why no plan from these readings can be accepted."""
+        found = []
+        if (outside := self._outside(readings)).any():
+            found.append(f"outside the logs: {self._described(readings, int(outside.argmax()))}")
+        parts = dict(zip(READINGS, np.split(readings, [self.criteria.layout.size("state")]), strict=True))
+        for side in self.criteria.sides:
+            if side.from_start and isinstance(side.watched, Selection):
+                bound = float(side.schedule[max(phase - 1, 0) % len(side.schedule)])
+                excess = side.sign * (_picked(side.watched, parts[side.watched.of]) - bound)
+                if (excess > 0).any():
+                    found.append(f"starts unsafe: it passes {side.label} by {np.nanmax(excess):.3g}")
+        return found
+
+    def wanted(self, target: Array | None) -> Array | None:
+        """The values of a target that the objective reads."""
+        if target is None:
+            return None
+        return _picked(
+            self.criteria.wanted, target[-1:] if self.criteria.objective.follows == "final" else target
+        )
+
+    def _target(self, value: Any) -> Array:
+        """From a state to hold, or a run whose first frame is now."""
+        objective = self.criteria.objective
+        frames = self._frames(value, "target", objective.of)
+        frames = frames[-1:] if objective.follows == "final" or len(frames) == 1 else frames[1:]
+        if not objective.function and np.isnan(_picked(self.criteria.wanted, frames)).any():
+            raise InputError("`target` is NaN in values that the objective reads.")
+        return frames
+
+    def _forecast(self, value: Any) -> Array:
+        frames, (low, high) = self._frames(value, "disturbance", "disturbance"), self.ranges["disturbance"]
+        if not (np.abs(2 * frames - low - high) <= 3 * (high - low) + 1e-6 * np.abs(high)).all():
+            raise InputError("`disturbance` is NaN or far outside the logs. Check its units.")
+        return frames
+
+    def _frames(self, value: Any, name: str, role: str) -> Array:
+        """(frames, values), from one frame or several."""
+        shape = getattr(self.criteria.layout, role)
+        try:
+            values = np.array(as_array(value), np.float64)
+        except (ValueError, TypeError):
+            raise InputError(f"`{name}` is not an array of numbers.") from None
+        size = self.criteria.layout.size(role)
+        if not values.size or not (
+            shape in (values.shape, values.shape[1:]) or (size == 1 and values.ndim <= 1)
+        ):
+            raise InputError(f"`{name}` has shape {values.shape}, and this plant's is {shape}.")
+        return np.where(np.isinf(values), np.nan, values).reshape(-1, size)
+
+    def _one(self, value: Any, name: str, role: str, faults: list[str]) -> Array | None:
+        if value is None or not self.criteria.layout.size(role):
+            return None
+        try:
+            if len(frames := self._frames(value, name, role)) == 1:
+                return frames[0]
+            raise InputError(
+                f"`{name}` has shape {np.shape(value)}, and this plant's is "
+                f"{getattr(self.criteria.layout, role)}."
+            )
+        except InputError as error:
+            faults.append(f"bad input: {str(error).removesuffix('.')}")
+            return None
+
+    @cached_property
+    def _logged(self) -> Array:
+        return np.concatenate([self.ranges[name] for name in READINGS], 1)
+
+    def _outside(self, readings: Array) -> Array:
+        low, high = self._logged
+        room = self.leeway * (high - low) + 1e-6 * (np.abs(low) + np.abs(high))
+        return (readings < low - room) | (readings > high + room)
+
+    def _described(self, readings: Array, value: int) -> str:
+        names = [
+            label
+            for name in READINGS
+            for label in self.criteria.task.labels(name, self.criteria.layout.size(name))
+        ]
+        low, high = self._logged[:, value]
+        return f"{names[value]} is {readings[value]:.4g}, and the logs cover {low:.4g} to {high:.4g}"
+
+
+def _picked(selection: Selection, values: Array) -> Array:
+    picked = values[
+        ..., selection.index.numpy() if isinstance(selection.index, torch.Tensor) else selection.index
+    ]
+    return picked if selection.summing is None else picked @ selection.summing.numpy()

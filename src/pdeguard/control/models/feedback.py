@@ -1,0 +1,75 @@
+"""Whether the logs were made under feedback, and whether they show what each control does.
+
+A controller answers each disturbance, so its later moves reveal disturbances that were never logged. A model
+that is fitted or chosen on whole rollouts uses that, and learns that the control hardly matters. One-step
+errors are not biased so (Forssell and Ljung, 1999).
+"""
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+from scipy.stats import rankdata
+
+from pdeguard.control.models.parametric.least_squares import Regression
+from pdeguard.control.models.parametric.state_space import StateSpace
+
+Array = np.ndarray
+
+SIGNIFICANT = 3.5  # standard errors. Missing feedback costs more than imagining it
+TESTED = 6  # leading readings and controls
+TOO_UNCERTAIN = 1 / 3  # at which three standard deviations reach a response of zero
+DRAWS, SMALL = 32, 1e-3  # from the posterior, scaled down so that they measure its spread to first order
+
+
+def under_feedback(regression: Regression, lags: int) -> bool:
+    """Whether one-step errors of an ARX model predict what is new in a control: at once, or over any span."""
+    folds, r = regression.folds, regression.z.shape[1]
+    acting = np.r_[folds.age[1:] > 0, False]
+    rows = np.flatnonzero((folds.age >= lags) & acting)[: 2**22 // (lags * (r + folds.v.shape[1]))]
+    if len(rows) < 4 * lags * (r + folds.v.shape[1]):
+        return lags > 1 and under_feedback(regression, lags // 2)
+    inputs = np.c_[folds.lagged(folds.v, rows - 1, lags), folds.v[rows, folds.controls :], np.ones(len(rows))]
+    past, controls = (
+        np.c_[folds.lagged(regression.z, rows - 1, lags), inputs],
+        folds.v[rows, : min(folds.controls, TESTED)],
+    )
+    errors = _residuals(past, regression.z[rows, :TESTED]) * np.isfinite(folds.z[rows, :TESTED])
+    if errors.std() < 1e-6:  # nothing but rounding is left to answer
+        return False
+    # Ranks keep a few set-point changes from hiding a loop's small answers, and plain values show rare large
+    # ones.
+    unexplained, own = _residuals(past, controls), _residuals(inputs, controls)
+    tests = [(1, rankdata(unexplained, axis=0) - (len(rows) + 1) / 2)]
+    tests += [(2**power, own) for power in range(int(np.log2(folds.horizon)) + 1)]
+    for span, news in tests:
+        recent = uniform_filter1d(errors, span, axis=0, mode="constant", origin=(span - 1) // 2)
+        blocks = np.add.reduceat(recent[:, :, None] * news[:, None], np.arange(0, len(rows), 4), axis=0)
+        if (np.abs(blocks.sum(0)) > SIGNIFICANT * np.sqrt(np.square(blocks).sum(0))).any():
+            return True
+    return False
+
+
+def _residuals(features: Array, values: Array) -> Array:
+    return values - features @ np.linalg.lstsq(features.T @ features, features.T @ values, rcond=1e-12)[0]
+
+
+def unidentified(
+    regression: Regression, arx: StateSpace, feedback: bool, error: Array, moves: Array
+) -> Array:
+    """For each control, whether the step response to its usual move is too uncertain to plan with.
+
+    The spread is that of an ARX model, under feedback with room to hold the controller too, so that no
+    assumed structure hides what the logs leave open. It is set beside the response, and the model's `error`
+    (steps, r).
+    """
+    folds, more = regression.folds, 2 * feedback
+    more = min(more, max(int(folds.age.max()) - 1 - arx.memory, 0))
+    model = regression.posterior_draws(arx.lags + more, arx.taps + more, arx.delay, DRAWS, SMALL)
+    responses = (
+        model.step_responses(folds.controls, folds.horizon)
+        * moves
+        / (np.minimum(error.mean(0), regression.z.std(0))[:, None] + 1e-3)
+    )
+    size = np.sqrt(np.square(responses[0]).sum(1).mean(0))
+    spread = np.sqrt(np.square(responses[1:] - responses[0]).sum(2).mean((0, 1))) / SMALL
+
+    return ~(spread < TOO_UNCERTAIN * np.maximum(size, np.sqrt(error.shape[1])))

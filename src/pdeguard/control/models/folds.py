@@ -1,0 +1,72 @@
+"""Blocked cross-validation. Each of five members is fitted without one stretch of time, and scored on it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+FOLDS = 5
+SCORED_VALUES = 2**19  # in the windows that candidates are compared on
+
+
+@dataclass(frozen=True)
+class Folds:
+    """Coded logs end to end, and their windows of `history` and then `horizon` steps, in time order."""
+
+    z: np.ndarray  # (rows, r), NaN where there was no reading
+    v: np.ndarray  # (rows, m), the inputs of the step after each row; the controls come first
+    age: np.ndarray  # (rows,), the steps since the experiment began
+    starts: np.ndarray  # (windows,), their first rows
+    history: int
+    horizon: int
+    controls: int
+    longest: int  # the most earlier steps that a model may read
+
+    @cached_property
+    def fold(self) -> np.ndarray:
+        """Of each window."""
+        return np.arange(len(self.starts)) * FOLDS // len(self.starts)
+
+    @cached_property
+    def excluded(self) -> np.ndarray:
+        """(FOLDS, rows): the readings that each member may not be fitted to, which its windows predict."""
+        rows, present = np.arange(len(self.z)), self.starts + self.history
+        spans = (present[self.fold == fold][[0, -1]] for fold in range(FOLDS))
+        return np.stack([(rows > first) & (rows <= last + self.horizon) for first, last in spans])
+
+    @cached_property
+    def scored(self) -> np.ndarray:
+        """The windows that candidates are compared on."""
+        length = self.history + self.horizon
+        return self.spaced(np.clip(SCORED_VALUES // (length * self.z.shape[1]), 100, 1000))
+
+    def spaced(self, most: int) -> np.ndarray:
+        """At most so many windows, spread evenly."""
+        return np.linspace(0, len(self.starts) - 1, min(most, len(self.starts))).round().astype(int)
+
+    def rows(self, windows: np.ndarray) -> np.ndarray:
+        """(windows, history + horizon + 1)."""
+        return self.starts[windows, None] + np.arange(self.history + self.horizon + 1)
+
+    def cut(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their readings, of which the first is never missing, and their inputs."""
+        rows = self.rows(windows)
+        z = self.z[rows]
+        z[:, 0] = self.held[rows[:, 0]]
+        return z, self.v[rows[:, :-1]]
+
+    @cached_property
+    def held(self) -> np.ndarray:
+        """The readings, with the one before standing in for each that is missing."""
+        missing = np.isnan(self.z)
+        last = np.maximum.accumulate(np.where(missing, 0, np.arange(len(self.z))[:, None]))
+        return np.nan_to_num(np.take_along_axis(self.z, last, 0))
+
+    def lagged(self, values: np.ndarray, rows: np.ndarray, lags: int) -> np.ndarray:
+        """(rows, lags · n): the values at each row and those before it, newest first."""
+        return values[rows[:, None] - np.arange(lags)].reshape(len(rows), -1)
+
+    def transitions(self, memory: int, most: int) -> np.ndarray:
+        """At most so many rows that have `memory` steps before them and one after, spread evenly."""
+        rows = np.flatnonzero(self.age > memory) - 1
+        return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]

@@ -1,0 +1,117 @@
+"""What the two kinds of network share. Each is an ensemble, whose state is simply the recent past.
+
+The features of step k are (z[k−p+1..k], v[k−p+1..k]), where p is the number of lags.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from pdeguard.control.data.runs import Fitted
+from pdeguard.control.data.series import interpolated
+from pdeguard.control.models.codec import affine, whitening
+from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout
+
+FEATURES = 160  # at most this many whitened features are kept
+SAMPLE_ROWS = 40_000
+
+
+class Network(Fitted, Dynamics):
+    """`forward(past, v, drift)` rolls every member out, and gives states (members, batch, steps, r).
+
+    `past` and `v` have a first axis for the members, or are shared by them. `drift` is an unmeasured push.
+    """
+
+    whiten: Tensor  # (features + 1, whitened)
+    scale: Tensor  # (r,), the size of what the network has to predict
+    opening: Tensor  # (r + 1, p − 1, r + m): the steps before a run's first, as a map of its first state
+    exit: Tensor  # (members, ·, r), the last layer
+
+    @staticmethod
+    def shared(runs: Coded, features: Tensor, lags: int) -> dict[str, Tensor]:
+        r, m = runs.z.shape[-1], runs.v.shape[-1]
+        opening = nn.Parameter(torch.zeros(r + 1, lags - 1, r + m))
+        return {"whiten": whitening(features, FEATURES), "opening": opening}
+
+    @property
+    def members(self) -> int:
+        return len(self.exit)
+
+    @property
+    def lags(self) -> int:
+        return self.opening.shape[1] + 1
+
+    @property
+    def memory(self) -> int:
+        return self.lags - 1
+
+    @property
+    def error(self) -> Tensor:
+        return self.scale
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.state_dict()
+
+    def estimate(self, past: Coded) -> Tensor:
+        which = torch.arange(len(past), device=past.z.device)
+        past = self.recall(
+            Coded(interpolated(past.z), past.v), which, torch.full_like(which, past.v.shape[1])
+        )
+        return torch.cat([past.z.flatten(1), past.v.flatten(1)], 1)
+
+    def simulate(
+        self, x: Tensor, v: Tensor, drift: Tensor | None = None, fold: Tensor | None = None
+    ) -> Rollout:
+        """The variance is one number for each run, since so few members cannot give one for each value."""
+        r = len(self.scale)
+        past = Coded(
+            x[:, : self.lags * r].unflatten(1, (-1, r)),
+            x[:, self.lags * r :].view(len(x), self.memory, v.shape[2]),
+        )
+        members = self(past, v, drift)
+        z = members.mean(0)
+        return Rollout(
+            z, (members - z).square().sum(-1).mean((0, 2))[:, None, None] + 1e-16, self.novelty(past, v, z)
+        )
+
+    def recall(self, runs: Coded, which: Tensor, now: Tensor) -> Coded:
+        """The last p states and p − 1 inputs of the runs `which` at the steps `now`.
+
+        Steps before a run's first were never logged, so they are estimated from its first state.
+        """
+        r, before = runs.z.shape[-1], self.lags - 1
+        steps = now[:, None] + torch.arange(-before, 1, device=now.device)
+        z = runs.z[which[:, None], steps.clamp_min(0)]
+        if not before:
+            return Coded(z, runs.v[which, :0])
+        earlier = affine(runs.z[which, 0], self.opening.flatten(1)).unflatten(1, (before, -1))
+        earlier = earlier.take_along_dim((steps[:, :-1] + before).clamp_max(before - 1)[..., None], 1)
+        unlogged = steps[:, :-1, None] < 0
+        v = earlier[..., r:]
+        if runs.v.shape[1]:
+            v = v.where(unlogged, runs.v[which[:, None], steps[:, :-1].clamp_min(0)])
+        return Coded(torch.cat([z[:, :-1] + unlogged * earlier[..., :r], z[:, -1:]], 1), v)
+
+    def novelty(self, past: Coded, v: Tensor, z: Tensor) -> Tensor:
+        """The mean square of a run's whitened features: large where the logs hold nothing like it."""
+        run = torch.cat([past.z, z[:, :-1]], 1), torch.cat([past.v, v], 1)
+        features = torch.cat([windows(part, self.lags) for part in run], -1)
+        return affine(features, self.whiten).square().mean((1, 2))
+
+
+def gate(values: Tensor) -> Tensor:
+    """Products near zero, as in the quadratic terms of physical laws, but only linear growth far from it."""
+    switch, signal = values.chunk(2, -1)
+    return switch.tanh() * signal
+
+
+def windows(series: Tensor, length: int) -> Tensor:
+    """(..., steps, n) as (..., steps − length + 1, length · n), with the oldest step first."""
+    return series if length == 1 else series.unfold(-2, length, 1).mT.flatten(-2)
+
+
+def transitions(runs: Coded, lags: int, first: int | None = None) -> tuple[Tensor, Tensor]:
+    """Features and next states for a sample of the logged steps from `first` on."""
+    first = lags - 1 if first is None else first
+    runs = runs[: max(1, SAMPLE_ROWS // (runs.v.shape[1] - first))]
+    features = [windows(part[:, first - lags + 1 :], lags) for part in (runs.z[:, :-1], runs.v)]
+    return torch.cat(features, -1).flatten(0, 1), runs.z[:, first + 1 :].flatten(0, 1)

@@ -1,0 +1,194 @@
+"""A weighted sum of state-space models, as one kind of dynamics.
+
+Its variance along a run has three parts: the jackknife's over the members, the models' disagreement, and the
+spread that logged one-step errors cause when they are rolled through this very run.
+"""
+
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout
+from pdeguard.control.models.folds import FOLDS, Folds
+from pdeguard.control.models.parametric import kernels
+from pdeguard.control.models.parametric.state_space import StateSpace
+
+Array = np.ndarray
+
+NOISY = (
+    2 * FOLDS
+)  # rollouts with logged errors. Every run gets the same ones, so ratios of variances are smooth
+LEEWAY = 0.25  # of a value's logged range, past which a run counts as novel
+
+
+@dataclass(frozen=True, eq=False)
+class Stack(Dynamics):
+    models: list[StateSpace]
+    shares: Array  # (models,), which sum to 1
+    innovations: Array  # (models, NOISY, steps, r)
+    window: int  # the steps for which an observer runs
+    box: Array = field()
+    own_share: float = 1.0
+
+    compiled = True
+
+    @classmethod
+    def of(cls, models: list[StateSpace], shares: Array, folds: Folds) -> "Stack":
+        windows = np.resize(folds.spaced(NOISY), NOISY)
+        innovations = np.stack([model.errors(folds, True, windows) for model in models])
+        low, high = folds.held.min(0), folds.held.max(0)
+        box = np.stack([low - LEEWAY * (high - low), high + LEEWAY * (high - low)])
+        window = max(
+            max(folds.history, folds.longest) if model.observes else model.memory for model in models
+        )
+        stack, (z, v) = (
+            cls(models, shares, innovations, window, box),
+            map(torch.from_numpy, folds.cut(folds.spaced(100))),
+        )
+        x = stack.estimate(Coded(z[:, : folds.history + 1], v[:, : folds.history]))
+        own, noise = (part.sum((1, 2)).median() for part in stack._rolled(x, v[:, folds.history :], None)[2:])
+        return replace(stack, own_share=float(own / (own + noise + 1e-30)) ** 0.5)
+
+    @property
+    def affine(self) -> bool:  # type: ignore[override]
+        return not any(len(model.terms) for model in self.models)
+
+    @property
+    def memory(self) -> int:
+        return self.window
+
+    @property
+    def error(self) -> Tensor:
+        return torch.from_numpy(np.sqrt(np.square(self.innovations).mean((0, 1, 2))) + 1e-8)
+
+    @property
+    def description(self) -> str:
+        parts = zip(self.shares, self.models, strict=True)
+        return ", ".join(f"{share:.0%} " * bool(share < 1) + model.description for share, model in parts)
+
+    def estimate(self, past: Coded) -> Tensor:
+        z, v = _array(past.z), _array(past.v)
+        case, member = np.divmod(np.arange(len(z) * FOLDS), FOLDS)
+        states = [model.observe(z, v, member, case)[1].reshape(len(z), -1) for model in self.models]
+        return torch.from_numpy(np.concatenate(states, 1)).to(past.z.device)
+
+    def _rolled(self, x: Tensor, v: Tensor, drift: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The mean, each member's run, and the variances that are the model's own and the noise's."""
+        count, r = len(x), self.box.shape[1]
+        case, path = np.divmod(np.arange(count * (FOLDS + NOISY)), FOLDS + NOISY)
+        runs = []
+        for model, states, noise in zip(self.models, self._states(x), self.innovations, strict=True):
+            push = np.concatenate([np.zeros((FOLDS, *noise.shape[1:])), noise])
+            if drift is not None:
+                push = (push + _array(drift)[:, None, None]).reshape(-1, *noise.shape[1:])
+            paths = np.stack([path % FOLDS, case, 0 * case, np.arange(len(case)) % len(push)], 1)
+            runs.append(
+                _Rollouts.apply(v, model, paths, states[case, path % FOLDS], push).view(
+                    count, -1, v.shape[1], r
+                )
+            )
+        each = torch.stack(runs)
+        shares = torch.from_numpy(self.shares).view(-1, 1, 1, 1)
+        members, noisy = (each * shares[..., None]).sum(0).split([FOLDS, NOISY], 1)
+        mean = members.mean(1)
+        own = (FOLDS - 1) * (members - mean[:, None]).square().mean(1) + (
+            shares * (each[:, :, :FOLDS].mean(2) - mean).square()
+        ).sum(0)
+        noise = (noisy - members.repeat(1, NOISY // FOLDS, 1, 1)).square().mean(1)
+        return mean, members, own, noise
+
+    def simulate(
+        self, x: Tensor, v: Tensor, drift: Tensor | None = None, fold: Tensor | None = None
+    ) -> Rollout:
+        mean, members, own, noise = self._rolled(x, v, drift)
+        low, high = torch.from_numpy(self.box)
+        novelty = ((2 * mean - low - high) / (high - low + 1e-30)).square().amax((1, 2)).clamp_min(1)
+        if fold is not None:
+            mean = members[torch.arange(len(x)), fold.cpu()].where(fold.cpu()[:, None, None] >= 0, mean)
+        return Rollout(*(part.to(v) for part in (mean, own + noise + 1e-16, novelty)))
+
+    def mean(self, x: Tensor, v: Array, drift: Array, rough: bool = False) -> Array:
+        members = 1 if rough else FOLDS
+        paths = np.zeros((members * len(v), 4), np.int64)
+        paths[:, 0], paths[:, 1] = np.divmod(np.arange(len(paths)), len(v))
+        total, push = np.zeros((*v.shape[:2], len(drift))), drift[None, None]
+        for model, states, share in zip(self.models, self._states(x), self.shares, strict=True):
+            runs = kernels.rollouts(
+                model.arrays, paths, states[0, paths[:, 0]], v, np.empty((1, 0, len(drift))), push
+            )
+            total += share / members * runs.reshape(members, *total.shape).sum(0)
+        return total
+
+    def jacobian(self, x: Tensor, v: Array, drift: Array, directions: Array, hold: int) -> Array:
+        """Of the first members alone, except where each has a network of its own."""
+        total = 0.0
+        for model, states, share in zip(self.models, self._states(x), self.shares, strict=True):
+            for member in range(members := FOLDS if model.smooth else 1):
+                slopes = kernels.jacobian(
+                    model.arrays, member, states[0, member], v, drift[None], directions, hold
+                )
+                total = total + share / members * slopes[:, : len(drift)]
+        return np.asarray(total)
+
+    @cached_property
+    def work(self) -> int:  # type: ignore[override]
+        return sum(model.weights[0].size + model.project[0].size for model in self.models)
+
+    def tensors(self) -> dict[str, Tensor]:
+        arrays = {
+            name: getattr(self, name) for name in ("shares", "innovations", "box", "window", "own_share")
+        }
+        for i, model in enumerate(self.models):
+            arrays |= {f"{i}.{part.name}": getattr(model, part.name) for part in fields(model)}
+        return {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
+
+    @classmethod
+    def restore(cls, tensors: dict[str, Tensor]) -> "Stack":
+        arrays: dict[str, Any] = {
+            name: t.cpu().numpy() if t.ndim else t.item() for name, t in tensors.items()
+        }
+        models = [
+            StateSpace(*(arrays[f"{i}.{part.name}"] for part in fields(StateSpace)))
+            for i in range(len(arrays["shares"]))
+        ]
+        return cls(
+            models,
+            arrays["shares"],
+            arrays["innovations"],
+            arrays["window"],
+            arrays["box"],
+            arrays["own_share"],
+        )
+
+    def _states(self, x: Tensor) -> list[Array]:
+        """For each model, (batch, FOLDS, state)."""
+        flat, start, states = _array(x), 0, []
+        for model in self.models:
+            end = start + FOLDS * model.opening.shape[2]
+            states.append(flat[:, start:end].reshape(len(flat), FOLDS, -1))
+            start = end
+        return states
+
+
+class _Rollouts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, v: Tensor, model: StateSpace, paths: Array, states: Array, push: Array
+    ) -> Tensor:
+        inputs = _array(v)
+        context.call, context.like = (model.arrays, paths, states, inputs, push), v.detach()
+        unread = np.empty((1, 0, push.shape[2]))
+        return torch.from_numpy(kernels.rollouts(model.arrays, paths, states.copy(), inputs, unread, push))
+
+    @staticmethod
+    def backward(context: Any, cotangent: Tensor) -> tuple:  # type: ignore[override]
+        gradient = kernels.gradient(*context.call, _array(cotangent))
+        return torch.from_numpy(gradient).to(context.like), None, None, None, None
+
+
+def _array(values: Tensor) -> Array:
+    return np.ascontiguousarray(values.detach().cpu().numpy(), np.float64)

@@ -1,0 +1,92 @@
+"""Open-loop plans by quadratic programming. The margin depends on the plan, so the two are found in turn."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdeguard.control.data.runs import flat
+from pdeguard.control.models.forecast import Forecast
+from pdeguard.control.models.plant import Estimate
+from pdeguard.control.optimize.quadratic import Instance, Program
+
+ROUNDS = 10
+RELAXATION, OVERSHOOT = 0.6, 1.04  # a wider margin gives a plan that needs less, so whole steps would swing
+GROWTH = 1.5  # the most that a margin rises in one round, since a small retreat often calms the model
+
+
+def instances(program: Program, estimate: Estimate, margins: np.ndarray) -> list[Instance]:
+    """Each case on its own, with `margins` (cases, frames, limited values)."""
+
+    def rows(values: Tensor | None) -> list:
+        return [None] * len(estimate) if values is None else list(values.double().cpu().numpy())
+
+    target = None if estimate.target is None else program.problem.criteria.read(estimate.target)
+    in_force = None if estimate.in_force is None else estimate.in_force.reshape(len(estimate), -1)
+    parts = zip(
+        estimate.x[:, None],
+        rows(estimate.given),
+        margins,
+        rows(target),
+        rows(in_force),
+        rows(estimate.phase),
+        strict=True,
+    )
+    drift = np.zeros(len(program.matrix))
+    return [
+        Instance(x, given, drift, margin, *known, int(phase or 0))
+        for x, given, margin, *known, phase in parts
+    ]
+
+
+def _margins(program: Program, estimate: Estimate, forecast: Forecast, usual: bool = False) -> np.ndarray:
+    """The margins that plans with these forecasts' variances, or with the `usual` one, need at the limits."""
+    problem, widths = program.problem, []
+    for side, scale in zip(problem.criteria.sides, problem.margin.scales, strict=True):
+        bound = side.sign * side.values(forecast).double() - side.excess(forecast)
+        variance = scale.variance if usual else forecast.variance(side.watched, side.final)
+        widths.append(scale.at_limit(bound, variance, problem.margin_scale * problem.margin.quantile))
+    return program.margins(widths, estimate.given.shape[1])
+
+
+def programmed(
+    program: Program, estimate: Estimate, code: Tensor, randoms: list[np.random.Generator], iterations: int
+) -> tuple[Tensor, Tensor]:
+    """Each case's best control (cases, steps, actuators) from the `code` to start at, and whether to try on.
+
+    That is where the usual margin left room for a plan, but the plan's own did not.
+    """
+    problem = program.problem
+    forecast = problem.realise(estimate, code)
+    control = flat(forecast.runs.control).clone()
+    best, least = (
+        control.clone(),
+        torch.full((len(code),), torch.inf, dtype=torch.float64, device=code.device),
+    )
+    margins, pending = _margins(program, estimate, forecast, usual=True), np.arange(len(code))
+    hopeful = np.ones(len(code), bool)
+    for round_ in range(ROUNDS):
+        part = estimate[pending]
+        for i, case in zip(pending, instances(program, part, margins[pending]), strict=True):
+            plan = control[i].cpu().numpy()
+            for _ in range(1 if round_ or program.dynamics.affine else 3):
+                solution = program.solve(case, plan, iterations, random=None if round_ else randoms[i])
+                plan = solution.control
+            hopeful[i] &= bool(round_) or (solution.slack > -0.1 * margins[i]).all()
+            control[i] = torch.from_numpy(plan)
+        within = problem.actuators.project(control[pending], part.in_force, settings=False)
+        forecast = problem.plant.predict(part, within.view(*within.shape[:2], *problem.plant.layout.control))
+        cost = problem.cost(forecast).double().where(problem.accepts(forecast), torch.inf)
+        better = (cost < least[pending]) | least[pending].isinf()
+        best[pending], least[pending] = (
+            within.where(better[:, None, None], best[pending]),
+            cost.minimum(least[pending]),
+        )
+        before, needed = margins[pending], _margins(program, part, forecast)
+        excess = program.margins(problem.constraints(forecast)[0], before.shape[1])
+        # An accepted plan is done unless a margin that it leans on was much wider than it needed.
+        wasted = ((excess + 1.05 * before > 0) & (before > 1.15 * needed)).any((1, 2))
+        margins[pending] = np.minimum(before + RELAXATION * (OVERSHOOT * needed - before), GROWTH * before)
+        pending = pending[(cost.isinf().cpu().numpy() | wasted) & hopeful[pending]]
+        if not len(pending):
+            break
+    return best, least.isinf().cpu() & torch.from_numpy(hopeful)

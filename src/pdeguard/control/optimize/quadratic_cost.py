@@ -1,0 +1,145 @@
+"""J of `task/criteria.py` in the form that a quadratic program takes, scaled, and up to a constant:
+
+    J = wᵀ P w + p · w + Σ weights · (z M + offset − target)²,   or ± Σ weights · z M with no target,
+
+for controls w = (control − low) / span. A band makes the part of each error that lies within it a free
+variable.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from pdeguard.control.optimize.problem import PlanningProblem
+
+Array = np.ndarray
+
+SMOOTHING = 0.03  # the price of moves across the whole range at every step, in errors of the predicted J
+PROXIMAL = 1e-4  # the price of a step where J is linear, and so has no least value of its own
+LATER_MOVES = 1e-3  # what changing them costs a guard, beside changing the first
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one case."""
+
+    quadratic: Array  # P
+    linear: Array  # p
+    frames: slice  # of z, that it reads
+    matrix: Array  # M, with no columns where it reads none
+    weights: Array
+    target: Array | None = None  # less the offset
+    band: Array | None = None
+
+    def __call__(self, w: Array, z: Array) -> Array:
+        """For plans w (plans, steps, actuators) and their z (plans, frames, r)."""
+        flat = w.reshape(len(w), -1)
+        return ((flat @ self.quadratic + self.linear) * flat).sum(1) + self.of_readings(z)
+
+    def of_readings(self, z: Array) -> Array:
+        values = z[:, self.frames] @ self.matrix
+        if self.target is not None:
+            values = values - self.target
+            values = np.square(values if self.band is None else values - values.clip(-self.band, self.band))
+        return (values @ self.weights).sum(1)
+
+    def model(self, w: Array, z: Array, slopes: Array) -> tuple[Array, Array, Array]:
+        """H and g of J(w + δ) ≈ J + δᵀ H δ + g · δ, and the extents of any free variables that δ has after
+        the controls.
+        """
+        n, read, none = w.size, slopes[self.frames], np.zeros(0)
+        gradient = 2 * self.quadratic @ w.ravel() + self.linear
+        if self.target is None:
+            return (
+                self.quadratic + PROXIMAL / n * np.eye(n),
+                gradient + (self.matrix @ self.weights) @ read.sum(0),
+                none,
+            )
+        errors = z[self.frames] @ self.matrix - self.target
+        if self.band is None:
+            flat = read.reshape(-1, n)
+            curvature = flat.T @ (((self.matrix * self.weights) @ self.matrix.T) @ read).reshape(-1, n)
+            return (
+                self.quadratic + curvature,
+                gradient + 2 * ((errors * self.weights) @ self.matrix.T).ravel() @ flat,
+                none,
+            )
+        root = np.sqrt(np.tile(self.weights, len(read)))
+        flat = np.hstack([root[:, None] * (self.matrix.T @ read).reshape(-1, n), -np.eye(len(root))])
+        curvature = flat.T @ flat
+        curvature[:n, :n] += self.quadratic
+        gradient = np.concatenate([gradient, 0 * root]) + 2 * (root * errors.ravel()) @ flat
+        return curvature, gradient, root * np.tile(self.band, len(read))
+
+
+class Costs:
+    """What the costs of all of a problem's cases share.
+
+    `readout` gives the objective's values from z, or from w.
+    """
+
+    def __init__(
+        self, problem: PlanningProblem, low: Array, span: Array, readout: tuple[Array, Array]
+    ) -> None:
+        criteria, size = problem.criteria, float(problem.scale.size)
+        self.objective, self.low, self.span, (self.matrix, self.offset) = (
+            criteria.objective,
+            low,
+            span,
+            readout,
+        )
+        self.substeps, self.smoothing = (
+            criteria.layout.substeps,
+            SMOOTHING * float(problem.scale.resolution) + 1e-12,
+        )
+        weights = np.ones(len(self.offset)) if criteria.weights is None else criteria.weights.numpy()
+        self.weights = {"raise": -1, "price": 0}.get(self.objective.kind, 1) * weights / len(weights) / size
+        self.band = None if criteria.band is None else criteria.band.numpy()
+        self.move = span**2 / size * (0 if criteria.move is None else criteria.move.numpy())
+        self.effort = span**2 / size * self.objective.effort
+        self.price = (0 * span[None] if criteria.price is None else criteria.price.numpy()) * span / size
+        if self.objective.of == "control":
+            self.price = self.price + len(low) * self.matrix @ self.weights
+            rank = problem.plant.coding.state.rank + problem.plant.coding.output.rank
+            self.matrix, self.weights = np.zeros((rank, 0)), np.zeros(0)
+
+    def of(self, steps: int, target: Array | None, in_force: Array | None, phase: int) -> Cost:
+        """With `target` (steps or 1, wanted values) in physical units."""
+        linear = (
+            self.price.take(phase + np.arange(steps), 0, mode="wrap") + 2 * self.effort * self.low / self.span
+        )
+        if in_force is not None:
+            linear[0] -= 2 * self.move * (in_force - self.low) / self.span
+        every = self.objective.every_step
+        return Cost(
+            _quadratic(steps, in_force is not None, self.smoothing, tuple(self.move), tuple(self.effort)),
+            linear.ravel() / linear.size,
+            slice(self.substeps - 1 if every else -1, None, self.substeps),
+            self.matrix,
+            self.weights / (steps if every else 1),
+            None if target is None else target - self.offset,
+            self.band,
+        )
+
+    def guard(self, proposed: Array, plan: Array) -> Cost:
+        """The squared distance of the first control from one that was proposed, and of the rest from a `plan`
+        of w.
+        """
+        weights, wanted = np.full_like(plan, LATER_MOVES / plan.size), plan.copy()
+        weights[0], wanted[0] = 1, (proposed - self.low) / self.span
+        return Cost(
+            np.diag(weights.ravel()),
+            -2 * (weights * wanted).ravel(),
+            slice(0),
+            self.matrix[:, :0],
+            np.zeros(0),
+        )
+
+
+@lru_cache(maxsize=4)
+def _quadratic(steps: int, from_before: bool, smoothing: float, move: tuple, effort: tuple) -> Array:
+    change = np.eye(steps) - np.eye(steps, k=-1)
+    moves, rough = change[0 if from_before else 1 :], change[1:].T @ change[1:]
+    terms = (moves.T @ moves, move), (rough, [smoothing] * len(move)), (np.eye(steps), effort)
+    return sum(np.kron(in_time, np.diag(weights)) for in_time, weights in terms) / (steps * len(move))  # type: ignore[return-value]
