@@ -1,6 +1,7 @@
 """SOAP (Vyas et al., 2024): Adam, run in the eigenbasis of each weight matrix's gradient covariances.
 
-On these small regression networks it reaches a lower error than Adam in the same time.
+On these small regression networks it reaches a lower error than Adam in the same time. The libraries'
+versions take 1.7 to 3.7 times as long for a step of a small ensemble.
 """
 
 from collections.abc import Iterable
