@@ -1,13 +1,9 @@
 from .bench.catalogue import run_benchmark as run_benchmark
 from .bench.demo import demo as demo
-from .conservation import DivergenceFree as DivergenceFree
-from .conservation import Fixed as Fixed
-from .conservation import Fractions as Fractions
 from .conservation import Invariant as Invariant
 from .conservation import Linear as Linear
 from .conservation import Mixture as Mixture
 from .conservation import Monotone as Monotone
-from .conservation import Ordered as Ordered
 from .conservation import Posterior as Posterior
 from .conservation import smooth as smooth
 from .conservation.nn import Atmosphere as Atmosphere
@@ -24,9 +20,13 @@ from .errors import InputError as InputError
 from .errors import TrainingError as TrainingError
 from .labelled import Band as Band
 from .labelled import Bounds as Bounds
+from .labelled import DivergenceFree as DivergenceFree
 from .labelled import ErrorModel as ErrorModel
+from .labelled import Fixed as Fixed
+from .labelled import Fractions as Fractions
 from .labelled import Gaussian as Gaussian
 from .labelled import Integral as Integral
+from .labelled import Ordered as Ordered
 from .labelled import budget as budget
 from .labelled import cell_weights as cell_weights
 from .workflows.conserve import conserve as conserve

@@ -128,3 +128,53 @@ ONES, ZEROS = np.ones((30, 4)), np.zeros((30, 4))
 def test_refuses(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def rain(cases, seed):
+    """Mostly dry, with errors that grow with the amount and lean upward."""
+    rng = np.random.default_rng(seed)
+    predictions = rng.gamma(0.3, 5, (cases, 40))
+    return predictions, predictions * rng.lognormal(0, 0.5, predictions.shape)
+
+
+@pytest.mark.parametrize("by", ["prediction", "truth", "groups"])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_heavy_rain_is_covered_once_it_is_a_group(by, symmetric):
+    known, (predictions, truths) = rain(800, 0), rain(2000, 1)
+    heavy = (truths if by == "truth" else predictions) >= 10
+    how = {"groups": known[0] >= 10} if by == "groups" else {"bins": [1, 10], "by": by}
+
+    def covered(band, *groups):
+        lower, upper = band(predictions, None, *groups)
+        assert lower.min() >= 0
+        return ((lower <= truths) & (truths <= upper))[heavy].mean()
+
+    assert covered(Band.fit(*known, lower=0)) < 0.4
+    grouped = Band.fit(*known, lower=0, symmetric=symmetric, **how)
+    assert 0.86 < covered(grouped, *[heavy] * (by == "groups")) < (1 if by == "truth" else 0.94)
+
+
+def test_an_asymmetric_band_misses_alike_on_both_sides():
+    known, fresh = (np.random.default_rng(seed).exponential(size=(4000, 10)) for seed in (0, 1))
+    lower, upper = Band.fit(0 * known, known, symmetric=False)(np.zeros(10))
+    np.testing.assert_allclose([lower.mean(), upper.mean()], -np.log([0.95, 0.05]), rtol=0.1)
+    for options in ({"symmetric": False}, {"groups": np.arange(10) % 2}):
+        lower, upper = Band.fit(0 * known, known, simultaneous=True, **options)(
+            0 * fresh, groups=options.get("groups")
+        )
+        assert 0.88 < ((lower <= fresh) & (fresh <= upper)).all(1).mean() < 0.97
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"upper": 5}, "beyond `upper`"),
+        ({"bins": [1e4]}, "Group 1 has values in 0"),
+        ({"bins": [2, 1]}, "rising"),
+        ({"groups": 0.5}, "whole numbers"),
+        ({"by": "truth"}, "`bins`"),
+    ],
+)
+def test_refuses_bounds_and_groups_that_cannot_serve(options, message):
+    with pytest.raises(InputError, match=message):
+        Band.fit(*rain(50, 0), **options)

@@ -159,7 +159,7 @@ def test_weights_from_another_file(correct, tmp_path):
 def test_land_stays_missing_even_as_it_moves(correct, kind, fill):
     dataset = globe().astype(np.float32)
     dataset.q[:, :2, :3] = dataset.q[2, 4] = dataset.q[3] = np.nan
-    old, new, drift = correct(dataset, kind, {"q": {"_FillValue": fill}})
+    old, new, drift = correct(dataset, kind, {"q": {"_FillValue": fill}}, gaps="empty")
     np.testing.assert_array_equal(new.q.isnull(), dataset.q.isnull())
     assert_held(total(new.q)[:3], total(old.q)[:3], rtol=1e-6)
     assert (new.q.dtype, drift.after.missing) == (np.float32, dataset.q.isnull().sum())

@@ -84,7 +84,7 @@ def test_what_numpy_saves_as_text(rewrite, separator):
 @pytest.mark.parametrize("blank", ["", "NaN"])
 def test_a_gap_in_the_first_row_of_a_matrix(rewrite, column, blank):
     u = U.copy()
-    u[0, column] = np.nan
+    u[:, column] = np.nan
     new = rewrite(pd.DataFrame(u).to_csv(header=False, index=False, na_rep=blank).encode())
     assert_held(pd.read_csv(io.BytesIO(new), header=None).sum(axis=1), np.nansum(u, 1))
 

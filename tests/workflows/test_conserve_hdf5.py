@@ -151,7 +151,7 @@ def test_integers_become_floats_and_keep_their_scales(tmp_path):
         for axis, (name, points) in enumerate({"x": centres(9), "time": np.arange(4)}.items()):
             file.create_dataset(name, data=points).make_scale()
             u.dims[axis].attach_scale(file[name])
-    pg.conserve_file(tmp_path / "in.h5", tmp_path / "out.h5")
+    pg.conserve_file(tmp_path / "in.h5", tmp_path / "out.h5", points="cells")
     with h5py.File(tmp_path / "out.h5") as file:
         assert_held(file["u"][:].sum(0), counts.sum(0))
         assert (file["u"].compression, file["u"].attrs["units"], file["u"].dims[1][0].name) == (

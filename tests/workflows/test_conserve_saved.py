@@ -53,7 +53,7 @@ def test_no_setting_is_offered_that_the_command_lacks(tmp_path):
         pg.conserve_file(tmp_path / "in.csv", tmp_path / "out.csv")
 
 
-U = np.ma.masked_array((1000 * drifting(4, 7)).round(), np.arange(28).reshape(4, 7) == 17)
+U = np.ma.masked_array((1000 * drifting(4, 7)).round(), np.arange(28).reshape(4, 7) % 7 == 3)
 
 
 def save_netcdf(path, kind, values, **attrs):

@@ -15,8 +15,8 @@ from gridded import assert_held, globe, globe_area
 
 import pdeguard as pg
 from pdeguard.io.gridded import blocks
+from pdeguard.labelled.lazy.stream import Stream
 from pdeguard.progress import listening
-from pdeguard.workflows.slices import Stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -43,8 +43,8 @@ def test_chunks_that_cut_the_slices_are_read_whole(tmp_path, request, monkeypatc
     source = save(tmp_path / f"in{suffix}", (12, 2, 4))
     pg.conserve_file(source, tmp_path / f"whole{suffix}", **limits)
     request.getfixturevalue("small_blocks")
-    read, seen = Stored.read, []
-    monkeypatch.setattr(Stored, "read", lambda self, index: seen.append(index) or read(self, index))
+    read, seen = Stream.read, []
+    monkeypatch.setattr(Stream, "read", lambda self, index: seen.append(index) or read(self, index))
     pg.conserve_file(source, tmp_path / f"pieces{suffix}", **limits)
     assert {tuple(cut.stop - cut.start for cut in index) for index in seen} == {(12, 2, 4)}
     given, whole, pieces = (xr.load_dataset(tmp_path / (n + suffix)).q for n in ("in", "whole", "pieces"))
@@ -105,9 +105,9 @@ def test_a_failed_write_leaves_the_old_output(tmp_path, small_blocks, suffix, fa
 
 KILLED = """
 import os, sys, pdeguard as pg
-from pdeguard.workflows.slices import Stored
-write = Stored.write
-Stored.write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), 9))
+from pdeguard.labelled.lazy.stream import Stream
+write = Stream._write
+Stream._write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), 9))
 pg.conserve_file(*sys.argv[1:])
 """
 

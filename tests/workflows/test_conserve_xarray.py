@@ -69,7 +69,7 @@ def test_land_stays_nan_under_weights_of_latitude_alone():
     q[:3, :, :2] = q[4, 2] = q[:, 3] = np.nan
     weights = np.cos(np.deg2rad(q.lat))
     before = (q * weights).sum(("lat", "lon"))
-    new = pg.conserve(q, Integral(weights=weights, total=before[0]), Bounds(lower=0.1))
+    new = pg.conserve(q, Integral(weights=weights, mask=q.notnull(), total=before[0]), Bounds(lower=0.1))
     xr.testing.assert_equal(new.isnull(), q.isnull())
     assert new.dtype == np.float32
     assert_held((new * weights).sum(("lat", "lon"))[:3], before[:3], rtol=1e-6)

@@ -12,7 +12,12 @@ _GRID = "Grid (found from the file by default)"
 
 
 def conserve(
-    file: Annotated[Path, typer.Argument(help="NetCDF, Zarr, HDF5, .npz, .npy or CSV.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            help="NetCDF, Zarr, HDF5, .npz, .npy, .mat or CSV. Several are one run, and -o is a folder."
+        ),
+    ],
     output: Output,
     var: Annotated[
         list[str] | None, typer.Option(help="The field, if the file has several. Repeat it for more.")
@@ -27,7 +32,29 @@ def conserve(
     ] = None,
     weights: Annotated[
         str | None,
-        typer.Option(help="Cell sizes: a variable, FILE, FILE:VARIABLE, or 'equal'.", rich_help_panel=_GRID),
+        typer.Option(
+            help="Cell sizes: a variable, FILE:VARIABLE, a mesh or grid FILE, or 'equal'.",
+            rich_help_panel=_GRID,
+        ),
+    ] = None,
+    density: Annotated[
+        str | None,
+        typer.Option(
+            help="A field that multiplies the cell sizes: a variable or FILE.", rich_help_panel=_GRID
+        ),
+    ] = None,
+    mask: Annotated[
+        str | None,
+        typer.Option(
+            help="The cells that count: a variable or FILE, ~NAME, or 'none'.", rich_help_panel=_GRID
+        ),
+    ] = None,
+    missing: Annotated[
+        str | None, typer.Option(help="An undeclared marker of missing values, such as -9999, or 'none'.")
+    ] = None,
+    gaps: Annotated[
+        str | None,
+        typer.Option(help="Where gaps move in time: 'skip' those slices, or take them as 'empty'."),
     ] = None,
     over: Annotated[
         str, typer.Option(help="The axes to integrate, such as lat,lon.", rich_help_panel=_GRID)
@@ -51,7 +78,7 @@ def conserve(
 
     with progress_bars():
         drifts = conserve_file(
-            file,
+            files,
             output,
             var=var,
             total=total,
@@ -59,6 +86,10 @@ def conserve(
             upper=upper,
             variance=variance,
             weights=weights,
+            density=density,
+            mask=mask,
+            missing=missing,
+            gaps=gaps,
             over=over,
             time=time,
             dims=dims,

@@ -9,6 +9,8 @@ where the prediction is large, steep or curved, as far as the errors did. The se
 and of gain. It lets the correction be the uniform one, the proportional one, or the blend that fits.
 """
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -50,7 +52,7 @@ class ErrorModel(KeepsPrecision):
             )
 
     @classmethod
-    def fit(cls, predictions: Array, truths: Array, *, bias: bool = True, max_rank: int = 16) -> "ErrorModel":
+    def fit(cls, predictions: Array, truths: Array, *, bias: bool = True, max_rank: int = 16) -> Self:
         """Fit to cases that the model was not trained on.
 
         Arguments:
@@ -76,7 +78,7 @@ class ErrorModel(KeepsPrecision):
         if not errors.any():
             raise InputError("The predictions equal the truths everywhere, so there is no error to model.")
 
-        def fitted(cases: slice, gains: int) -> "ErrorModel":
+        def fitted(cases: slice, gains: int) -> Self:
             return cls._fit(errors[cases], observed[cases], u[cases], bias, max_rank, gains)
 
         first, last = slice(len(u) // 2), slice(len(u) // 2, None)
@@ -115,7 +117,7 @@ class ErrorModel(KeepsPrecision):
     @classmethod
     def _fit(
         cls, errors: Tensor, observed: Tensor, u: Tensor, shift: bool, max_rank: int, gains: int
-    ) -> "ErrorModel":
+    ) -> Self:
         bias = error_fit.bias(errors, observed) if shift else torch.zeros_like(errors[0])
         offset, gain, errors = error_fit.offset_and_gain((errors - bias) * observed, observed, u, gains)
         cells, state = error_fit.variance(errors, observed, u)

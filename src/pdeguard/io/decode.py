@@ -8,10 +8,12 @@ that were never written. This module imports xarray, so import it on first use.
 import itertools
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import xarray as xr
@@ -19,7 +21,16 @@ from xarray.core import indexing
 
 from pdeguard.errors import InputError
 
-__all__ = ["attributes", "decode", "decoded", "hdf5_datasets", "lazily", "netcdf_variables", "valid_range"]
+__all__ = [
+    "attributes",
+    "decode",
+    "decoded",
+    "hdf5_datasets",
+    "lazily",
+    "markers",
+    "netcdf_variables",
+    "valid_range",
+]
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
 MARKERS = ("_FillValue", "missing_value")
@@ -43,7 +54,7 @@ def decode(stored: Any, attrs: Mapping[str, Any] | None = None) -> np.ndarray:
 
 
 def decoded(
-    stored: Any, attrs: Mapping[str, Any] | None = None, dims: Sequence[str] | None = None
+    stored: Any, attrs: Mapping[str, Any] | None = None, dims: Sequence[Any] | None = None, name: str = ""
 ) -> xr.Variable:
     """A stored array of numbers as a lazy variable of physical values: only what is indexed is read.
 
@@ -52,6 +63,7 @@ def decoded(
             slicing.
         attrs: its attributes. By default, `attributes(stored)`.
         dims: a name for each axis.
+        name: what to call it if it cannot be read.
 
     Returns:
         float32 for stored float32 or float16, and otherwise float64. The packing, the markers and the stored
@@ -60,18 +72,22 @@ def decoded(
     attrs = dict(attributes(stored) if attrs is None else attrs)
     kind, shape = np.dtype(stored.dtype), tuple(stored.shape)
     dims = [f"dim_{k}" for k in range(len(shape))] if dims is None else dims
-    packing, markers = _packing(attrs, kind), _markers(attrs, kind)
+    packing, marks = _packing(attrs, kind), markers(attrs, kind)
     scaled = packing.keys() - {"_Unsigned"}
     dtype = np.dtype(np.float32 if kind.kind == "f" and kind.itemsize <= 4 and not scaled else np.float64)
 
-    rules: dict[str, Any] = packing | ({"missing_value": markers} if markers.size else {})
+    rules: dict[str, Any] = packing | ({"missing_value": marks} if marks.size else {})
     if kind.kind != "f":  # or xarray would hold small integers in float32
         rules.setdefault("scale_factor", np.float64(1))
-    raw = lazily(partial(_slice, stored), shape, kind.newbyteorder("="))
-    with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):  # of several markers
-        unpacked = xr.decode_cf(xr.Dataset({"values": ([f"_{k}" for k in range(len(shape))], raw, rules)}))
+    raw = lazily(
+        partial(_slice, stored, name or getattr(stored, "name", "an array")), shape, kind.newbyteorder("=")
+    )
+    unpacked = xr.Variable([f"_{k}" for k in range(len(shape))], raw, rules)
+    if rules:
+        with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):  # of several markers
+            unpacked = xr.decode_cf(xr.Dataset({"values": unpacked})).variables["values"]
     sparse = stored if _has_unwritten_chunks(stored) else None
-    read = partial(_valid, unpacked.variables["values"], dtype, valid_range(attrs, kind), sparse)
+    read = partial(_valid, unpacked, dtype, valid_range(attrs, kind), sparse)
     encoding = {key: attrs.pop(key) for key in (*PACKING, *MARKERS) if key in attrs}
     encoding = {key: value for key, value in encoding.items() if key in MARKERS} | packing | {"dtype": kind}
     return xr.Variable(dims, lazily(read, shape, dtype), attrs, encoding)
@@ -89,6 +105,18 @@ def attributes(stored: Any) -> dict[str, Any]:
     attrs = dict(getattr(stored, "attrs", {}))
     fill = getattr(stored, "fillvalue", getattr(stored, "fill_value", None)) if kind.kind in "iuf" else None
     return ({"_FillValue": fill} if fill is not None and (fill < 0 or fill >= _LEAST_MARKER) else {}) | attrs
+
+
+def markers(attrs: Mapping[str, Any], stored: np.dtype) -> np.ndarray:
+    """The stored values that mean a missing one, in the type `stored` if it is a float, or else float64."""
+    found = [marker.item() for key in MARKERS for marker in _numbers(attrs, key)]
+    if stored.kind == "f":
+        found += [_NETCDF_FILL] if _packing(attrs, stored) else []  # which unpacking would disguise
+        with np.errstate(over="ignore"):
+            return np.unique(np.array(found, stored.newbyteorder("=")))
+    if "_Unsigned" in _packing(attrs, stored):
+        found = [marker % 256**stored.itemsize for marker in found]
+    return np.unique(np.array(found, np.float64))
 
 
 def valid_range(attrs: Mapping[str, Any], stored: np.dtype) -> tuple[float | None, float | None]:
@@ -137,8 +165,13 @@ class _Reader(xr.backends.BackendArray):
         return self  # an open file cannot be copied
 
 
-def _slice(stored: Any, index: Any) -> np.ndarray:
-    return np.asarray(stored[index or ...], np.dtype(stored.dtype).newbyteorder("="))
+def _slice(stored: Any, name: str, index: Any) -> np.ndarray:
+    try:
+        return np.asarray(stored[index or ...], np.dtype(stored.dtype).newbyteorder("="))
+    except InputError:
+        raise
+    except (OSError, RuntimeError, ValueError, EOFError, BadZipFile, zlib.error) as error:
+        raise InputError(f"Cannot read `{name}` ({error}). Is the file damaged?") from None
 
 
 def _valid(
@@ -184,18 +217,6 @@ def _packing(attrs: Mapping[str, Any], stored: np.dtype) -> dict[str, Any]:
         ):
             packing["_Unsigned"] = "true"
     return packing
-
-
-def _markers(attrs: Mapping[str, Any], stored: np.dtype) -> np.ndarray:
-    """The markers in the type that xarray compares them in. Files often state them in another."""
-    markers = [marker.item() for key in MARKERS for marker in _numbers(attrs, key)]
-    if stored.kind == "f":
-        markers += [_NETCDF_FILL] if _packing(attrs, stored) else []  # which unpacking would disguise
-        with np.errstate(over="ignore"):
-            return np.unique(np.array(markers, stored.newbyteorder("=")))
-    if "_Unsigned" in _packing(attrs, stored):
-        markers = [marker % 256**stored.itemsize for marker in markers]
-    return np.unique(np.array(markers, np.float64))
 
 
 def _has_unwritten_chunks(stored: Any) -> bool:

@@ -1,10 +1,20 @@
 """xarray in and out. A DataArray is known by its attributes, so xarray is not imported for other arrays."""
 
-from pdeguard.conformal.bands import Band
-from pdeguard.conservation.error_model import ErrorModel
-
-from .laws import Bounds, Integral, budget
+from .error_bars import Band, ErrorModel
+from .grid.cell_weights import cell_weights
+from .laws import Bounds, DivergenceFree, Fixed, Fractions, Integral, Ordered, budget
 from .priors import Gaussian
-from .weights import cell_weights
 
-__all__ = ["Band", "Bounds", "ErrorModel", "Gaussian", "Integral", "budget", "cell_weights"]
+__all__ = [
+    "Band",
+    "Bounds",
+    "DivergenceFree",
+    "ErrorModel",
+    "Fixed",
+    "Fractions",
+    "Gaussian",
+    "Integral",
+    "Ordered",
+    "budget",
+    "cell_weights",
+]

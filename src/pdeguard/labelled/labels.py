@@ -1,21 +1,31 @@
 """Dimension names and coordinates, and how a tensor is brought from one set of them to another."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from pdeguard.conservation import Integral, Law
 from pdeguard.conservation.arrays import Array, as_real
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import CF_ENCODING
 
 from .deferred import is_deferred
 
 Dims = tuple[Hashable, ...]
+
+_PACKING = {"scale_factor", "add_offset", "_Unsigned"}
+_ROUNDING = {
+    *_PACKING,
+    "least_significant_digit",
+    "significant_digits",
+    "quantize_mode",
+    "filters",
+    "serializer",
+}
+_MARKERS = ("_FillValue", "missing_value")
+_RANGES = ("valid_range", "valid_min", "valid_max")
 
 
 @dataclass(frozen=True)
@@ -57,14 +67,6 @@ def arranged(array: Array, target: Labels, name: str, *, lazily: bool = False) -
     return place(array.data if lazily and is_deferred(array) else as_real(array, name), labels, target, name)
 
 
-def on_present_values(laws: Sequence[Law], field: Tensor) -> Sequence[Law]:
-    """The laws with no weight on the NaN of a labelled field."""
-    if not field.sum().isnan():
-        return laws
-    missing = field.isnan()
-    return [law.without(missing) if isinstance(law, Integral) else law for law in laws]
-
-
 def permuted(array: Array, axes: list[int]) -> Array:
     """A tensor or a Dask array with its axes in another order."""
     return array.permute(axes) if isinstance(array, Tensor) else array.transpose(axes)
@@ -98,16 +100,36 @@ def relabelled(values: Array, dims: Dims, like: Any, leading: Dims = ()) -> Any:
 
 
 def as_field(values: Array, dims: Dims, like: Any, leading: Dims = ()) -> Any:
-    """As `relabelled`, with the attributes of `like` and such of its encoding as would not round them."""
-    array = relabelled(values, dims, like, leading).assign_attrs(like.attrs)
-    packed = np.dtype(like.encoding.get("dtype", float)).kind != "f"
-    dropped = ("least_significant_digit", *(("dtype", *CF_ENCODING) if packed else ()))
-    array.encoding = (
-        {} if leading else {key: value for key, value in like.encoding.items() if key not in dropped}
-    )
-    for key in ("valid_range", "valid_min", "valid_max") if packed else ():
-        if np.asarray(array.attrs.get(key, 0.0)).dtype.kind != "f":  # in packed units, which are gone
-            del array.attrs[key]
+    """As `relabelled`, with the attributes and encoding of `like`, but none that would spoil it when saved.
+
+    What goes is packing and rounding, a marker that a value might equal, and a range that may no longer hold.
+    """
+    array = relabelled(values, dims, like, leading)
+    attrs = {key: value for key, value in like.attrs.items() if not str(key).startswith("_Quantize")}
+    encoding = {key: value for key, value in like.encoding.items() if key not in _ROUNDING}
+    if not leading and encoding:
+        stored = np.dtype(encoding.get("dtype", array.dtype))
+        if stored.kind != "f" or stored.itemsize < array.dtype.itemsize or like.encoding.keys() & _PACKING:
+            encoding = {key: value for key, value in encoding.items() if key not in ("dtype", *_MARKERS)}
+        if any((np.abs(encoding[key]) < 999).any() for key in _MARKERS if encoding.get(key) is not None):
+            encoding = {key: value for key, value in encoding.items() if key not in _MARKERS}
+        array.encoding = encoding
+    if stated := attrs.keys() & {"actual_range", *_RANGES}:
+        known = not is_deferred(array) and array.size > 0
+        ends = np.array([array.min(), array.max()] if known else [np.nan, np.nan], array.dtype)
+        for key in stated:
+            limits, packed = np.ravel(attrs[key]), bool(like.encoding.keys() & _PACKING)
+            holds = limits.dtype.kind in ("f" if packed else "iuf") and known
+            holds = (
+                holds
+                and (key == "valid_max" or limits[0] <= ends[0])
+                and (key == "valid_min" or ends[1] <= limits[-1])
+            )
+            if key == "actual_range" and known:
+                attrs[key] = ends
+            elif not holds:
+                del attrs[key]
+    array.attrs = attrs
     return array
 
 

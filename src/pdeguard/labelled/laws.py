@@ -23,6 +23,8 @@ class Integral(Deferring, conservation.Integral):
 
     labels: Mapping[str, Labels | None]
     over: Dims = ()
+    each: Dims = ()  # along which `cell_weights` says that each place has its own total
+    masked_along: Dims = ()  # which only the mask has
 
     def __init__(
         self,
@@ -40,6 +42,8 @@ class Integral(Deferring, conservation.Integral):
         grid, factors = (*coordinates, weights, mask), []
         if any(labels_of(array) is not None for array in grid):
             axes = _axes_of(coordinates)
+            self.each = tuple(getattr(weights, "attrs", {}).get("each", "").split())
+            self.masked_along = tuple(set(union([mask]).dims) - set(union([*coordinates, weights]).dims))
             self.labels["weights"] = labels = union(grid, axes)
             if ndim := options.get("ndim"):
                 axes = labels.dims[-ndim:]
@@ -96,6 +100,71 @@ class Bounds(Deferring, conservation.Bounds):
         self.labels = {"lower": labels_of(lower), "upper": labels_of(upper)}
 
 
+class Fixed(Deferring, conservation.Fixed):
+    __doc__ = conservation.Fixed.__doc__
+
+    def __init__(self, values: Array, mask: Array) -> None:
+        labels = union([values, mask])
+        both = labels_of(values) is not None and labels_of(mask) is not None
+        given = {"values": values, "mask": mask}
+        super().__init__(**{name: arranged(x, labels, name) for name, x in given.items()} if both else given)
+        self.labels = {name: labels if both else labels_of(x) for name, x in given.items()}
+
+
+class _OnChannels:
+    """A law whose axis of channels may be a dimension's name, and whose channels may then be its labels."""
+
+    named: tuple[Hashable, Sequence[Any]] | None = None
+
+    def _as_positions(self, channels: Sequence[Any], axis: int | str) -> tuple[Sequence[Any], int]:
+        if not isinstance(axis, str):
+            return channels, axis
+        self.named = axis, channels
+        return range(len(channels)), -1
+
+    def span(self, field: Array) -> int:
+        if self.named:
+            raise InputError(f"The axis {self.named[0]!r} has a name, so the field must be a DataArray.")
+        return super().span(field)  # type: ignore[misc]
+
+
+_BY_NAME = "For a DataArray, `axis` may be the name of a dimension, and the channels its labels."
+
+
+class Ordered(_OnChannels, conservation.Ordered):
+    __doc__ = f"{conservation.Ordered.__doc__}\n    {_BY_NAME}"
+
+    def __init__(self, *channels: Any, axis: int | str) -> None:
+        positions, number = self._as_positions(channels, axis)
+        super().__init__(*positions, axis=number)
+
+
+class Fractions(_OnChannels, Deferring, conservation.Fractions):
+    __doc__ = f"{conservation.Fractions.__doc__}\n    {_BY_NAME}"
+
+    def __init__(self, *channels: Any, axis: int | str, mask: Array = None) -> None:
+        positions, number = self._as_positions(channels, axis)
+        super().__init__(*positions, axis=number, mask=mask)
+        self.labels = {"mask": labels_of(mask)}
+
+
+class DivergenceFree(Deferring, conservation.DivergenceFree):
+    __doc__ = f"""{(conservation.DivergenceFree.__doc__ or "").rstrip()}
+        component: With coordinates that are DataArrays, the field's dimension of components. By default the
+            only other one that has as many entries as the grid has axes.
+    """
+
+    on: Labels | None = None  # the grid's dimensions, where they are named
+
+    def __init__(self, *coordinates: Array, component: Hashable | None = None, **options: Any) -> None:
+        super().__init__(*coordinates, **options)
+        self.component = component
+        if any(labels_of(x) is not None for x in coordinates):
+            self.on = union(coordinates, _axes_of(coordinates))
+        given = {"obstacles": "obstacles", "density": "density", "total": "source"}
+        self.labels = {name: labels_of(options.get(option)) for name, option in given.items()}
+
+
 def budget(
     t: Array, *coordinates: Array, initial: Array, flux: Array = 0.0, source: Array = 0.0, **options: Array
 ) -> Integral:
@@ -127,5 +196,5 @@ def _lazy_product(sizes: Array, weights: Array, mask: Array) -> Array:
 def _axes_of(coordinates: Sequence[Array]) -> Dims:
     """The dimension that each coordinate array runs along."""
     if any(labels_of(x) is None for x in coordinates):
-        raise InputError("With labelled arrays in an Integral, every coordinate must be a DataArray too.")
+        raise InputError("With labelled arrays in a law, every coordinate must be a DataArray too.")
     return tuple(x.dims[-1] for x in coordinates)

@@ -94,8 +94,15 @@ class LabelledPosterior(conservation.Posterior):
 
     @cached_property
     def residuals(self) -> tuple[Array, ...]:
-        spans = [span for _, span in self.plain.problem.equalities()]
-        return tuple(map(self._summary, self.plain.residuals, spans))
+        found = []
+        for (law, span), values in zip(self.plain.problem.equalities(), self.plain.residuals, strict=True):
+            if isinstance(law, conservation.DivergenceFree | conservation.Fractions):  # one for each cell
+                found.append(
+                    relabelled(values, tuple(d for d in self.dims if d != self.dims[-span]), self.like)
+                )
+            else:
+                found.append(self._summary(values, span))
+        return tuple(found)
 
     @cached_property
     def residual(self) -> Array:

@@ -5,28 +5,28 @@ from typing import Any
 
 import numpy as np
 
+from pdeguard.labelled.lazy.tally import Tally
+
+_EXTENTS = {"m": "length", "m²": "area", "km²": "area", "cm²": "area", "m³": "volume", "kg": "mass"}
+
 
 @dataclass(frozen=True)
-class Tally:
-    """A field as measured in a file. The arrays have the field's axes that are not integrated.
+class Maps:
+    """One slice of a field as seen from above, thinned out if it is large.
 
     Attributes:
-        total: Σ wᵢuᵢ over the cells that have a value, or NaN where none has.
-        magnitude: Σ |wᵢuᵢ|.
-        lowest, highest: the extremes of the values.
-        missing: how many cells have no value.
+        weights: the weights, summed over any levels.
+        change: the correction, as their weighted mean.
+        positions: where each of those lies: one array for a line, and two for a map. They broadcast together.
+        labels: the names of those positions.
+        where: which slice it is, in words.
     """
 
-    total: np.ndarray
-    magnitude: np.ndarray
-    lowest: float
-    highest: float
-    missing: int
-
-    def drift(self, target: np.ndarray) -> np.ndarray:
-        """The excess over `target`, as a share of Σ |wᵢuᵢ| or of the target if that is larger."""
-        scale = np.maximum(self.magnitude, np.abs(target))
-        return (self.total - target) / np.where(scale > 0, scale, 1)
+    weights: np.ndarray
+    change: np.ndarray
+    positions: tuple[np.ndarray, ...]
+    labels: tuple[str, ...]
+    where: str
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class Drift:
         total: where the target came from, in words.
         before: the input.
         after: the output, as read back from the file.
+        notes: what else a user should know, such as cells that were masked or mended.
+        unit: that of the weights, or None where the file does not say.
+        maps: the weights and the correction, if a report was asked for.
     """
 
     variable: str
@@ -53,6 +56,14 @@ class Drift:
     before: Tally
     after: Tally
     notes: tuple[str, ...] = ()
+    unit: str | None = None
+    maps: Maps | None = None
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        """The least and greatest area, volume or mass of a slice: Σ wᵢ over the cells that have values."""
+        extents = self.before.extent[~np.isnan(self.before.total)]
+        return float(extents.min()), float(extents.max())
 
     @property
     def drift_before(self) -> float:
@@ -67,10 +78,12 @@ class Drift:
     def rows(self) -> list[tuple[str, str]]:
         """Headings and values, for a reader."""
         each = f", for each {', '.join(self.dims)}" if self.dims else ""
+        extent = " to ".join(dict.fromkeys(f"{size:.6g}" for size in self.extent))
         return [
             ("variable", self.variable),
             ("integrated over", ", ".join(self.over) + each),
             ("weights", self.weights),
+            (_EXTENTS.get(self.unit or "", "sum of weights"), f"{extent} {self.unit or ''}".strip()),
             ("total", self.total),
             ("drift before", f"{self.drift_before:.3e}"),
             ("drift after", f"{self.drift_after:.3e}"),
@@ -95,7 +108,9 @@ class Drift:
         return {name: getattr(self, name) for name in names} | {
             "range_before": [self.before.lowest, self.before.highest],
             "range_after": [self.after.lowest, self.after.highest],
-            "missing": self.after.missing,
+            "missing": self.before.missing,
+            "extent": self.extent,
+            "unit": self.unit,
         }
 
 

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from pdeguard.io.atomic import PathLike
 from pdeguard.report.drift import Drift
+from pdeguard.report.drift_maps import maps_figure
 from pdeguard.report.page import AFTER, BEFORE, Section, write_page
 
 _MOST_LINES = 50
@@ -18,7 +19,7 @@ _CAPTION = (
 def write_drift_page(path: PathLike, source: str, drifts: Sequence[Drift]) -> None:
     """A section for each corrected variable of the file named `source`."""
     sections = [
-        Section(drift.variable, figures=[(drift_figure(drift), _CAPTION)], table=drift.rows())
+        Section(drift.variable, figures=[(drift_figure(drift), _CAPTION), *_maps(drift)], table=drift.rows())
         for drift in drifts
     ]
     write_page(path, f"Conservation in {source}", sections)
@@ -39,6 +40,13 @@ def drift_figure(drift: Drift) -> Figure:
     sized.set(xlabel=along, ylabel="size of relative drift")
     signed.legend(frameon=False)
     return figure
+
+
+def _maps(drift: Drift) -> list[tuple[Figure, str]]:
+    if drift.maps is None:
+        return []
+    caption = f"The weights and the correction{drift.maps.where}. Grey cells are missing or masked."
+    return [(maps_figure(drift.maps, drift.unit), caption)]
 
 
 def _series(drift: Drift, values: np.ndarray) -> np.ndarray:

@@ -4,11 +4,20 @@ import itertools
 import math
 from collections.abc import Collection, Iterator
 
-from pdeguard.io.gridded.variable import Index
+from pdeguard.errors import InputError
+
+Index = tuple[slice, ...]
 
 BLOCK_VALUES = 2**22
 MOST_CHUNKS = 2**12  # in a block, since HDF5 and Zarr spend kilobytes on each, however small
 MOST_HELD = 2**25  # values, beyond which whole slices are not gathered into one block
+MOST_VALUES, MOST_CELLS, MOST_SLICES = 10**11, 250_000_000, 100_000_000
+
+
+def check_count(name: object, count: int, limit: int, what: str) -> None:
+    """Refuse an array that has more than `limit` of `what`."""
+    if count > limit:
+        raise InputError(f"`{name}` has {count:,} {what}, and the limit is {limit:,}. Use a part of it.")
 
 
 def blocks(

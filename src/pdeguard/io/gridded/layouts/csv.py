@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from pdeguard.io.columns import key as plain
-from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, role_of_name
-from pdeguard.io.gridded.variable import Variable, Variables
-from pdeguard.io.gridded.weights import MEASURE_NAMES
+from pdeguard.io.gridded.names import HORIZONTAL, MEASURE_NAMES, TEMPORAL, role_of_name
+from pdeguard.io.gridded.stored import Contents, Stored
 from pdeguard.io.tables.delimited import Edit, write_copy
 from pdeguard.io.tables.files import read_table
 from pdeguard.io.tables.table import Table
@@ -58,7 +57,7 @@ class _Cells:
 
 
 @contextmanager
-def read(path: Path) -> Iterator[Variables]:
+def read(path: Path) -> Iterator[Contents]:
     stored = with_header(replace(read_table(path), has_settings=False))
     series, table = find_series(stored), _with_distinct_names(stored)
     spread = {column for field in series for column in field.columns}
@@ -68,7 +67,7 @@ def read(path: Path) -> Iterator[Variables]:
     rows, dims = arrange(keys), tuple(key.name for key in keys)
 
     titles = {stored.names[k]: k for k in single.values()}
-    variables = {name: Variable(name, _Cells(table, rows, np.array(k)), dims) for name, k in titles.items()}
+    variables = {name: Stored(name, _Cells(table, rows, np.array(k)), dims) for name, k in titles.items()}
     measures = [name for name in variables if name.lower() in MEASURE_NAMES]
     variables |= {name: replace(variables[name], attrs={"standard_name": "cell_area"}) for name in measures}
     variables |= {axis.name: axis for key in keys for axis in key.coordinates}
@@ -79,12 +78,12 @@ def read(path: Path) -> Iterator[Variables]:
     for field in series:
         variables[field.axis.name] = field.axis
         cells = _Cells(table, rows, np.array(field.columns))
-        variables[field.name] = Variable(field.name, cells, (*dims, field.axis.name))
+        variables[field.name] = Stored(field.name, cells, (*dims, field.axis.name))
     yield variables
 
 
 @contextmanager
-def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[list[np.ndarray]]:
+def rewrite(path: Path, draft: Path, fields: Sequence[Stored]) -> Iterator[list[np.ndarray]]:
     arrays = [np.empty(field.shape) for field in fields]
     yield arrays
     edits = [field.data.edits(new) for field, new in zip(fields, arrays, strict=True)]

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from pdeguard.errors import InputError
-from pdeguard.io.gridded.roles import TEMPORAL, role_of_name
-from pdeguard.io.gridded.variable import Variable
+from pdeguard.io.gridded.names import TEMPORAL, role_of_name
+from pdeguard.io.gridded.stored import Stored
 from pdeguard.io.tables import spelling
 from pdeguard.io.tables.dates import in_time_order
 from pdeguard.io.tables.table import Table
@@ -24,7 +24,7 @@ class Key:
 
     name: str
     codes: np.ndarray
-    coordinates: list[Variable]
+    coordinates: list[Stored]
 
     @property
     def size(self) -> int:
@@ -79,7 +79,7 @@ def _key(table: Table, name: str, *, strict: bool) -> Key:
     else:
         values = _dates(table, name)
     codes, points = pd.factorize(values, sort=values.dtype.kind == "f", use_na_sentinel=False)
-    return Key(name, codes, [Variable(name, np.asarray(points), (name,))])
+    return Key(name, codes, [Stored(name, np.asarray(points), (name,))])
 
 
 def _dates(table: Table, name: str) -> np.ndarray:
@@ -111,7 +111,7 @@ def _merge_scattered(table: Table, keys: list[Key]) -> list[Key]:
     if len(places) > 1 and math.prod(key.size for key in places) > _SPARSEST * _count(places):
         codes = _joint(places)
         rows = np.unique(codes, return_index=True)[1]
-        where = [Variable(key.name, key.coordinates[0].data[key.codes[rows]], ("cell",)) for key in places]
+        where = [Stored(key.name, key.coordinates[0].data[key.codes[rows]], ("cell",)) for key in places]
         keys = [key for key in keys if role_of_name(key.name) not in _POSITION] + [Key("cell", codes, where)]
     if (points := math.prod(key.size for key in keys)) > _SPARSEST * len(table):
         raise InputError(

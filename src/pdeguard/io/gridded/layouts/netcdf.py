@@ -8,28 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import netCDF4
-import numpy as np
 
-from pdeguard.io.gridded.blocks import blocks
-from pdeguard.io.gridded.domain import MOST_VALUES, check_count
-from pdeguard.io.gridded.variable import Variable, Variables, with_fill
+from pdeguard.io.decode import attributes, netcdf_variables
+from pdeguard.io.gridded.blocks import MOST_VALUES, blocks, check_count
+from pdeguard.io.gridded.stored import ROOT, Contents, Stored
 from pdeguard.io.headers import check_netcdf
 
 
 @contextmanager
-def read(path: Path) -> Iterator[Variables]:
+def read(path: Path) -> Iterator[Contents]:
     with _open(path) as root:
         check_netcdf(path, root)
-        yield {
-            name: Variable(
-                name, stored, stored.dimensions, with_fill(_attributes(stored), _default_fill(stored))
-            )
-            for name, stored in _walk(root)
+        yield {ROOT: Stored(ROOT, attrs=_attributes(root))} | {
+            name: Stored(name, stored, stored.dimensions, attributes(stored))
+            for name, stored in netcdf_variables(root).items()
         }
 
 
 @contextmanager
-def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[list[Any]]:
+def rewrite(path: Path, draft: Path, fields: Sequence[Stored]) -> Iterator[list[Any]]:
     if all(field.keeps_encoding and not any(map(_rounds, field.attrs)) for field in fields):
         shutil.copyfile(path, draft)
     else:  # NetCDF can neither remove a variable nor change its type
@@ -46,20 +43,6 @@ def _open(path: Path, mode: Any = "r") -> Any:
     return root
 
 
-def _default_fill(stored: Any) -> int | None:
-    """What unwritten or masked cells hold in an array of integers. Bytes have no value to spare for it."""
-    kind = np.dtype(stored.dtype)
-    spare = kind.kind in "iu" and kind.itemsize > 1 and "_Unsigned" not in stored.ncattrs()
-    return int(netCDF4.default_fillvals[kind.str[1:]]) if spare else None
-
-
-def _walk(group: Any) -> Iterator[tuple[str, Any]]:
-    for stored in group.variables.values():
-        yield _path(stored), stored
-    for child in group.groups.values():
-        yield from _walk(child)
-
-
 def _path(stored: Any) -> str:
     return f"{stored.group().path}/{stored.name}".lstrip("/")
 
@@ -73,7 +56,7 @@ def _rounds(attribute: str) -> bool:
     return attribute == "least_significant_digit" or attribute.startswith("_Quantize")
 
 
-def _copy_group(old: Any, new: Any, fields: Mapping[str, Variable], types: Mapping[str, Any]) -> None:
+def _copy_group(old: Any, new: Any, fields: Mapping[str, Stored], types: Mapping[str, Any]) -> None:
     """Copy everything but the values of `fields`, which become floats."""
     new.setncatts(_attributes(old))
     for name, dimension in old.dimensions.items():
@@ -89,17 +72,17 @@ def _copy_group(old: Any, new: Any, fields: Mapping[str, Variable], types: Mappi
     for stored in old.variables.values():
         if field := fields.get(_path(stored)):
             attrs = {key: value for key, value in field.corrected_attrs.items() if not _rounds(key)}
-            _create(new, stored, stored.dtype if field.keeps_encoding else field.float_dtype, attrs, "native")
+            _create(new, stored, field.corrected_dtype, attrs, "native")
         else:
             kind = types.get(getattr(stored.datatype, "name", ""), stored.dtype)
             copy = _create(new, stored, kind, _attributes(stored), stored.endian())
-            _copy_values(Variable(stored.name, stored), copy)
+            _copy_values(Stored(stored.name, stored), copy)
     for name, child in old.groups.items():
         _copy_group(child, new.createGroup(name), fields, types)
 
 
-def _copy_values(old: Variable, new: Any) -> None:
-    check_count(old, math.prod(old.shape), MOST_VALUES, "values")
+def _copy_values(old: Stored, new: Any) -> None:
+    check_count(old.name, math.prod(old.shape), MOST_VALUES, "values")
     if isinstance(kind := new.datatype, netCDF4.EnumType):  # or the library would refuse its own fill value
         kind.enum_dict = {**kind.enum_dict, "": int(netCDF4.default_fillvals[kind.dtype.str[1:]])}
     for index in blocks(old.shape, grain=old.chunks):

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from pdeguard.io.gridded.variable import UNNAMED, Index, Variable, Variables
+from pdeguard.io.gridded.blocks import Index
+from pdeguard.io.gridded.stored import UNNAMED, Contents, Stored
 from pdeguard.io.headers import NpyHeader, npy_header
 
 RUN = 2**12  # values that lie together in the file, and are never parted
@@ -23,9 +24,9 @@ class NpyArray:
         self.shape, self.fortran_order, self.dtype, self.offset = header
 
     @classmethod
-    def like(cls, field: Variable, path: Path) -> "NpyArray":
+    def like(cls, field: Stored, path: Path) -> "NpyArray":
         """A new file for the corrected field, in its own byte and axis order."""
-        dtype = field.data.dtype if field.keeps_encoding else field.float_dtype
+        dtype = field.corrected_dtype
         layout = {"shape": field.shape, "fortran_order": field.data.fortran_order}
         with path.open("wb") as file:
             npy.write_array_header_1_0(file, {"descr": npy.dtype_to_descr(dtype), **layout})
@@ -60,13 +61,13 @@ class NpyArray:
 
 
 @contextmanager
-def read(path: Path) -> Iterator[Variables]:
+def read(path: Path) -> Iterator[Contents]:
     with path.open("rb") as file:
         header = npy_header(file, path.stat().st_size, path)
-    yield {UNNAMED: Variable(UNNAMED, NpyArray(path, header))}
+    yield {UNNAMED: Stored(UNNAMED, NpyArray(path, header))}
 
 
 @contextmanager
-def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[list[NpyArray]]:
+def rewrite(path: Path, draft: Path, fields: Sequence[Stored]) -> Iterator[list[NpyArray]]:
     (field,) = fields
     yield [NpyArray.like(field, draft)]

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from pdeguard.io.arrays import check_size
-from pdeguard.io.gridded.variable import Variable, Variables
+from pdeguard.io.gridded.stored import Contents, Stored
 from pdeguard.io.headers import NpyHeader, npz_headers
 
 from .npy import NpyArray
@@ -46,15 +46,15 @@ class _Member(NpyArray):
 
 
 @contextmanager
-def read(path: Path) -> Iterator[Variables]:
+def read(path: Path) -> Iterator[Contents]:
     with ZipFile(path) as archive:
         check_size(path, sum(entry.file_size for entry in archive.infolist() if entry.compress_type))
         headers = npz_headers(archive)
-        yield {name: Variable(name, _Member(path, archive, name, headers[name])) for name in headers}
+        yield {name: Stored(name, _Member(path, archive, name, headers[name])) for name in headers}
 
 
 @contextmanager
-def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[list[NpyArray]]:
+def rewrite(path: Path, draft: Path, fields: Sequence[Stored]) -> Iterator[list[NpyArray]]:
     """Blocks come in any order, so each field is written to a file of its own and then packed."""
     arrays = {f"{f.name}.npy": NpyArray.like(f, draft.with_suffix(f".{k}.npy")) for k, f in enumerate(fields)}
     yield list(arrays.values())

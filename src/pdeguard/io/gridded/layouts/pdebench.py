@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pdeguard.io.gridded.variable import Variable, Variables
+from pdeguard.io.gridded.stored import POINTS, Contents, Stored
 
 
 class Stack:
@@ -17,6 +17,8 @@ class Stack:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         first, *rest = (slice(None),) if index is ... else index
+        if not isinstance(first, slice):
+            return self.parts[first][tuple(rest)]
         return np.stack([part[tuple(rest)] for part in self.parts[first]])
 
     def __setitem__(self, index: Any, values: np.ndarray) -> None:
@@ -24,7 +26,7 @@ class Stack:
             part[index[1:]] = piece
 
 
-def label(variables: dict[str, Variable]) -> Variables:
+def label(variables: dict[str, Stored]) -> Contents:
     """The variables with their axes named, if they follow one of the layouts."""
     if "x-coordinate" in variables:
         return variables | _with_coordinates(variables)
@@ -36,17 +38,17 @@ def label(variables: dict[str, Variable]) -> Variables:
     return variables
 
 
-def _axes(variables: Variables, pattern: str, prefix: str = "") -> dict[str, Variable]:
+def _axes(variables: Contents, pattern: str, prefix: str = "") -> dict[str, Stored]:
     """The coordinates that are stored, under plain names."""
     stored = {axis: variables.get(pattern.format(axis)) for axis in "txyz"}
     return {
-        axis: replace(variable, name=prefix + axis, dims=(axis,), spacing="cells")
+        axis: replace(variable, name=prefix + axis, dims=(axis,), attrs={**variable.attrs, POINTS: "cells"})
         for axis, variable in stored.items()
         if variable and len(variable.shape) == 1 and (axis == "t" or variable.shape[0] > 1)
     }
 
 
-def _with_coordinates(variables: Variables) -> dict[str, Variable]:
+def _with_coordinates(variables: Contents) -> dict[str, Stored]:
     """`tensor`, or compressible flow: (samples, t, x[, y[, z]]), sometimes with one more leading axis."""
     labelled = _axes(variables, "{}-coordinate")
     space = {axis: variable.shape[0] for axis, variable in labelled.items() if axis != "t"}
@@ -59,7 +61,7 @@ def _with_coordinates(variables: Variables) -> dict[str, Variable]:
     return labelled
 
 
-def _incompressible(variables: Variables) -> dict[str, Variable]:
+def _incompressible(variables: Contents) -> dict[str, Stored]:
     moving, steady = ("sample", "t", "x", "y", "component"), ("sample", "x", "y", "component")
     layout = {"velocity": moving, "particles": moving, "force": steady, "t": ("sample", "t")}
     return {
@@ -69,9 +71,9 @@ def _incompressible(variables: Variables) -> dict[str, Variable]:
     }
 
 
-def _by_seed(variables: Variables, seeds: Sequence[str]) -> dict[str, Variable]:
+def _by_seed(variables: Contents, seeds: Sequence[str]) -> dict[str, Stored]:
     """Each `<seed>/data`, and `data` for them all where they share a grid."""
-    labelled: dict[str, Variable] = {}
+    labelled: dict[str, Stored] = {}
     grids = set()
     for seed in seeds:
         axes, data = _axes(variables, seed + "/grid/{}", f"{seed}/"), variables[f"{seed}/data"]
@@ -79,10 +81,10 @@ def _by_seed(variables: Variables, seeds: Sequence[str]) -> dict[str, Variable]:
         dims = ("t", *space, "channel")[: len(data.shape)]
         labelled |= {variable.name: variable for variable in axes.values()}
         labelled[data.name] = replace(data, dims=dims if len(dims) == len(data.shape) else None)
-        grids.add((data.shape, data.data.dtype, *(axes[axis].read().tobytes() for axis in space)))
+        grids.add((data.shape, data.data.dtype, *(axes[axis].data[...].tobytes() for axis in space)))
     first = labelled[f"{seeds[0]}/data"]
     if len(grids) > 1 or first.dims is None:
         return labelled
     stack = Stack([variables[f"{seed}/data"].data for seed in seeds])
-    together = Variable("data", stack, ("sample", *first.dims), first.attrs)
+    together = Stored("data", stack, ("sample", *first.dims), first.attrs)
     return {"data": together, **_axes(variables, seeds[0] + "/grid/{}"), **labelled}

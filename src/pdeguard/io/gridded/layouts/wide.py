@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from pdeguard.errors import InputError
-from pdeguard.io.gridded.roles import HORIZONTAL, TEMPORAL, role_of_name
-from pdeguard.io.gridded.variable import UNNAMED, Variable
+from pdeguard.io.gridded.names import HORIZONTAL, TEMPORAL, role_of_name
+from pdeguard.io.gridded.stored import POINTS, UNNAMED, Stored
 from pdeguard.io.tables import spelling
 from pdeguard.io.tables.dates import in_time_order
 from pdeguard.io.tables.table import Table
@@ -24,7 +24,7 @@ class Series:
 
     name: str
     columns: list[int]
-    axis: Variable
+    axis: Stored
 
 
 def find_series(table: Table) -> list[Series]:
@@ -46,10 +46,10 @@ def find_series(table: Table) -> list[Series]:
         if prefix and all(table.names[k].lower().startswith(f"{prefix}-") for k in numbers):
             points = -points  # day-1, day-2: a hyphen, and no minus
         axis = prefix if role_of_name(prefix) else "time" if placed and not timed else "x"
-        if role_of_name(axis) == "plane" and points[0] in (0, 1) and (np.diff(points) == 1).all():
-            axis = "cell"
+        numbers_cells = role_of_name(axis) == "plane" and points[0] in (0, 1) and (np.diff(points) == 1).all()
+        axis, attrs = ("cell", {POINTS: "cells"}) if numbers_cells else (axis, {})
         name = prefix if prefix and not role_of_name(prefix) else UNNAMED
-        series.append(Series(name, [*numbers], Variable(axis, points, (axis,))))
+        series.append(Series(name, [*numbers], Stored(axis, points, (axis,), attrs)))
     for one in series:
         _refuse_strays(table, one, {column for other in series for column in other.columns})
     return series
@@ -60,7 +60,7 @@ def _dated_series(table: Table) -> Series | None:
     seconds = in_time_order([table.names[k] for k in columns], table.path) if len(columns) > 1 else None
     if seconds is None:
         return None
-    series = Series(UNNAMED, columns, Variable("time", seconds, ("time",)))
+    series = Series(UNNAMED, columns, Stored("time", seconds, ("time",)))
     _refuse_strays(table, series, set(columns))
     return series
 

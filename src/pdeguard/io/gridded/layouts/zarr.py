@@ -16,19 +16,22 @@ import numpy as np
 import zarr
 from zarr.core.sync import sync
 
-from pdeguard.io.gridded.variable import UNNAMED, Variable, Variables, with_fill
+from pdeguard.io.decode import attributes
+from pdeguard.io.gridded.stored import ROOT, UNNAMED, Contents, Stored
 
 
 @contextmanager
-def read(path: Path) -> Iterator[Variables]:
+def read(path: Path) -> Iterator[Contents]:
     root = zarr.open(path.resolve(), mode="r")
     members = [(UNNAMED, root)] if isinstance(root, zarr.Array) else root.members(max_depth=None)
     arrays = {name: item for name, item in members if isinstance(item, zarr.Array)}
-    yield {name: _variable(name, arrays[name]) for name in sorted(arrays)}
+    yield {ROOT: Stored(ROOT, attrs=dict(root.attrs))} | {
+        name: _stored(name, arrays[name]) for name in sorted(arrays)
+    }
 
 
 @contextmanager
-def rewrite(path: Path, draft: Path, fields: Sequence[Variable]) -> Iterator[list[Any]]:
+def rewrite(path: Path, draft: Path, fields: Sequence[Stored]) -> Iterator[list[Any]]:
     replaced = [path / field.data.path for field in fields]
     consolidated = []
     for name, _, files in os.walk(path, followlinks=True):
@@ -57,8 +60,8 @@ async def _writes_ended() -> None:
     await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
 
-def _variable(name: str, array: Any) -> Variable:
-    attrs = dict(array.attrs)
+def _stored(name: str, array: Any) -> Stored:
+    attrs = attributes(array)
     dims = getattr(array.metadata, "dimension_names", None) or attrs.get("_ARRAY_DIMENSIONS")
     fill = array.fill_value if array.dtype.kind in "iuf" else None
     if array.metadata.zarr_format == 2:
@@ -67,7 +70,7 @@ def _variable(name: str, array: Any) -> Variable:
             attrs.setdefault("_FillValue", fill)
     elif isinstance(attrs.get("_FillValue"), str) and array.dtype.kind == "f":
         attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(attrs["_FillValue"]))[0]
-    return Variable(name, array, tuple(dims) if dims and all(dims) else None, with_fill(attrs, fill))
+    return Stored(name, array, tuple(dims) if dims and all(dims) else None, attrs)
 
 
 def _is_consolidated(folder: Path) -> bool:
@@ -77,7 +80,7 @@ def _is_consolidated(folder: Path) -> bool:
     return (folder / ".zmetadata").is_file()
 
 
-def _create(draft: Path, field: Variable) -> Any:
+def _create(draft: Path, field: Stored) -> Any:
     """An array like the field's, without its filters: most of them round."""
     old, version = field.data, field.data.metadata.zarr_format
     attrs = dict(old.attrs)
@@ -91,7 +94,7 @@ def _create(draft: Path, field: Variable) -> Any:
         draft,
         name=old.path or None,
         shape=old.shape,
-        dtype=old.dtype if field.keeps_encoding else field.float_dtype,
+        dtype=field.corrected_dtype,
         chunks=old.chunks,
         shards=old.shards,
         filters=None,

@@ -1,0 +1,81 @@
+"""The cells that belong to a field, where the others hold a number and are not marked as missing.
+
+The name of a mask seldom says which side counts, or that it concerns this field: a land mask lies beside air
+temperatures too. So a mask is used if its name is one that a model gives to its wet cells, or if the field
+itself is blank on one side of it.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pdeguard.labelled.lazy.arrays import blockwise
+
+from .axes import placements
+from .labels import Grid, is_numeric, is_unnamed, text, title
+
+_WET = re.compile(r"wet(_[cuve])?|mask_(rho|u|v|psi)|tmask|maskc")
+_ANY = re.compile(r".*mask(?!ed).*|(.*_)?lsm(_.*)?|wet(_[cuve])?|kmt")
+
+
+@dataclass(frozen=True)
+class Mask:
+    """True where a cell counts, on some of the field's axes, and in words what says so."""
+
+    inside: xr.Variable
+    source: str
+
+    @classmethod
+    def of(cls, variable: xr.Variable, name: str, *, zero: bool = False) -> "Mask":
+        """The cells where a variable is neither zero nor missing, or with `zero` all the others."""
+        inside = blockwise(lambda values: (np.nan_to_num(values) != 0) != zero, variable, dtype=bool)
+        return cls(inside, f"cells where `{name}` is {'not ' * zero}0")
+
+
+def is_mask(name: str, variable: Any) -> bool:
+    """Whether a variable is named as a mask."""
+    return bool(_ANY.fullmatch(name.lower())) or text(variable, "standard_name").endswith("_binary_mask")
+
+
+def supplied_mask(grid: Grid, space: tuple) -> tuple[Mask | None, tuple[str, ...]]:
+    """The mask that the dataset has for the field, if any, and a note on a plain `mask` that was not used."""
+    notes = []
+    for name, stored in grid.dataset.variables.items():
+        word = str(name).lower()
+        if not is_mask(word, stored) or name == grid.name or not is_numeric(stored) or not stored.ndim:
+            continue
+        array = grid.array(name)
+        fits = placements(array, grid, space) if is_unnamed(array) else [array.dims] * grid.covers(array)
+        if len(fits) != 1 or not set(fits[0]) & set(space):
+            continue
+        variable = xr.Variable(fits[0], stored.to_numpy()) if is_unnamed(array) else stored
+        if variable.shape != tuple(grid.field.sizes[dim] for dim in variable.dims):
+            continue
+        if _WET.fullmatch(word):
+            return Mask.of(variable, title(array)), ()
+        if (blank := _blank_side(grid, variable)) is not None:
+            return Mask.of(variable, title(array), zero=blank), ()
+        if word == "mask":
+            notes.append(f"`{title(array)}` was not used, since neither side of it is blank; see --mask")
+    return None, tuple(notes)
+
+
+def _blank_side(grid: Grid, mask: xr.Variable) -> bool | None:
+    """The one side of a mask on which the field holds a single number, at the first and the last time."""
+    times = grid.dims_of("time", "lead", "batch")
+    dims = tuple(dim for dim in mask.dims if dim not in times)
+    sides: dict[bool, list[np.ndarray]] = {False: [], True: []}
+    for at in (0, -1):
+        flags = np.nan_to_num(mask[{dim: at for dim in mask.dims if dim in times}].to_numpy()) != 0
+        values = grid.first(dims, at).transpose(*dims).to_numpy()
+        for side, found in sides.items():
+            found.append(values[(flags == side) & ~np.isnan(values)])
+    levels = {side: np.concatenate(found) for side, found in sides.items()}
+    if not all(map(len, levels.values())):  # the field is missing there already, or the mask has one side
+        return None
+    blank = [side for side, values in levels.items() if np.ptp(values) == 0]
+    blank = [side for side in blank if levels[side][0] == 0] if len(blank) == 2 else blank
+    return blank[0] if len(blank) == 1 else None

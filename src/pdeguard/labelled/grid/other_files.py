@@ -1,0 +1,120 @@
+"""Geometry that lies outside the field's own file: in a mesh or grid file, or in CF's external variables."""
+
+import glob
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from pdeguard.errors import InputError
+from pdeguard.io.gridded.dataset import assemble, open_dataset, renamed
+from pdeguard.io.gridded.layouts import open_file
+from pdeguard.io.gridded.names import HORIZONTAL, TEMPORAL, VERTICAL, is_of_mesh, role_of_name
+from pdeguard.labelled.lazy.arrays import read_whole
+
+from .axes import placements
+from .labels import Grid, is_numeric, role_of, text
+from .sizes import meshes
+
+_IDENTITY = ("source_id", "model_id", "grid_label")  # attributes by which CMIP tells one grid from another
+
+
+def with_grid_file(grid: Grid, other: xr.Dataset) -> Grid:
+    """The field, in a dataset that also has the variables of a grid file, on the field's axes.
+
+    Axes meet by name, or else by length. Where both have a variable, the field's own file wins.
+    """
+    there = Grid(
+        assemble({**other.variables, grid.name: xr.Variable((), 0, grid.field.attrs)}, {}), grid.name
+    )
+    free = grid.dims_of(*HORIZONTAL, None)
+    names = {dim: dim for dim, size in other.sizes.items() if grid.field.sizes.get(dim) == size}
+    for dims in _cell_axes(there):
+        if not set(free) & set(names.values()) and not set(dims) & set(names):
+            like = xr.Variable(
+                [f"?{dim}" for dim in dims], np.broadcast_to(0, [other.sizes[dim] for dim in dims])
+            )
+            if 1 not in like.shape and len(fits := placements(like, grid, free)) == 1:
+                names |= dict(zip(dims, fits[0], strict=True))
+    if not set(names.values()) & set(free):
+        raise InputError(
+            f"No axis of the --weights file ({_sizes(other)}) is one of {grid} ({_sizes(grid.field)}), by "
+            "name or by length. Give the grid that the field is on."
+        )
+    variables = {}
+    for name, variable in other.variables.items():
+        # A grid file has one time, if any, and FESOM repeats its areas for each level.
+        spare = [
+            dim
+            for dim, size in variable.sizes.items()
+            if dim not in names and (size == 1 or (name == "nod_area" and variable.ndim > 1))
+        ]
+        steady = [
+            dim for dim, size in variable.sizes.items() if size == 1 and role_of_name(str(dim)) in TEMPORAL
+        ]
+        if name not in (*spare, *steady):
+            variables[names.get(name, name)] = renamed(variable[dict.fromkeys(spare + steady, 0)], names)
+    for name in variables.keys() & grid.dataset.variables.keys() - {grid.name}:
+        check_same_places(grid.array(name), xr.DataArray(variables[name]), grid)
+        if bounds := text(variables[name], "bounds"):  # the field's file may have lost them
+            variables[f"{name}_bnds"] = variables.get(bounds, xr.Variable((), 0))
+    own = {grid.name: grid.field.variable} | dict(grid.dataset.variables)
+    return Grid(assemble(own | variables | own, other.attrs | grid.dataset.attrs), grid.name)
+
+
+def check_same_places(here: xr.DataArray, there: xr.DataArray, grid: Grid) -> None:
+    """Refuse another file whose coordinate differs from the field's."""
+    role = role_of(here.name, here)
+    if not (grid.covers(here) and is_numeric(there) and here.shape == there.shape):
+        return
+    if role in ("latitude", "longitude", "plane", *VERTICAL) or (here.name in grid.dims and role is None):
+        a, b = read_whole(here), read_whole(there)
+        apart = np.abs((a - b + 180) % 360 - 180 if role == "longitude" else a - b)
+        if np.mean(apart > 1e-4 * (np.nanmax(a) - np.nanmin(a)) + 1e-6) > (0.5 if here.ndim > 1 else 0):
+            raise InputError(
+                f"The other file lies on other values of `{here.name}` than the field. Use one grid."
+            )
+
+
+def from_beside(grid: Grid, name: str) -> tuple[xr.DataArray, Path] | None:
+    """A variable from the file that is named after it in the field's folder, as CMIP's `areacella_*.nc` is.
+
+    It must be of the same model and on the same coordinates. If several are, they must agree.
+    """
+    source = grid.field.encoding.get("source")
+    pattern = glob.escape(name) + "[._]*"
+    found = []
+    for path in sorted(Path(source).parent.glob(pattern)) if source and "/" not in name else ():
+        with suppress(InputError), open_file(path) as contents:
+            other = open_dataset(contents)
+            ours = grid.dataset.attrs
+            if name in other.variables and all(
+                other.attrs.get(key, ours[key]) == ours[key] for key in _IDENTITY if key in ours
+            ):
+                array = Grid(other, name).field
+                if all(grid.field.sizes.get(dim) == size for dim, size in array.sizes.items()):
+                    with_grid_file(grid, other)
+                    found.append((array.load(), path))
+    return found[0] if found and all(array.equals(found[0][0]) for array, _ in found) else None
+
+
+def _cell_axes(there: Grid) -> Iterator[tuple[Hashable, ...]]:
+    """The axes along which a grid file may list its cells, the likeliest first."""
+    for mesh in meshes.topologies(there):
+        axes = meshes.locations(there, mesh)
+        kinds = [text(there.field, "location"), "face", "node", "edge"]
+        yield from ((axes[kind],) for kind in kinds if kind in axes)
+    variables = there.dataset.variables
+    yield tuple(
+        name for name, one in variables.items() if one.dims == (name,) and role_of(name, one) in HORIZONTAL
+    )
+    for name, variable in variables.items():
+        if role_of(name, variable) in HORIZONTAL or "area" in str(name).lower():
+            yield tuple(dim for dim in variable.dims if variable.sizes[dim] > 1)[-2:]
+    yield from ((dim,) for dim in there.dataset.dims if is_of_mesh(str(dim)))
+
+
+def _sizes(item: xr.Dataset | xr.DataArray) -> str:
+    return ", ".join(f"{dim}: {size}" for dim, size in [*item.sizes.items()][:8])

@@ -1,0 +1,104 @@
+"""The totals of a stored field, and what else one reading of it shows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from pdeguard.errors import InputError
+from pdeguard.labelled.missing import undeclared_code
+
+from .stream import WEIGHTS, Stream
+from .update import FIELD, Block
+
+_PER_SLICE = ("total", "magnitude", "extent", "gaps", "pattern")
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, so they tell cells apart
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A field as measured in a file. The arrays have the field's axes that are not integrated.
+
+    Attributes:
+        total: Σ wᵢuᵢ over the cells that have a value, or NaN where none has.
+        magnitude: Σ |wᵢuᵢ|.
+        extent: Σ wᵢ over those cells: the area, volume or mass of the domain.
+        gaps: how many cells have a weight but no value.
+        pattern: a checksum of which cells those are.
+        lowest, highest: the extremes of the values.
+        missing: how many cells have no value, or are masked.
+        code: an extreme value that looks like a marker of missing ones, if there is one.
+    """
+
+    total: np.ndarray
+    magnitude: np.ndarray
+    extent: np.ndarray
+    gaps: np.ndarray
+    pattern: np.ndarray
+    lowest: float
+    highest: float
+    missing: int
+    code: float | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tally"], axis: int) -> "Tally":
+        """The tallies of several files as one, along an axis that they have."""
+        arrays = {name: np.concatenate([getattr(part, name) for part in parts], axis) for name in _PER_SLICE}
+        lowest, highest = min(part.lowest for part in parts), max(part.highest for part in parts)
+        return cls(**arrays, lowest=lowest, highest=highest, missing=sum(part.missing for part in parts))
+
+    def stacked(self) -> "Tally":
+        """The same, with a new first axis."""
+        return replace(self, **{name: getattr(self, name)[None] for name in _PER_SLICE})
+
+    def drift(self, target: np.ndarray) -> np.ndarray:
+        """The excess over `target`, as a share of Σ |wᵢuᵢ| or of the target if that is larger."""
+        scale = np.maximum(self.magnitude, np.abs(target))
+        return (self.total - target) / np.where(scale > 0, scale, 1)
+
+
+def measure(stream: Stream, name: str, job: str) -> Tally:
+    """The tally of the field `name`, summed in float64. `job` is the title of its progress bar."""
+    sizes, indexes, span = stream.field.sizes, stream.indexes(), len(stream.space)
+    sums, lowest, highest, code = (
+        np.zeros((*(sizes[dim] for dim in stream.batch), 6)),
+        math.inf,
+        -math.inf,
+        None,
+    )
+    parts = stream.each(job, partial(_tally, [sizes[dim] for dim in stream.space]), indexes)
+    for index, (part, low, high, found) in zip(indexes, parts, strict=True):
+        sums[index[:-span]] += part
+        lowest, highest, code = np.fmin(lowest, low), np.fmax(highest, high), code or found
+        if lowest == -math.inf or highest == math.inf:
+            raise InputError(f"`{name}` has infinite values, so it has no total. Repair or mask them.")
+    total, magnitude, present, extent, gaps, pattern = (sums[..., k] for k in range(6))
+    missing = stream.field.size - int(present.sum())
+    total = np.where(present > 0, total, np.nan)
+    return Tally(total, magnitude, extent, gaps, pattern, float(lowest), float(highest), missing, code)
+
+
+def _tally(grid: list[int], block: Block) -> tuple[np.ndarray, float, float, float | None]:
+    from pdeguard.conservation.compiled.quadrature import tally_rows
+
+    field, sizes, span = block.arrays[FIELD], block.arrays[WEIGHTS], len(grid)
+    slices, cells = field.shape[:-span], field.shape[-span:]
+    sizes = np.broadcast_to(
+        sizes, field.shape if math.prod(sizes.shape[:-span]) > 1 else (1,) * len(slices) + cells
+    )
+    values, weights = (
+        np.require(x, requirements=["C", "W"]).reshape(-1, math.prod(cells)) for x in (field, sizes)
+    )
+    tally_rows(values, weights, sums := np.zeros((len(values), 3)))
+    rest = np.zeros((len(values), 3))
+    rest[:, 0] = weights.sum(-1)
+    if (sums[:, 2] < values.shape[1]).any():
+        gaps = np.isnan(values) & (weights > 0)
+        gaps = gaps[:1] if (gaps == gaps[0]).all() and len(weights) == 1 else gaps  # land stays put
+        places = np.ravel_multi_index(np.ogrid[block.index[-span:]], grid).ravel()
+        rest[:, 0] -= (gaps * weights).sum(-1)
+        rest[:, 1], rest[:, 2] = gaps.sum(-1), (gaps * (places * _GOLDEN % 1) ** 2).sum(-1)
+    low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
+    return np.c_[sums, rest].reshape(*slices, -1), low, high, undeclared_code(values, weights, (low, high))
