@@ -1,5 +1,7 @@
 """How often 90% conformal bands hold the truth, around the conserved predictions of a learned model."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from pdeguard.conservation.error_model import ErrorModel
 __all__ = ["bench_bands"]
 
 COVERAGE, SLACK = 0.9, 0.02
+HEAVY = 10
 CELLS, TRAINING, VALIDATION = 64, 1000, 500
 
 
@@ -46,12 +49,46 @@ def bench_bands(options: Options) -> Table:
                 Row(f"{key}_gap", f"{what}: distance from 90%", abs(share - COVERAGE), target=("≤", SLACK)),
                 Row(f"{key}_width", f"{what}: mean width", float((upper - lower).mean())),
             ]
+    rows += _rain(calibration, cases, torch.Generator().manual_seed(options.seed))
     notes = [
         f"A quadratic regression predicts Burgers' equation on {CELLS} cells, through the forming of shocks. "
         "Its predictions are conserved under an error model, with a lower bound of 0.",
+        f"Rain is mostly light, with log-normal errors. It is heavy from {HEAVY}, in 1 value of 30.",
         f"Bands from {calibration:,} cases, checked on {cases:,} fresh ones. Seed {options.seed}.",
     ]
     return Table("Coverage of 90% bands", rows, notes)
+
+
+def _rain(calibration: int, cases: int, generator: torch.Generator) -> list[Row]:
+    """How often heavy rain is held by one band for all values, and by one that has it as a group."""
+    draws = torch.randn(2, calibration + cases, CELLS, generator=generator, dtype=torch.float64)
+    forecast = 2.2 * draws[0].square()
+    fallen = forecast * (0.5 * draws[1]).exp()
+    known, (forecast, fallen) = (
+        (forecast[:calibration], fallen[:calibration]),
+        (forecast[calibration:], fallen[calibration:]),
+    )
+
+    def held(heavy: Tensor, **options: Any) -> float:
+        lower, upper = Band.fit(*known, coverage=COVERAGE, lower=0, **options)(forecast)
+        return float(((lower <= fallen) & (fallen <= upper))[heavy].double().mean())
+
+    least, bins = ("≥", COVERAGE - SLACK), (1, HEAVY)
+    return [
+        Row("rain", "heavy rain: coverage of one band for all values", held(fallen >= HEAVY)),
+        Row(
+            "rain_forecast",
+            "heavy forecasts: coverage with bins of the prediction",
+            held(forecast >= HEAVY, bins=bins),
+            target=least,
+        ),
+        Row(
+            "rain_fallen",
+            "heavy rain: coverage with bins of the truth",
+            held(fallen >= HEAVY, bins=bins, by="truth"),
+            target=least,
+        ),
+    ]
 
 
 def _burgers(runs: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
