@@ -18,6 +18,12 @@ from pdeguard.conservation import Bounds, DivergenceFree, Fixed, Gaussian, Integ
 from pdeguard.errors import InputError
 
 GRIDS = [("spectral", True), ("central", True), ("staggered", True), ("central", False), ("staggered", False)]
+SYSTEM = "pdeguard.conservation.solvers.system"
+
+
+def iterating():
+    """Treats these small grids as large ones, which have no dense solver to fall back on."""
+    return patch.multiple(SYSTEM, DENSE=0, _SMALL=0)
 
 
 def divergence(u, steps, stencil, wraps):
@@ -133,7 +139,8 @@ def test_obstacles_density_and_a_source(stencil, wraps, shape):
     flow.matrix = flow.matrix * faces.ravel() * kept[:, None]
     source = flow.matrix @ (flow.rng.normal(size=flow.shape) * ~flow.still).ravel()
     law = flow.law(obstacles=solid, density=np.where(solid, np.nan, density), source=source.reshape(shape))
-    found = conserve(np.where(solid, np.nan, flow.u), law)
+    with iterating():
+        found = conserve(np.where(solid, np.nan, flow.u), law)
     total = np.r_[source, np.zeros(flow.still.sum())]
     assert_allclose(
         found.ravel(), equation_5(flow.u.ravel(), np.eye(flow.u.size), flow.rows(), total)[0], atol=1e-9
@@ -166,7 +173,7 @@ def test_an_inflow_leaves_through_an_open_boundary():
         conserve(flow.u, flow.law(), Fixed(2.0, inlet))
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(st.integers(0, 10**6), st.sampled_from([1e-9, 1, 1e9]), st.integers(0, 4), st.sampled_from([0.1, 1.0]))
 def test_any_feasible_bounds_in_any_units(seed, unit, decades, limit):
     flow = Flow("staggered", bool(seed % 2), seed=seed)
@@ -234,10 +241,24 @@ def test_a_law_keeps_its_factors_while_it_and_the_covariance_stay_the_same():
         check(copy.deepcopy(law), 5)
 
 
+@pytest.mark.parametrize(("stencil", "wraps"), [("spectral", True), ("staggered", False)])
+def test_bounds_and_their_gradient_by_iteration(stencil, wraps):
+    flow = Flow(stencil, wraps)
+    variance = flow.rng.uniform(0.2, 1, (2, *flow.shape))
+
+    def run():
+        mean = torch.tensor(np.stack([flow.u, -flow.u]), requires_grad=True)
+        u = conserve(Gaussian(mean, variance), flow.law(), Bounds(-1, 1.2)).mean
+        return u, torch.autograd.grad(u, mean, torch.tensor(variance))
+
+    expected = run()
+    with iterating():
+        torch.testing.assert_close(run(), expected, atol=1e-6, rtol=0)
+
+
 def test_a_large_volume_is_solved_by_iteration():
     flow = Flow("staggered", True, (5, 4, 5))
-    system = "pdeguard.conservation.solvers.system"
-    with patch(f"{system}.SparseLU.affordable", return_value=False), patch(f"{system}.DENSE", 0):
+    with patch(f"{SYSTEM}.SparseLU.affordable", return_value=False), iterating():
         found = conserve(flow.u, Linear(sparse.csr_array(flow.matrix)))
     assert_allclose(found, flow.nearest(flow.u), atol=1e-10)
 

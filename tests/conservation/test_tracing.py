@@ -15,11 +15,12 @@ X = np.arange(9.0)
 WEIGHTS = torch.linspace(1, 2, 81).reshape(9, 9)
 FLOW = pg.DivergenceFree(X, X, stencil="staggered")
 PAIRS = pg.Linear(sparse.eye(80, 81) + sparse.eye(80, 81, 1), 1.0)
+ENERGY = pg.Invariant.quadratic(weights=WEIGHTS, total=100.0)
 
 
 def totals(u):
     law = pg.Integral(weights=WEIGHTS, total=(WEIGHTS * u.abs()).sum((-2, -1)), ndim=2)
-    return pg.conserve(u, law, pg.Bounds(lower=0))
+    return pg.conserve(u, law, pg.Bounds(lower=0)) + pg.conserve(u, ENERGY)
 
 
 def flow(u):
@@ -77,6 +78,13 @@ def test_gradients_for_each_sample_of_what_all_share(law):
     batch, variance = fields(2), WEIGHTS.double().requires_grad_()
     each = torch.vmap(torch.func.grad(loss), (None, 0))(variance, batch)
     assert_close(each, torch.stack([torch.autograd.grad(loss(variance, u), variance)[0] for u in batch]))
+
+
+def test_a_compiled_function_takes_other_sizes_and_laws():
+    compiled = torch.compile(lambda u, law: pg.conserve(u, law), fullgraph=True, backend="eager")
+    for count, n in ((2, 9), (3, 8), (4, 7)):
+        u, law = fields(count)[..., :n, :n], pg.DivergenceFree(X[:n], X[:n], period=n)
+        assert_close(compiled(u, law), pg.conserve(u, law))
 
 
 def test_mapping_over_a_law_alone():

@@ -19,6 +19,7 @@ from .solvers.single_total import kernel, limits
 __all__ = ["Piece", "Reduction", "apply", "solve"]
 
 _ROUNDS = 200
+_FAR = 1e150  # a λ that takes every cell that can move to its bound, or as good as to infinity
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,8 @@ def _sums(piece: Piece, step: np.ndarray) -> np.ndarray:
 def _reach(piece: Piece, step: np.ndarray) -> np.ndarray:
     """The least and greatest totals with all cells free, and with those of some variance; Σ v w²; Σ |w|."""
     cells, sums, found = _Cells(piece), np.empty((len(piece.values), 4)), []
-    far = 1e150  # a λ that takes every cell that can move to its bound, and overflows no sum
     for even in (1.0, 0.0):
-        for multiplier in (far, -far):
+        for multiplier in (_FAR, -_FAR):
             cells.run(np.broadcast_to([multiplier, even], step.shape), sums, None)
             found.append(sums[:, 0].copy())
     extent = np.broadcast_to(np.abs(cells.weights).sum(-1, dtype=float), len(sums))
@@ -133,7 +133,8 @@ def _reach(piece: Piece, step: np.ndarray) -> np.ndarray:
 
 def _widen(total: np.ndarray, reach: np.ndarray, working: np.ndarray) -> np.ndarray:
     """The even gain for slices that cannot do without."""
-    least, most, near_least, near_most, slope, extent = np.moveaxis(reach, -1, 0)
+    *ends, slope, extent = np.moveaxis(reach, -1, 0)
+    least, most, near_least, near_most = (np.where(abs(x) > 1e100, np.copysign(np.inf, x), x) for x in ends)
     slack = 1e-13 * np.abs(total)
     if (beyond := working & ((total < least - slack) | (total > most + slack))).any():
         raise InputError(

@@ -198,7 +198,8 @@ class GaussianPosterior(Posterior):
         corrected = self._correct(
             torch.where(self.problem.absent, 0.0, given), self.problem.equations.total[None]
         )
-        return self.kind.restore(self.problem.restore(corrected))
+        absent = self.problem.layout.unflatten(self.problem.absent)
+        return self.kind.restore(torch.where(absent, self.prior.members, self.problem.restore(corrected)))
 
     @lazy
     def tangent(self) -> Equations:

@@ -7,8 +7,8 @@ call. Its gradient is a second operator, which runs the update again.
 
 import copy
 from ast import literal_eval
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,18 +18,29 @@ from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
 from pdeguard.errors import InputError
 
-from . import laws as catalogue
 from .arrays import traced, transformed
-from .laws import Law
+from .laws import (
+    Bounds,
+    DivergenceFree,
+    Fixed,
+    Fractions,
+    Integral,
+    Law,
+    Linear,
+    Monotone,
+    Ordered,
+    Quadratic,
+)
 from .laws.operators import Memo
 
 Update = Callable[..., tuple[Tensor, Tensor]]  # (*laws, field=, **others) ↦ the result, and where it is met
 Part = tuple[str, dict[str, int | None], dict[str, Any]]  # a name, its tensors' axes, and its constants
 
 _UPDATES: dict[str, Update] = {}
-_KINDS = [
-    getattr(catalogue, name) for name in catalogue.__all__ if name not in ("Law", "LinearLaw", "budget")
-]
+_KINDS = {
+    kind.__name__: kind
+    for kind in (Bounds, DivergenceFree, Fixed, Fractions, Integral, Linear, Monotone, Ordered, Quadratic)
+}
 
 
 def recordable(update: Update) -> Update:
@@ -61,7 +72,11 @@ def record(
         absent = {key: None for key in ranks if getattr(law, key) is None}
         ranks = {key: axes for key, axes in ranks.items() if key not in absent}
         parts.append(
-            (next(kind.__name__ for kind in _KINDS if isinstance(law, kind)), ranks, {**settings, **absent})
+            (
+                next(name for name, kind in _KINDS.items() if isinstance(law, kind)),
+                ranks,
+                {**settings, **absent},
+            )
         )
         flat += [getattr(law, key) for key in ranks]
         span = max(span, law.span(field))
@@ -75,6 +90,8 @@ def outside_graphs(what: str, function: Callable, *arguments: Any) -> Any:
     """Calls what has no operator. `torch.compile` breaks its graph for it, and the others refuse."""
     if torch.compiler.is_dynamo_compiling():
         return _eagerly(function, *arguments)
+    if not traced() and not transformed():  # a result that has left its trace
+        return function(*arguments)
     raise InputError(f"{what} cannot be traced, exported or mapped. Call it outside, on the whole batch.")
 
 
@@ -104,7 +121,7 @@ class _Recipe(NamedTuple):
 @lru_cache(16)
 def _read(recipe: str) -> _Recipe:
     span, parts = literal_eval(recipe)
-    laws = [object.__new__(getattr(catalogue, kind)) for kind, _, _ in parts[1:]]
+    laws = [object.__new__(_KINDS[kind]) for kind, _, _ in parts[1:]]
     for law, (_, _, constants) in zip(laws, parts[1:], strict=True):
         vars(law).update(constants, memo=Memo())
     return _Recipe(span, parts, laws)
@@ -112,20 +129,15 @@ def _read(recipe: str) -> _Recipe:
 
 @torch.library.custom_op("pdeguard::update", mutates_args=())
 def _update(tensors: list[Tensor], recipe: str) -> tuple[Tensor, Tensor]:
-    field, met = _read(recipe).run([tensor.detach() for tensor in tensors])
+    with _with_autograd():  # with which an invariant finds its tangent
+        field, met = _read(recipe).run([tensor.detach() for tensor in tensors])
     return _fresh(field), _fresh(met.expand(field.shape[: -_read(recipe).span]))
 
 
 @torch.library.custom_op("pdeguard::update_backward", mutates_args=())
 def _backward(tensors: list[Tensor], recipe: str, wanted: list[int]) -> list[Tensor]:
     """The last of `tensors` is the gradient of the result."""
-    with ExitStack() as stack:
-        for key in (
-            DispatchKey.AutogradFunctionality,
-            DispatchKey.ADInplaceOrView,
-        ):  # which an operator turns off
-            stack.enter_context(_SetExcludeDispatchKeyGuard(key, False))
-        stack.enter_context(torch.enable_grad())
+    with _with_autograd(), torch.enable_grad():
         leaves = [
             tensor.detach().requires_grad_(place in wanted) for place, tensor in enumerate(tensors[:-1])
         ]
@@ -133,6 +145,16 @@ def _backward(tensors: list[Tensor], recipe: str, wanted: list[int]) -> list[Ten
         if not field.requires_grad:
             return [_fresh(torch.zeros_like(leaf)) for leaf in chosen]
         return [_fresh(x) for x in torch.autograd.grad(field, chosen, tensors[-1], materialize_grads=True)]
+
+
+@contextmanager
+def _with_autograd() -> Iterator[None]:
+    """Within an operator, torch has turned it off."""
+    with (
+        _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
+        _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+    ):
+        yield
 
 
 def _fresh(tensor: Tensor) -> Tensor:

@@ -89,7 +89,8 @@ def project(
         return Projected(*_projected(*laws, field=field, variance=variance, factor=factor, ndim=ndim))
     if not _has_recipe(field, laws):
         return outside_graphs(
-            "An Invariant", lambda: project(field, *laws, variance=variance, factor=factor, ndim=ndim)
+            "An Invariant's own function",
+            lambda: project(field, *laws, variance=variance, factor=factor, ndim=ndim),
         )
     tensors = {
         "field": (field, field.ndim),
@@ -143,7 +144,7 @@ def _has_recipe(field: Tensor, laws: Sequence[Law]) -> bool:
 
 
 def _without_recipe(prior: Array, *laws: Law) -> Array:
-    return outside_graphs("An Invariant", conserve, prior, *laws)
+    return outside_graphs("An Invariant's own function", conserve, prior, *laws)
 
 
 @recordable

@@ -5,7 +5,7 @@ from .bounds import Bounds, Fixed
 from .divergence import DivergenceFree
 from .fractions import Fractions
 from .integral import Integral, budget
-from .invariant import Invariant
+from .invariant import Invariant, Quadratic
 from .linear import Linear
 from .order import Monotone, Ordered
 
@@ -21,5 +21,6 @@ __all__ = [
     "LinearLaw",
     "Monotone",
     "Ordered",
+    "Quadratic",
     "budget",
 ]

@@ -1,9 +1,8 @@
 """Nonlinear laws f(u) = b, met by solving f(uₖ) + ∇f(uₖ) · (u - uₖ) = b again and again."""
 
-import copy
 import math
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +32,7 @@ class Invariant(Law):
     ) -> None:
         if not callable(function) or not tolerance > 0:
             raise InputError("An Invariant needs a function of the field, and a positive `tolerance`.")
-        self.function, self.total, self.tolerance = function, as_real(total, "total"), tolerance
+        self._function, self.total, self.tolerance = function, as_real(total, "total"), tolerance
         self.weights: Tensor | None = None  # the cell sizes, where they are known
 
     @classmethod
@@ -42,16 +41,15 @@ class Invariant(Law):
         cls, *coordinates: Array, total: Array, tolerance: float = 1e-12, **grid: Array
     ) -> "Invariant":
         """Σ wᵢ |uᵢ|² = total, such as an energy or a wave function's norm. The grid is as for `Integral`."""
-        integral = Integral(*coordinates, total=total, **grid)
-        law = cls(partial(_square_integral, integral), total, tolerance=tolerance)
-        law.weights = integral.weights
-        return law
+        return Quadratic(Integral(*coordinates, total=total, **grid), tolerance)
+
+    def function(self, u: Tensor) -> Tensor:
+        return self._function(u)
 
     def on_real_pairs(self) -> "Invariant":
         """The same law, for a complex field whose real and imaginary parts lie along a new last axis."""
-        law = copy.copy(self)
-        law.function = lambda pairs: self.function(torch.complex(pairs[..., 0], pairs[..., 1]))
-        law.weights = None if self.weights is None else self.weights[..., None]
+        law = Invariant(lambda pairs: self.function(torch.complex(*pairs.unbind(-1))), self.total)
+        law.tolerance, law.weights = self.tolerance, None if self.weights is None else self.weights[..., None]
         return law
 
     def span(self, field: Tensor) -> int:
@@ -99,5 +97,24 @@ class Invariant(Law):
         return Equations([rows], aim, torch.zeros_like(total), layout.n), excess
 
 
-def _square_integral(integral: Integral, u: Tensor) -> Tensor:
-    return integral.integrate((u * u.conj()).real)
+class Quadratic(Invariant):
+    """Σ wᵢ |uᵢ|² = total. It holds no function of the user's, so it can be traced."""
+
+    weights: Tensor
+
+    def __init__(self, integral: Integral, tolerance: float) -> None:
+        super().__init__(self.function, integral.total, tolerance=tolerance)
+        self.weights, self.ndim, self.integral = integral.weights, integral.ndim, integral
+
+    def span(self, field: Tensor) -> int:
+        return self.ndim or self.integral.span(field)
+
+    def function(self, u: Tensor) -> Tensor:
+        return Integral(weights=self.weights, total=0.0, ndim=self.span(u)).integrate((u * u.conj()).real)
+
+    def state(self, field: Tensor) -> tuple[dict[str, int | None], dict[str, Any]]:
+        span = self.span(field)
+        return {"weights": field.ndim, "total": field.ndim - span}, {
+            "ndim": span,
+            "tolerance": self.tolerance,
+        }

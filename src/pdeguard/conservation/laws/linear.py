@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +35,7 @@ class Linear(LinearLaw):
         self.indices: Tensor | None = None
         if hasattr(matrix, "tocoo"):
             entries = matrix.tocsr().tocoo()
-            self.indices = torch.stack([torch.tensor(entries.row), torch.tensor(entries.col)])
+            self.indices = torch.from_numpy(np.stack([entries.row, entries.col]))
             self.values, self.shape = as_real(entries.data, "matrix"), tuple(matrix.shape)
         elif isinstance(matrix, Tensor) and matrix.layout != torch.strided:
             entries = matrix.to_sparse_coo().coalesce()

@@ -57,9 +57,11 @@ class Operator:
         """A x or Aᵀ x, along the last axis."""
         raise NotImplementedError
 
-    @property
-    def entries(self) -> "SparseMatrix":
-        """A itself if it is sparse, or else a sparse matrix whose rows are of the same size."""
+    def power(self, exponent: int) -> "Operator":
+        """The absolute values of its entries, to that power."""
+        raise NotImplementedError
+
+    def largest(self) -> float:
         raise NotImplementedError
 
     def surroundings(self, size: Tensor) -> Tensor:
@@ -80,10 +82,6 @@ class SparseMatrix(Operator):
 
         return cls(coo_matrix((values.numpy(force=True), tuple(indices.numpy(force=True))), shape))
 
-    @property
-    def entries(self) -> "SparseMatrix":
-        return self
-
     def times(self, x: Tensor, *, transposed: bool = False) -> Tensor:
         if not x.is_cpu:
             indices, values = self.memo.get("entries", [x.device], partial(self._on, x.device))
@@ -95,17 +93,11 @@ class SparseMatrix(Operator):
         mean, spread = self._averaging
         return spread.times(mean.times(size), transposed=True)
 
-    @cached_property
-    def absolute(self) -> "SparseMatrix":
-        return SparseMatrix(abs(self.csr))
+    def power(self, exponent: int) -> "SparseMatrix":
+        return self.memo.get(("power", exponent), [], lambda: SparseMatrix(abs(self.csr).power(exponent)))
 
-    @cached_property
-    def squared(self) -> "SparseMatrix":
-        return SparseMatrix(self.csr.power(2))
-
-    @cached_property
     def largest(self) -> float:
-        return float(np.abs(self.csr.data).max(initial=0))
+        return self.memo.get("largest", [], lambda: float(np.abs(self.csr.data).max(initial=0)))
 
     @cached_property
     def _averaging(self) -> tuple["SparseMatrix", "SparseMatrix"]:
@@ -116,14 +108,14 @@ class SparseMatrix(Operator):
         m, links = self.shape[0], self.csr != 0
         labels = connected_components(bmat([[None, links], [links.T, None]]), directed=False)[1][:m]
         _, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)
-        extent = self.absolute.csr @ np.ones(self.shape[1])
+        extent = self.power(1).csr @ np.ones(self.shape[1])
         shares = 1 / np.where(extent > 0, extent * counts[labels], np.inf)
         mean, spread = (SparseMatrix(csr_matrix((x, (labels, np.arange(m))))) for x in (shares, extent))
         return mean, spread
 
     @cached_property
     def _transposed(self) -> Any:
-        return self.csr.T
+        return self.csr.T.tocsr()
 
     def _product(self, transposed: bool, x: Tensor) -> Tensor:
         matrix, rows = self._transposed if transposed else self.csr, x.numpy().reshape(-1, x.shape[-1])
@@ -196,8 +188,8 @@ class OperatorRows(Rows):
         return rows
 
     def power(self, exponent: int) -> Self:
-        rows, entries = super().power(exponent), self.operator.entries
-        rows.operator = entries.absolute if exponent == 1 else entries.squared
+        rows = super().power(exponent)
+        rows.operator = self.operator.power(exponent)
         rows.scaled, rows.learned = self.scaled, None
         return rows
 
@@ -213,7 +205,7 @@ class OperatorRows(Rows):
         return rows
 
     def largest(self) -> float:
-        return super().largest() * self.operator.entries.largest
+        return super().largest() * self.operator.largest()
 
     def surroundings(self, size: Tensor) -> Tensor:
         if not self.shares_rounding:

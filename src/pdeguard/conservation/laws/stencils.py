@@ -44,7 +44,7 @@ class Grid:
 
     def operator(self) -> Operator:
         if self.stencil == "spectral":
-            return SpectralDivergence(self)
+            return Convolution(self, stacked_symbols(self))
         from scipy import sparse
 
         blocks = []
@@ -130,32 +130,43 @@ class Grid:
         return sparse.diags(1 / self.widths[axis]) @ (ahead - sparse.identity(n)) @ flux
 
 
-class SpectralDivergence(Operator):
-    def __init__(self, grid: Grid) -> None:
+class Convolution(Operator):
+    """Σₐ kₐ * uₐ on a periodic grid, where `symbol` holds the spectrum of each kernel kₐ."""
+
+    def __init__(self, grid: Grid, symbol: Tensor) -> None:
         cells = math.prod(grid.shape)
         super().__init__((cells, len(grid.shape) * cells), grid)
+        self.symbol, self.dims = symbol, tuple(range(-len(grid.shape), 0))
 
     def times(self, x: Tensor, *, transposed: bool = False) -> Tensor:
-        shape, dims = self.grid.shape, tuple(range(-len(self.grid.shape), 0))
         if not x.numel():
             return x.new_zeros(*x.shape[:-1], self.shape[transposed])
-        symbol = self.memo.get("symbol", [x.device], lambda: stacked_symbols(self.grid).to(x.device))
-        spectrum = torch.fft.rfftn(x.unflatten(-1, (-1, *shape)), dim=dims)
-        spectrum = (
-            -symbol * spectrum if transposed else (symbol * spectrum).sum(-1 - len(shape), keepdim=True)
+        shape, axis = self.grid.shape, -1 - len(self.dims)
+        symbol = self.memo.get(
+            transposed,
+            [x.device],
+            lambda: (self.symbol.conj_physical() if transposed else self.symbol).to(x.device),
         )
-        return torch.fft.irfftn(spectrum, shape, dims).flatten(-1 - len(shape))
+        spectrum = symbol * torch.fft.rfftn(x.unflatten(-1, (-1, *shape)), dim=self.dims)
+        return torch.fft.irfftn(
+            spectrum if transposed else spectrum.sum(axis, keepdim=True), shape, self.dims
+        ).flatten(axis)
 
-    @cached_property
-    def entries(self) -> SparseMatrix:
-        """Each derivative's root mean square gain, on the diagonal."""
-        from scipy import sparse
-
-        gains = [np.abs(np.pi / width[0]) / 3**0.5 for width in self.grid.widths]
-        return SparseMatrix(sparse.hstack([gain * sparse.identity(self.shape[0]) for gain in gains]))
+    def power(self, exponent: int) -> "Convolution":
+        return self.memo.get(
+            ("power", exponent),
+            [],
+            lambda: Convolution(self.grid, torch.fft.rfftn(self._kernels() ** exponent, dim=self.dims)),
+        )
 
     def surroundings(self, size: Tensor) -> Tensor:
         return size.mean(-1, keepdim=True).expand_as(size)
+
+    def largest(self) -> float:
+        return self.memo.get("largest", [], lambda: self._kernels().max().item())
+
+    def _kernels(self) -> Tensor:
+        return torch.fft.irfftn(self.symbol, self.grid.shape, self.dims).abs()
 
 
 def stacked_symbols(grid: Grid) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..arrays import linear_map
 from .dense import Solver
 
-_PATIENCE = 1000  # iterations with no new best residual, after which rounding or a contradiction has won
+_PATIENCE = 500  # iterations that do not halve the residual, after which rounding or a contradiction has won
 _WORTH_A_FACTOR = 150  # iterations, which take about as long as a sparse factorisation on a surface
 
 
@@ -35,7 +35,7 @@ class ConjugateGradients:
         r, direction = given, self.precondition(given)
         x = best = torch.zeros_like(direction)
         least = norm = _dot(r, direction)
-        goal, taken, improved = self.gain**2 * norm, 0, 0
+        goal, mark, taken, improved = self.gain**2 * norm, norm, 0, 0
         while taken - improved < _PATIENCE and (working := (least > goal) & (norm < 1e8 * least)).any():
             if (taken := taken + 1) == _WORTH_A_FACTOR and (direct := self.otherwise()) is not None:
                 self.direct = direct
@@ -47,11 +47,11 @@ class ConjugateGradients:
             smooth = self.precondition(r)
             norm, before = _dot(r, smooth), norm
             direction = smooth.addcmul(torch.where(working, norm / before, 0.0), direction)
-            if (better := norm < 0.999 * least).any():
-                improved, least = taken, torch.where(better, norm, least)
-                best = x if better.all() else torch.where(better, x, best)
+            best = x if (better := norm < least).all() else torch.where(better, x, best)
+            if ((least := torch.fmin(norm, least)) < mark / 4).any():
+                mark, improved = least, taken
         return best
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(-1, keepdim=True)
+    return torch.linalg.vecdot(a, b)[..., None]

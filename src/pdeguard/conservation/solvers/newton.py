@@ -22,14 +22,14 @@ from ..laws.equations import Equations
 from ..laws.operators import OperatorRows
 from ..layout import subset
 from .conditioning import Gauge
-from .dense import Cholesky, Solver
+from .dense import Cholesky, Solver, reciprocal
 from .region import Face, Region
 from .single_total import Inputs, Run
 from .system import GAIN, System, kept_solver
 
 State = TypeVar("State")
 NEWTON_STEPS = 200
-_FIRST_DAMPING, _LEAST_DAMPING = 1e-2, 1e-10
+_FIRST_DAMPING, _LEAST_DAMPING = 0.3, 1e-10
 
 
 class Dual(NamedTuple):
@@ -63,7 +63,7 @@ class Projection:
         if not equations.local:
             return Cholesky(self._curvature(face))
         if face.pools is None:
-            return System(equations, torch.where(face.free, v, damping * v)).solver(gain)
+            return System(equations, v * face.free.double().clamp(min=damping)).solver(gain)
         system = System(equations, v * (face.free * face.pools[1] + damping))
         return system.solver(gain, lambda x: face.tangent(v * x) + damping * v * x)
 
@@ -73,7 +73,7 @@ class Projection:
             return found
         equations, v, local = self.equations, self.variance, self.equations.local
         gauge = Gauge(equations, centre, None if local else self._unbounded.diagonal(dim1=-2, dim2=-1))
-        rounding = 1e-15 * centre.abs()
+        rounding, precision = 1e-15 * centre.abs(), reciprocal(v) if local else v
 
         def at(y: Tensor, multiplier: Tensor) -> Dual:
             y = y * (y.abs() >= rounding)
@@ -82,18 +82,25 @@ class Projection:
             return Dual(y, multiplier, face, left, gauge.error(left, face.point, multiplier))
 
         def advance(dual: Dual, step: Tensor) -> tuple[Dual, Tensor]:
-            shift = v * equations.adjoint(step)
+            shift, slope = v * equations.adjoint(step), (step * dual.left).sum(-1)
 
             def trial(t: Tensor) -> tuple[Dual, Tensor]:
                 moved = at(dual.y - t * shift, dual.multiplier + t * step)
-                return moved, (step * moved.left).sum(-1) * (moved.error > 1e-9)
+                rate = (step * moved.left).sum(-1) * (moved.error > 1e-9)
+                if local:  # some row always overshoots, so a step is also taken if the dual has gained enough
+                    a, b = moved.face.point, dual.face.point
+                    gain = t[..., 0] * rate + ((a - b) * (a + b - 2 * dual.y) * precision).sum(-1) / 2
+                    rate = torch.where(gain > 0.1 * t[..., 0] * slope, rate.relu(), rate)
+                return moved, rate
 
-            return line_search(trial, (step * dual.left).sum(-1))
+            return line_search(trial, slope)
 
         start = self._first_multiplier(centre) if guess is None else guess
         dual = at(centre - v * equations.adjoint(start), start)
         stalls, best = torch.zeros_like(dual.error), dual.error
         damping = torch.full_like(dual.error, _FIRST_DAMPING)
+        if local and (stuck := equations.gram_diagonal(v) == 0).any():  # rows whose cells are all certain
+            stalls = 3.0 * (gauge.error(dual.left * stuck, dual.face.point, start) > 1e-6)
         for _ in range(NEWTON_STEPS):
             working = (dual.error > gauge.aim) & (stalls < 3)
             if not working.any():
@@ -103,12 +110,15 @@ class Projection:
             stalled = (dual.error < 1e-6) & (dual.error > 0.99 * before.error)  # at the rounding
             if local:
                 stalled = stalled | ((damping <= _LEAST_DAMPING) & (dual.error > 0.99 * best))
-                damping = torch.where(length > 0.5, damping / 10, damping * 10).clamp(_LEAST_DAMPING, 1.0)
+                damping = torch.where(length > 0.5, torch.minimum(damping / 4, dual.error), damping * 4)
+                damping = damping.clamp(_LEAST_DAMPING, 1.0)
                 best = torch.minimum(best, dual.error)
             else:
                 unmoved = (dual.left - before.left).abs() <= 1e-9 * before.left.abs()
                 stalled = stalled | (unmoved | (dual.left == 0)).all(-1)
             stalls = torch.where(stalled, stalls + 1, 0.0)
+            if local and (dual.error > 0.9 * before.error).any():
+                stalls = torch.where(self._proves_infeasible(dual.multiplier), 3.0, stalls)
         rough = (dual.error > gauge.aim) & (dual.error < 1e-6)
         if dual.face.pools is None or not rough.any():
             return dual
@@ -145,12 +155,21 @@ class Projection:
             return System(equations, self.variance).solver(0.1)(left)
         return kept_solver(equations, self.variance)(left)
 
+    def _proves_infeasible(self, multiplier: Tensor) -> Tensor:
+        """Farkas's lemma: whether λ · (G u - b) > 0 for every u within the bounds."""
+        exact = multiplier * (self.equations.noise == 0)
+        pull = self.equations.adjoint(exact)
+        terms = (pull * torch.where(pull > 0, self.region.lower, self.region.upper)).nan_to_num(
+            0.0, 0.0, -torch.inf
+        )
+        return terms.sum(-1) - (exact * self.equations.total).sum(-1) > 1e-6 * terms.abs().sum(-1)
+
     def _stepper(self, dual: Dual, damping: Tensor, aim: float) -> Solver:
         """A solver for the next step. An iterative one need be no more exact than the face is settled."""
         if self.equations.local:
             error = dual.error[..., None].clamp(min=aim)
             return self.solver(
-                dual.face, damping[..., None], torch.maximum(error, 0.1 * aim / error).clamp(max=0.1)
+                dual.face, damping[..., None], torch.maximum(error.sqrt(), 0.1 * aim / error).clamp(max=0.3)
             )
         curvature = self._curvature(dual.face)
         flat = curvature.diagonal(dim1=-2, dim2=-1) == 0  # every cell of the law is held at a bound

@@ -80,14 +80,18 @@ class Problem:
         """That along which to correct a field with this prior covariance, or else with a plain array's."""
         if covariance is None:
             variance, region = self.even_variance(), self.region
-            # A velocity has no zero at its lower bound, as an amount has.
-            if region is not None and not any(isinstance(law, DivergenceFree) for law, _ in self.laws):
+            if (
+                region is not None and self.has(Bounds) and not self.has(DivergenceFree)
+            ):  # an amount, not a flow
                 variance = variance * height(self.mean, region.lower, region.order and region.order.rising)
             return Metric(Diagonal(in_own_units(variance, self.mean, self.equations)))
         if self.fixed is not None:
             covariance, self._shift = covariance.given(self.fixed)
         mean = self.pinned(self.mean)
         return choose_metric(mean, covariance, self.tangent(mean, self.equations)[0])
+
+    def has(self, kind: type[Law]) -> bool:
+        return any(isinstance(law, kind) for law, _ in self.laws)
 
     def even_variance(self) -> Tensor:
         variance = even_variance(self.sizes, self.layout)
@@ -193,7 +197,7 @@ class Problem:
             own = layout.finite(torch.where(mask, layout.flatten(law.values, "values"), 0.0), "values")
             if fixed is not None:
                 advice = 'Walls and obstacles fix the flow at 0: for an inflow, give boundary="open".'
-                advice *= any(isinstance(law, DivergenceFree) for law, _ in self.laws)
+                advice *= self.has(DivergenceFree)
                 agree = ~(mask & fixed) | (own == values)
                 own = layout.admit(own, agree, "values", "that are already fixed at another value", advice)
             fixed, values = mask if fixed is None else fixed | mask, torch.where(mask, own, values)

@@ -66,10 +66,12 @@ def _reason(problem: Problem, field: Tensor, index: tuple[int, ...]) -> str:
         total, left = pick(next(linear if isinstance(law, LinearLaw) else curved)), pick(residual)
         row = left.abs().argmax()
         lines.append(f"{type(law).__name__} {total[row] + left[row]:.13g} for a total of {total[row]:.13g}")
-    if any(isinstance(law, Invariant) for law, _ in problem.laws):
+    if problem.invariants:
         cause = "the iteration did not converge. Check that a field near this one can have such totals"
     else:
         cause = "they contradict each other" + ("" if region is None else " or the bounds")
-        if any(isinstance(law, DivergenceFree) for law, _ in problem.laws):
+        for law in (law for law, _ in problem.laws if isinstance(law, DivergenceFree)):
             cause += ". What enters a closed region, by a source or by fixed values, must sum to zero"
+            if law.stencil == "spectral" and problem.fixed is not None:
+                cause += ". Within a block of fixed values the spectral stencil has no hold: use another"
     return f"{cause}. The best field found gives {'; '.join(lines[:6])}."

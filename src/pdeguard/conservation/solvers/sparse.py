@@ -42,7 +42,7 @@ class SparseLU:
         return bool(np.abs(place[entries.row] - place[entries.col]).max() <= max(700, 5 * len(place) ** 0.5))
 
     def _solve(self, r: Tensor) -> Tensor:
-        given = r.expand(torch.broadcast_shapes(r.shape, (*self.shape, 1))).numpy(force=True)
+        given = r.expand(np.broadcast_shapes(r.shape, (*self.shape, 1))).numpy(force=True)
         found = np.zeros(given.shape)
         for index in np.ndindex(*self.shape):
             part = (

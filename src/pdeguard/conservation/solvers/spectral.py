@@ -47,20 +47,24 @@ class Spectral:
         # A mode that S does not see gets the next eigenvalue, since other boundaries may bring it into play.
         least = torch.where(eigenvalues > 0, eigenvalues, math.inf).amin(self.dims, keepdim=True)
         self.inverse = 1 / torch.maximum(eigenvalues, least)
+        if grid.even:
+            self.inverse = self.inverse * self.roots.flatten()[0] ** 2
 
     def __call__(self, r: Tensor) -> Tensor:
         return linear_map(self._solve, self._solve, r)
 
     def _solve(self, r: Tensor) -> Tensor:
         waves = [dim for dim, kind in zip(self.dims, self.grid.transforms, strict=True) if kind == "fft"]
-        x = self._transform(r.unflatten(-1, (-1, *self.grid.shape)) * self.roots, inverse=False)
+        x = r.unflatten(-1, (-1, *self.grid.shape))
+        x = self._transform(x if self.grid.even else x * self.roots, inverse=False)
         if waves and x.numel():
             x = torch.fft.irfftn(
                 torch.fft.rfftn(x, dim=waves) * self.inverse, [x.shape[d] for d in waves], waves
             )
         elif not waves:
             x = x * self.inverse
-        return (self._transform(x, inverse=True) * self.roots).flatten(-1 - len(self.dims))
+        x = self._transform(x, inverse=True)
+        return (x if self.grid.even else x * self.roots).flatten(-1 - len(self.dims))
 
     def _transform(self, x: Tensor, *, inverse: bool) -> Tensor:
         """Along the axes that take no FFT."""

@@ -23,6 +23,7 @@ from .sparse import SparseLU
 from .spectral import Spectral
 
 DENSE = 1024  # equations, up to which a dense S is no great cost
+_SMALL = 128  # equations, up to which it is faster than iteration
 GAIN = 1e-8  # of an iterative solver, so that two calls reach the rounding of float64
 
 
@@ -55,19 +56,21 @@ class System:
         if direct is not None and times is None:
             return direct
         equations, covariance = self.equations, times or self._covariance
-        if direct is None and self.memo is not None and equations.m <= DENSE:
-            return Cholesky(equations.sandwich(covariance) + equations.noise.diag_embed())
         noisy = bool(equations.noise.any())
+
+        def dense() -> Solver:
+            return Cholesky(equations.sandwich(covariance) + equations.noise.diag_embed())
+
+        def otherwise() -> Solver | None:
+            return (None if times else self._factorised()) or (dense() if equations.m <= DENSE else None)
 
         def product_with_s(x: Tensor) -> Tensor:
             image = equations.apply(covariance(equations.adjoint(x)))
             return image + equations.noise * x if noisy else image
 
-        if direct is not None:
-            return ConjugateGradients(product_with_s, direct, gain)
-        return ConjugateGradients(
-            product_with_s, self._preconditioner(), gain, lambda: None if times else self._factorised()
-        )
+        if equations.m <= _SMALL:
+            return dense()
+        return ConjugateGradients(product_with_s, direct or self._preconditioner(), gain, otherwise)
 
     def _covariance(self, x: Tensor) -> Tensor:
         own = self.variance * x
@@ -118,7 +121,7 @@ class System:
             if spectrum is None or not isinstance(part, OperatorRows):
                 blocks.append(inverse.mul)
                 continue
-            squares = part.operator.entries.squared
+            squares = part.operator.power(2)
             even = squares.times(spectrum.variance.unflatten(-1, (part.runs, -1))).flatten(-2)
             blocks.append(_two_level(spectrum, inverse, (inverse - reciprocal(even)).relu()))
         return lambda r: join(
