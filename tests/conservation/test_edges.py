@@ -10,7 +10,7 @@ from scipy import sparse
 from torch.autograd import forward_ad
 
 import pdeguard as pg
-from pdeguard.conservation import grids
+from pdeguard.conservation import grids, pieces
 
 X = np.linspace(0, 1, 12)
 W = grids.trapezoid(X)
@@ -161,3 +161,16 @@ def test_an_empty_batch_stays_empty(laws):
     empty, laws = np.zeros((0, 12)), [pg.Integral(X, total=1), *laws]
     posterior = pg.conserve(pg.Gaussian(empty, 1.0), *laws)
     assert pg.conserve(empty, *laws).shape == posterior.mean.shape == posterior.std.shape == (0, 12)
+
+
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_a_total_far_below_that_of_a_constant_field(in_pieces):
+    """Nearly all cancels, so that a second step can be smaller than the rounding of the multiplier."""
+    weights, field = np.random.default_rng(0).uniform(500, 4000, (200, 48)), np.ones((200, 48))
+    if in_pieces:
+        piece = pieces.Piece(torch.tensor(field), torch.tensor(weights), None, None)
+        step = pieces.solve(np.full(200, 5.0), lambda reduce, step, _: reduce(piece, step), field.dtype)
+        fixed = pieces.apply(piece, step)
+    else:
+        fixed = [pg.conserve(field[0], pg.Integral(weights=row, total=5.0)) for row in weights]
+    assert_allclose((fixed * weights).sum(1), 5, rtol=1e-9)

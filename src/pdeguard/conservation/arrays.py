@@ -14,11 +14,13 @@ from torch.autograd import forward_ad
 
 from pdeguard.errors import InputError
 
+from .postponed import as_jax, is_jax
+
 Array = Any  # a tensor, a NumPy array, nested lists or a number
 
 _USUAL = (np.dtype(np.float64), np.dtype(np.float32))
 _LOOPABLE = {torch.float64, torch.float32}
-_requires_grad, _is_cpu, _dtype = map(attrgetter, ("requires_grad", "is_cpu", "dtype"))
+_is_cpu, _dtype = attrgetter("is_cpu"), attrgetter("dtype")
 
 
 def as_tensor(array: Array, name: str) -> Tensor:
@@ -101,7 +103,7 @@ def surely_finite(tensor: Tensor) -> bool:
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(map(_requires_grad, tensors))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def loopable(*tensors: Tensor) -> bool:
@@ -178,6 +180,7 @@ class Kind(NamedTuple):
     tensor: bool
     masked: bool = False
     fill_value: Any = None  # of a masked array
+    jax: bool = False
 
     @classmethod
     def of(cls, *arrays: Array) -> "Kind":
@@ -185,6 +188,8 @@ class Kind(NamedTuple):
         heads = [array[0] if isinstance(array, list | tuple) and array else array for array in arrays]
         if any(isinstance(head, Tensor) for head in heads):
             return cls(True)
+        if is_jax(heads[0]):
+            return cls(False, jax=True)
         masked = _first_masked(arrays[0])
         if masked is None or masked is np.ma.masked:
             return cls(False, masked is not None)
@@ -195,5 +200,5 @@ class Kind(NamedTuple):
             return result
         values = result.numpy(force=True)
         if not self.masked:
-            return values
+            return as_jax(values) if self.jax else values
         return np.ma.array(values, mask=~np.isfinite(values), fill_value=self.fill_value)

@@ -50,7 +50,7 @@ def solve(total: np.ndarray, summed: Summed, dtype: np.dtype) -> np.ndarray:
     fresh = np.array([0.0, -np.inf, np.inf])  # λ, and the bracket around it
     state, widened = np.tile(fresh, (*total.shape, 1)), False
     aim, start = 1e-13 if dtype == np.float64 else 1e-8, None
-    for _ in range(_ROUNDS):
+    for taken in range(_ROUNDS):
         value, size, slope, steepest, present, bounded = np.moveaxis(summed(_sums, step, working), -1, 0)
         left = np.where(working & (present > 0), value - total, 0.0)
         if not np.isfinite(left + slope).all():
@@ -63,8 +63,9 @@ def solve(total: np.ndarray, summed: Summed, dtype: np.dtype) -> np.ndarray:
         else:
             kernel().step_rows(moving := state[working], np.stack([left, slope, steepest], -1)[working])
             state[working] = moving
-            # With no bounds the step is exact, unless so much cancels that its rounding matters.
-            working = working & ((bounded > 0) | (1e-14 * (size + np.abs(left)) >= aim * np.abs(total)))
+            # With no bounds the first step is exact, unless so much cancels that its rounding matters.
+            rough = (bounded > 0) | (1e-14 * (size + np.abs(left)) >= aim * np.abs(total))
+            working = working & (rough | (taken > 0))
         step[..., 0] = state[..., 0]
         if not working.any():
             return step

@@ -9,7 +9,7 @@ import copy
 from ast import literal_eval
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -180,10 +180,12 @@ def _save(ctx: Any, inputs: tuple, output: Any) -> None:
 
 
 def _gradients(ctx: Any, upstream: Tensor, _: Any) -> tuple:
-    found = dict(
-        zip(ctx.wanted, _backward([*ctx.saved_tensors, upstream], ctx.recipe, ctx.wanted), strict=True)
-    )
-    return [found.get(place) for place in range(len(ctx.saved_tensors))], None
+    found = _backward([*ctx.saved_tensors, upstream], ctx.recipe, ctx.wanted)
+    return _in_their_places(found, ctx.wanted, len(ctx.saved_tensors)), None
+
+
+def _in_their_places(found: Sequence[Tensor], wanted: Sequence[int], count: int) -> list[Tensor | None]:
+    return list(map(dict(zip(wanted, found, strict=True)).get, range(count)))
 
 
 _update.register_autograd(_gradients, setup_context=_save)
@@ -203,25 +205,13 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple:
         wanted = [place for place, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
-        found = dict(
-            zip(
-                wanted,
-                _TransformedBackward.apply(ctx.recipe, tuple(wanted), *ctx.saved_tensors, upstream),
-                strict=True,
-            )
-        )
-        return None, *map(found.get, range(len(ctx.saved_tensors)))
+        found = _TransformedBackward.apply(ctx.recipe, tuple(wanted), *ctx.saved_tensors, upstream)
+        return None, *_in_their_places(found, wanted, len(ctx.saved_tensors))
 
     @staticmethod
     def vmap(info: Any, dims: tuple, recipe: str, *tensors: Tensor) -> tuple:
-        return _mapped(
-            lambda *given: _Transformed.apply(recipe, *given),
-            tensors,
-            dims[1:],
-            _read(recipe).ranks,
-            info.batch_size,
-            [0],
-        ), (0, 0)
+        call = partial(_Transformed.apply, recipe)
+        return _mapped(call, tensors, dims[1:], _read(recipe).ranks, info.batch_size), (0, 0)
 
 
 class _TransformedBackward(torch.autograd.Function):
@@ -240,62 +230,34 @@ class _TransformedBackward(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, dims: tuple, recipe: str, wanted: tuple[int, ...], *tensors: Tensor) -> tuple:
         ranks, size, dims = _read(recipe).ranks, info.batch_size, dims[2:]
-        found = _mapped(
-            lambda *given: _TransformedBackward.apply(recipe, wanted, *given),
-            tensors,
-            dims,
-            [*ranks, ranks[0]],
-            size,
-            [0, *wanted, len(ranks)],
-        )
-        shapes = [
-            [n for axis, n in enumerate(tensors[place].shape) if axis != dims[place]] for place in wanted
-        ]
-        return tuple(x.reshape(size, *shape) for x, shape in zip(found, shapes, strict=True)), (0,) * len(
-            wanted
-        )
+        call, own = partial(_TransformedBackward.apply, recipe, wanted), [*wanted, len(ranks)]
+        found = _mapped(call, tensors, dims, [*ranks, ranks[0]], size, own)
+        shapes = [_in_front(tensors[place], dims[place], size).shape for place in wanted]
+        return tuple(map(torch.reshape, found, shapes)), (0,) * len(wanted)
 
 
 @_update.register_vmap
 def _(info: Any, dims: tuple, tensors: list[Tensor], recipe: str) -> tuple:
-    return _mapped(
-        lambda *given: _update(list(given), recipe),
-        tensors,
-        dims[0],
-        _read(recipe).ranks,
-        info.batch_size,
-        [0],
-    ), (0, 0)
+    ranks = _read(recipe).ranks
+    return _mapped(lambda *given: _update(list(given), recipe), tensors, dims[0], ranks, info.batch_size), (
+        0,
+        0,
+    )
 
 
 def _mapped(
-    call: Callable,
-    tensors: Sequence[Tensor],
-    dims: Sequence[int | None],
-    ranks: Sequence[int | None],
-    size: int,
-    whole: Sequence[int],
+    call: Callable, tensors: Sequence[Tensor], dims: Sequence, ranks: Sequence, size: int, own: Sequence = ()
 ) -> tuple:
-    """`call` with the mapped axis in front of the batch. The `whole` tensors are given that axis too."""
-    given, batched = [], [dim is not None or place in whole for place, dim in enumerate(dims)]
-    for tensor, dim, mapped in zip(tensors, dims, batched, strict=True):
-        given.append(
-            tensor
-            if not mapped
-            else tensor.expand(size, *tensor.shape)
-            if dim is None
-            else tensor.movedim(dim, 0)
-        )
-    if any(
-        mapped and (rank is None or x.ndim > rank + 1)
-        for x, mapped, rank in zip(given, batched, ranks, strict=True)
-    ):
-        each = [
-            call(*[x[i] if mapped else x for x, mapped in zip(given, batched, strict=True)])
-            for i in range(size)
-        ]
+    """`call` with the mapped axis in front of the batch. The field and the `own` tensors always get it."""
+    mapped = {place for place, dim in enumerate(dims) if dim is not None} | {0, *own}
+    given = [_in_front(x, dims[place], size) if place in mapped else x for place, x in enumerate(tensors)]
+    if any(ranks[place] is None or given[place].ndim > ranks[place] + 1 for place in mapped):
+        each = [call(*[x[i] if at in mapped else x for at, x in enumerate(given)]) for i in range(size)]
         return tuple(map(torch.stack, zip(*each, strict=True)))
-    for place, rank in enumerate(ranks):
-        if batched[place] and rank is not None:
-            given[place] = given[place][(slice(None), *[None] * (rank + 1 - given[place].ndim))]
+    for place in mapped:
+        given[place] = given[place][(slice(None), *[None] * (ranks[place] + 1 - given[place].ndim))]
     return call(*given)
+
+
+def _in_front(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)

@@ -89,7 +89,7 @@ def _multiplier(tally: Callable, cells: tuple, b: float, std: float, linear: boo
     aim = aim_for(mean)
     multiplier, low, high = 0.0, -np.inf, np.inf
     usable = std >= 0 if default is None else std == 0  # with noise, the scale of the default v would matter
-    for _ in range(40 * usable):
+    for taken in range(40 * usable):
         value, size, slope, steepest = tally(cells, multiplier, 0, len(mean))
         left, slope = value - b - std * std * multiplier, slope + std * std
         if not np.isfinite(left + slope + size) or 0 < slope < 1e-290:
@@ -99,8 +99,8 @@ def _multiplier(tally: Callable, cells: tuple, b: float, std: float, linear: boo
         multiplier, low, high = _step(multiplier, low, high, left, slope, steepest)
         if not np.isfinite(multiplier):
             break
-        if linear and 1e-14 * (size + abs(left)) < aim * abs(b):
-            return multiplier  # the step is exact, and too little cancels for its rounding to matter
+        if linear and taken == 0 and 1e-14 * (size + abs(left)) < aim * abs(b):
+            return multiplier  # this step is exact, and too little cancels for its rounding to matter
     return np.nan
 
 

@@ -130,7 +130,7 @@ class DivergenceFree(LinearLaw):
         u = as_real(field, "field")
         layout = Layout(u, self.span(u))
         found = self.rows(layout, layout.ndim).apply(layout.flatten(u, "field"))
-        return Kind(Kind.of(field).tensor).restore(found.unflatten(-1, self.shape))
+        return Kind.of(field).restore(found.unflatten(-1, self.shape))
 
     def _on_cells(self, values: Tensor, shape: Sequence[int], device: torch.device, name: str) -> Tensor:
         cells = (*shape[: -1 - len(self.shape)], *self.shape)

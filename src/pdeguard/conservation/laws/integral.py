@@ -122,7 +122,7 @@ class Integral(LinearLaw):
             weights = torch.where(_missing(u, weights, Kind.of(field).masked), 0.0, weights)
             read = torch.where((weights != 0) | u.isfinite(), u, 0.0)
             total = (weights * read).flatten(-self.span(u)).sum(-1)
-        return Kind(Kind.of(field).tensor).restore(total)
+        return Kind.of(field)._replace(masked=False).restore(total)
 
 
 def on_present_cells(laws: Sequence[Law], field: Tensor, *, masked: bool) -> Sequence[Law]:
@@ -142,7 +142,7 @@ def on_present_cells(laws: Sequence[Law], field: Tensor, *, masked: bool) -> Seq
 
 def _missing(field: Tensor, weights: Tensor, masked: bool) -> Tensor:
     """The cells that a masked array masks, or that have neither a value nor a weight."""
-    return field.isnan() & (weights.isnan() | masked)
+    return field.isnan() if masked else field.isnan() & weights.isnan()
 
 
 @postponable

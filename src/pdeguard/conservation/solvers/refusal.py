@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
-from ..laws import DivergenceFree, Invariant, LinearLaw
+from ..laws import DivergenceFree, LinearLaw
 from .problem import Problem, Solution
 
 
