@@ -137,8 +137,13 @@ def test_obstacles_density_and_a_source(stencil, wraps, shape):
     faces = np.stack([density + np.roll(density, staggered, axis) for axis in range(len(shape))]) / 2
     kept = (~solid | (stencil == "central")).ravel()
     flow.matrix = flow.matrix * faces.ravel() * kept[:, None]
-    source = flow.matrix @ (flow.rng.normal(size=flow.shape) * ~flow.still).ravel()
-    law = flow.law(obstacles=solid, density=np.where(solid, np.nan, density), source=source.reshape(shape))
+    source = flow.rng.normal(size=flow.shape) * ~flow.still
+    source = flow.matrix @ source.ravel() * (stencil != "central")  # whose solid cells have equations too
+    law = flow.law(
+        obstacles=solid,
+        density=np.where(solid, np.nan, density),
+        source=np.where(solid, np.nan, source.reshape(shape)),
+    )
     with iterating():
         found = conserve(np.where(solid, np.nan, flow.u), law)
     total = np.r_[source, np.zeros(flow.still.sum())]

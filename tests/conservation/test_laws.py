@@ -149,6 +149,17 @@ def test_a_total_for_each_of_many_columns_and_one_across_them(rng):
     assert_allclose([*u.sum(1), u[:, 0].sum()], [*[2] * 9000, 4000], rtol=1e-12)
 
 
+@pytest.mark.parametrize(("count", "noise_std", "dense"), [(6, 0.3, 1024), (6, 0.3, 0), (150, 0.0, 1024)])
+def test_an_ensemble_keeps_its_correlations_under_many_observations(
+    rng, count, noise_std, dense, monkeypatch
+):
+    monkeypatch.setattr("pdeguard.conservation.solvers.conditioning.DENSE", dense)
+    members, seen, values = rng.normal(size=(count, 90)), sparse.eye(70, 90), rng.normal(size=70)
+    found = conserve(Gaussian.from_samples(members), Linear(seen, values, noise_std=noise_std)).mean
+    expected = equation_5(members.mean(0), np.cov(members.T), seen.toarray(), values, noise_std**2)[0]
+    assert_allclose(found, expected, atol=1e-9)
+
+
 def test_a_boundary_value_of_zero(rng):
     prior = Gaussian(np.r_[0, rng.random(8)], 0.1, factor=rng.normal(size=(9, 2)))
     u = conserve(prior, Linear(np.eye(9)[0]), Integral(weights=1.0, total=3.0)).mean

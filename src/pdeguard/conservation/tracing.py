@@ -10,6 +10,7 @@ from ast import literal_eval
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -80,10 +81,19 @@ def record(
         )
         flat += [getattr(law, key) for key in ranks]
         span = max(span, law.span(field))
-    recipe = f"{(span, parts)!r}"
+    recipe = f"{_plain((span, parts))!r}"
     if not torch.compiler.is_compiling() and transformed():
         return _Transformed.apply(recipe, *flat)
     return _update(flat, recipe)
+
+
+def _plain(value: Any) -> Any:
+    """`value` with no symbolic whole numbers, as `torch.compile` makes of those that it has seen change."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(_plain(item) for item in value)
+    return index(value) if isinstance(value, int) else value
 
 
 def outside_graphs(what: str, function: Callable, *arguments: Any) -> Any:
@@ -102,7 +112,7 @@ def _eagerly(function: Callable, *arguments: Any) -> Any:
 
 class _Recipe(NamedTuple):
     span: int
-    parts: list[Part]
+    parts: Sequence[Part]
     laws: list[Law]  # with no tensors. They keep their factorisations from one call to the next
 
     @property

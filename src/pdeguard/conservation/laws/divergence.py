@@ -14,6 +14,7 @@ from ..grids import ghosted_gaps
 from ..layout import Layout, align
 from .base import Law, LinearLaw, for_each_axis
 from .bounds import Fixed
+from .equations import Equations
 from .operators import Memo, OperatorRows
 from .stencils import STENCILS, Grid
 
@@ -112,6 +113,13 @@ class DivergenceFree(LinearLaw):
         tensors = {"gaps": None, "obstacles": field.ndim - 1, "density": field.ndim - 1}
         constants = {"shape": self.shape, "ends": self.ends, "stencil": self.stencil}
         return tensors | self._state_of_totals(field), constants
+
+    def equations(self, layout: Layout, span: int) -> tuple[Equations, float]:
+        law = self
+        if self.obstacles is not None:
+            source = self._on_cells(self.total, layout.shape, layout.device, "source")
+            law = self.with_total(torch.where(self._solid(layout.shape, layout.device), 0.0, source))
+        return LinearLaw.equations(law, layout, span)
 
     def rows(self, layout: Layout, span: int) -> OperatorRows:
         grid, scale, kept = self.grid, None, None

@@ -42,7 +42,7 @@ def _same(a: Any, b: Any) -> bool:
         return type(a) is type(b) and a == b
     if a.shape != b.shape or a.device != b.device:
         return False
-    return np.array_equal(a.numpy(), b.numpy(force=True)) if a.is_cpu else torch.equal(a, b)
+    return np.array_equal(a.numpy(force=True), b.numpy(force=True)) if a.is_cpu else torch.equal(a, b)
 
 
 class Operator:
@@ -105,11 +105,13 @@ class SparseMatrix(Operator):
         from scipy.sparse import bmat, csr_matrix
         from scipy.sparse.csgraph import connected_components
 
-        m, links = self.shape[0], self.csr != 0
-        labels = connected_components(bmat([[None, links], [links.T, None]]), directed=False)[1][:m]
-        _, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)
-        extent = self.power(1).csr @ np.ones(self.shape[1])
-        shares = 1 / np.where(extent > 0, extent * counts[labels], np.inf)
+        m, sizes = self.shape[0], self.power(1).csr
+        labels = np.zeros(m, int)
+        if self.grid is None:
+            graph = bmat([[None, self.csr != 0], [csr_matrix(self.shape[::-1], dtype=bool), None]])
+            labels = connected_components(graph, directed=False)[1][:m]
+        extent = sizes @ np.ones(self.shape[1])
+        shares = 1 / np.where(extent > 0, extent * np.bincount(labels)[labels], np.inf)
         mean, spread = (SparseMatrix(csr_matrix((x, (labels, np.arange(m))))) for x in (shares, extent))
         return mean, spread
 

@@ -48,9 +48,9 @@ class Metric:
 
     def solver(self, equations: Equations) -> Solver:
         """For G M Gᵀ + σ_G²."""
-        if equations.local and isinstance(self.prior, Diagonal | LowRank):
+        if equations.local and isinstance(self.prior, Diagonal | LowRank) and self.prior.rank < equations.m:
             return kept_solver(equations, *self.split())
-        if not equations.local or equations.m <= DENSE or isinstance(self.prior, Dense):
+        if not equations.local or equations.m <= max(DENSE, self.prior.rank) or isinstance(self.prior, Dense):
             return Cholesky(self.gram(equations))
         return System(equations, self.mix(self.prior.diagonal())).solver(times=self.times)
 
@@ -81,15 +81,21 @@ def choose_metric(mean: Tensor, prior: Covariance, equations: Equations) -> Metr
     thin = prior.independent().sum(-1) <= THIN * marginal.sum(-1)
     if settled(~thin):
         return Metric(prior)
-    if equations.local and isinstance(prior, LowRank):  # whose few patterns cannot reach so many totals
-        return Metric(prior).uncorrelated(prior.independent().sum(-1) <= 1e-9 * marginal.sum(-1))
+    bare = prior.independent().sum(-1) <= 1e-9 * marginal.sum(-1)
+    blind = bare & (
+        (equations.noise == 0).sum(-1) > prior.rank
+    )  # k patterns have a spread in k totals at most
+    if equations.local and blind.all():
+        return Metric(prior).uncorrelated(blind)
     with torch.no_grad():
-        full, apart = (Metric(one).solver(equations) for one in (prior, Diagonal(marginal)))
-        if isinstance(full, Cholesky) and isinstance(apart, Cholesky):
+        full: Solver
+        apart: Solver
+        if equations.m <= DENSE or isinstance(prior, Dense) or not equations.local:
+            full, apart = Cholesky(Metric(prior).gram(equations)), Cholesky(equations.gram(marginal))
             unit = (full.matrix - 1e-9 * apart.matrix) * apart.scale[..., None] * apart.scale[..., None, :]
             blind = torch.linalg.cholesky_ex(unit + 1e-14 * (equations.m + 8) * identity(unit))[1] != 0
         else:
-            blind = torch.zeros_like(thin)
+            full, apart = Metric(prior).solver(equations), Metric(Diagonal(marginal)).solver(equations)
         step = prior.times(equations.adjoint(full(equations.apply(mean) - equations.total)))
         moved = (step**2 / marginal.clamp(min=1e-300)).sum(-1)
         change = equations.apply(step)

@@ -21,10 +21,11 @@ from .system import DENSE
 
 PART = 1 << 20  # values that are corrected at a time
 _LEAST_PROBES, _PROBED = 256, 1 << 24  # more probes are taken while they hold no more than so many values
+_SPELT_OUT = 1 << 27  # values of K
 
 
 def posterior_variance(metric: Metric, equations: Equations, layout: Layout) -> Tensor:
-    if equations.local and (equations.m > DENSE or equations.m * equations.n > _PROBED):
+    if equations.local and (equations.m > DENSE or equations.m * equations.n > _SPELT_OUT):
         probes = _probes(metric, equations, layout)
         return sum(condition(x, metric, equations.aiming_at(b))[0].square().sum(0) for x, b in probes)
     rows, prior = equations.rows(), metric.prior
