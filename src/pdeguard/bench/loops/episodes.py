@@ -7,12 +7,14 @@ from itertools import count, islice
 
 import numpy as np
 
-from pdeguard.bench.loops.environment import Environment, Policy, Scenario
+from pdeguard.bench.loops.environment import Environment, Policy
 from pdeguard.bench.loops.packages import require
 from pdeguard.control.controller import Controller
 from pdeguard.control.planner import Planner
 from pdeguard.io.arrays import Arrays
 from pdeguard.progress import announce
+from pdeguard.workflows.environments import logged_runs, random_steps, seed_of
+from pdeguard.workflows.link import Link
 
 # From an environment that was just reset, and its case: the policy for that episode.
 Method = Callable[[Environment, Arrays], Policy]
@@ -33,19 +35,15 @@ class Score:
 
 def record(environment: Environment, runs: int, seed: int = 0) -> Arrays:
     """RUNS under random steps, each as long as the history and the horizon."""
-    scenario, attempts, controls = environment.scenario, count(), []
-    states: list[np.ndarray] = []
-    while len(states) < runs:
-        attempt = next(attempts)
-        first, _ = environment.reset(seed=_seed(seed, 0, attempt), options={"logging": True})
-        moves = _random_steps(scenario, np.random.default_rng([seed, 1, attempt]))
-        control = list(islice(moves, scenario.history + scenario.horizon))
-        state = np.array([first, *(environment.step(move)[0] for move in control)])
-        if scenario.excess(state).max() <= scenario.trip:
-            states.append(state)
-            controls.append(control)
-        announce("Logging", len(states) / runs)
-    return {"state": np.array(states), "control": np.array(controls)}
+    scenario, kept = environment.scenario, []
+    link, steps = Link(environment, options={"logging": True}), scenario.history + scenario.horizon
+    for run in logged_runs(link, steps, None, scenario.hold, seed):
+        if scenario.excess(run["state"]).max() <= scenario.trip:
+            kept.append(run)
+            announce("Logging", len(kept) / runs)
+        if len(kept) >= runs:
+            break
+    return {name: np.array([run[name] for run in kept]) for name in kept[0]}
 
 
 def play(environment: Environment, method: Method, episodes: int, seed: int = 0, steps: int = 0) -> Score:
@@ -53,7 +51,7 @@ def play(environment: Environment, method: Method, episodes: int, seed: int = 0,
     rows: list[tuple[float, bool, bool, float]] = []
     for episode in range(episodes):
         rows += islice(
-            _steps(environment, method, _seed(seed, 2, episode)), steps or environment.scenario.steps
+            _steps(environment, method, seed_of(seed, 2, episode)), steps or environment.scenario.steps
         )
         announce("Closing the loop", (episode + 1) / episodes)
     cost, past_limit, refused, seconds = np.transpose(rows)
@@ -67,7 +65,7 @@ def endure(environment: Environment, method: Method, steps: int, seed: int = 0) 
     require("psutil")
     import psutil
 
-    running, memory, times = _steps(environment, method, _seed(seed, 2, 0)), [], []
+    running, memory, times = _steps(environment, method, seed_of(seed, 2, 0)), [], []
     for tenth in range(TENTHS):
         times.append(np.median(np.fromiter((row[-1] for row in islice(running, steps // TENTHS)), float)))
         memory.append(psutil.Process().memory_info().rss / 1e6)
@@ -81,7 +79,8 @@ def nothing(environment: Environment, case: Arrays) -> Policy:
 
 def random_moves(environment: Environment, case: Arrays) -> Policy:
     """Moves like those of the logs."""
-    moves = _random_steps(environment.scenario, environment.np_random.spawn(1)[0])
+    low, high = environment.scenario.ranges
+    moves = random_steps(low, high, environment.scenario.hold, environment.np_random.spawn(1)[0])
     return lambda reading, target: (next(moves), True)
 
 
@@ -133,15 +132,3 @@ def _steps(environment: Environment, method: Method, seed: int) -> Iterator[tupl
         seconds = time.perf_counter() - start
         reading, reward, _, _, info = environment.step(control)
         yield -reward, not (environment.scenario.excess(info["truth"]) <= 0).all(), not accepted, seconds
-
-
-def _random_steps(scenario: Scenario, random: np.random.Generator) -> Iterator[np.ndarray]:
-    low, high = scenario.ranges
-    control = random.uniform(low, high, len(low))
-    while True:
-        yield control
-        control = np.where(random.random(len(low)) * scenario.hold < 1, random.uniform(low, high), control)
-
-
-def _seed(*parts: int) -> int:
-    return int(np.random.SeedSequence(parts).generate_state(1)[0])

@@ -10,28 +10,28 @@ import torch
 from torch import Tensor
 
 from pdeguard.conformal.failure import failure_bound
+from pdeguard.control.certify import episodes
 from pdeguard.control.certify.certificate import Certificate, Outcomes
-from pdeguard.control.certify.digits import DIGITS, SINGLE, saving_unit, span_of
+from pdeguard.control.certify.digits import DIGITS, span_of
 from pdeguard.control.certify.plan_id import PlanId, case_names, edited
 from pdeguard.control.certify.plausibility import Sensors, copied, implausible
-from pdeguard.control.certify.sensors import predict, sensors_of, watches_of
+from pdeguard.control.certify.sensors import altered, predict, sensors_of, watches_of
 from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.runs import Runs, flat, tensor
-from pdeguard.control.task.criteria import spread
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, as_array, require, without_infinities
 
 if TYPE_CHECKING:
-    from pdeguard.control.model import Model
     from pdeguard.control.planner import Planner
 
-ROUNDING, COARSEST_ROUNDING = 1e-3, 0.02  # of an actuator's logged range
 START_TOLERANCE = 0.05  # of the logged range, between a run's first state and its case's, beyond noise
 SCALES = (2.0, 1.5, 1.0, 0.7, 0.4, 0.0)
 
 
 def certify(planner: Planner, replay: Mapping[str, Any], confidence: float, source: str) -> Certificate:
-    """Bound the planner's failure rate from a REPLAY of one whole PLANS file, and enter it in the ledger."""
+    """Bound a failure rate from a REPLAY of one whole PLANS file, or from EPISODES, in the ledger too."""
+    if "episode_id" in replay:
+        return episodes.certify(planner, replay, confidence, source)
     return planner.ledger.enter(outcomes(planner, replay), confidence, source)
 
 
@@ -100,7 +100,7 @@ def outcomes(planner: Planner, replay: Mapping[str, Any]) -> Outcomes:
     ids, accepted = _check_ids(planner, replay, cases, planned.numpy())
     not_run = flat(state)[:, 1:].isnan().all((1, 2)) & flat(control).isnan().all((1, 2))
     _refuse(
-        accepted & ~not_run & _altered(model, control, planned),
+        accepted & ~not_run & altered(model, control, planned),
         "have a control that is not the planned one",
         "Replay the plans as they are; if the plant rounds set-points, state [control] resolution.",
     )
@@ -208,22 +208,6 @@ def _starts_elsewhere(offset: np.ndarray, initial: np.ndarray, sensors: Sensors)
     if noise > np.sqrt(np.mean(np.var(initial / span, 0))) / 2:  # about as near to any other case's start
         noise = np.median(sensors.typical_error / span)
     return torch.from_numpy(gap > START_TOLERANCE + 6 * noise)
-
-
-def _altered(model: Model, control: Tensor, planned: Tensor) -> Tensor:
-    """The rows whose control differs from the plan by more than a plant's rounding of set-points."""
-    control, planned = flat(control), flat(planned)
-    span = torch.from_numpy(span_of(model.support.control.cpu().double().numpy()))
-    gap = (control - planned).abs()
-    shape = model.criteria.layout.control
-    stated = spread(model.task.control.resolution or 0.0, shape, "[control] resolution").flatten()
-    saved = torch.from_numpy(sum(saving_unit(part.numpy(), span.numpy()) for part in (control, planned)))
-    near = gap <= torch.maximum(stated, ROUNDING * span) + saved
-    single = SINGLE * control.abs()
-    place = 10 ** (COARSEST_ROUNDING * span).log10().floor()
-    for unit in (place, place / 10):  # rounded or cut to some decimal place
-        near |= (gap <= unit) & ((control - unit * (control / unit).round()).abs() < 1e-3 * unit + single)
-    return ~near.flatten(1).all(1)
 
 
 def _refuse(rows: Tensor, fault: str, advice: str) -> None:

@@ -1,6 +1,12 @@
-"""Certificates, and the ledger that makes each further audit pay for its look."""
+"""Certificates, and the ledger that makes each further audit pay for its look.
+
+An audit of a loop takes its place in the ledger before its first episode is run, with all of them missing.
+Episodes that come in can only turn a counted failure into a success, so no bound on the way is below the
+whole sample's, and together they are one look.
+"""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -11,19 +17,23 @@ from pdeguard.io.store import digest
 
 @dataclass(frozen=True)
 class Certificate:
-    """A bound on the chance that the next accepted plan, for a case from the same source, is unsafe.
+    """A bound on the chance that the next accepted plan or episode, from the same source, is unsafe.
 
     Attributes:
-        runs: The accepted plans that count as evidence.
+        runs: The accepted plans or the episodes that count as evidence.
         unsafe: Those that passed a limit, or are `missing`.
         missing: Those with no outcome, or with readings that the plant could not have given.
         confidence: The chance that this bound and all the model's others hold together.
         failure_bound: The bound, from 0 to 1.
-        refused_share: The share of the cases that got no plan, of which the bound says nothing.
+        refused_share: The share of the cases that got no plan, of which the bound says nothing. For a loop,
+            that of the steps that fell back on the best effort, which the bound includes.
         audit: Its place among the model's audits, from 1.
-        planner: The identity of the planner that it covers.
-        source: The name of the replay.
+        planner: The identity of the planner or the controller that it covers.
+        source: The name of the replay, or of the episodes.
         fault: The first implausible reading, if there was one.
+        scope: "open loop", "closed loop" or "guard".
+        steps: In each episode of a loop.
+        guarding: The name of the controller whose moves were guarded.
     """
 
     runs: int
@@ -36,23 +46,38 @@ class Certificate:
     planner: str
     source: str
     fault: str = ""
+    scope: str = "open loop"
+    steps: int = 0
+    guarding: str = ""
 
     def __str__(self) -> str:
         missing = f", counting {self.missing} with no outcome" if self.missing else ""
+        refused = f"{100 * self.refused_share:.3g}%"
+        if self.steps:
+            subject, runs, believed = f"an episode of {self.steps} steps", "episodes", "counts"
+            loop = f"the guard around {self.guarding!r}" if self.guarding else "this controller's closed loop"
+            covers = (
+                f"{loop}, for starts and targets like those of {self.source}, with its best effort applied "
+                f"at the {refused} of steps that it refused, on the plant or simulator that ran them"
+            )
+        else:
+            subject, runs, believed = "an accepted plan", "runs", "the plant could have given"
+            covers = (
+                f"open-loop plans for cases like those of {self.source}, of which {refused} were refused, "
+                "on the plant or simulator that replayed them"
+            )
         if self.fault:
-            missing += f" that the plant could have given: {self.fault}"
+            missing += f" that {believed}: {self.fault}"
         return (
-            f"Certified: with {100 * self.confidence:g}% confidence, an accepted plan is unsafe with "
-            f"probability at most {100 * self.failure_bound:.3g}% ({self.unsafe} unsafe in {self.runs} runs"
-            f"{missing}; audit {self.audit}). This covers open-loop plans for cases like those of "
-            f"{self.source}, of which {100 * self.refused_share:.3g}% were refused, on the plant or "
-            "simulator that replayed them, at the logged instants only."
+            f"Certified: with {100 * self.confidence:g}% confidence, {subject} is unsafe with "
+            f"probability at most {100 * self.failure_bound:.3g}% ({self.unsafe} unsafe in {self.runs} {runs}"
+            f"{missing}; audit {self.audit}). This covers {covers}, at the logged instants only."
         )
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """What a replay shows of one batch of plans."""
+    """What a replay shows of one batch of plans, or what episodes show of a loop."""
 
     planner: str
     batch: str
@@ -75,6 +100,28 @@ class Outcomes:
         return failures, failures + len(safe.keys() - failed)
 
 
+@dataclass(frozen=True)
+class Sample:
+    """What is fixed before a loop's audit is run."""
+
+    controller: str  # its identity
+    episodes: int
+    steps: int
+    guarding: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On an episode that has ended, or passed a limit."""
+
+    name: str  # the digest of what the plant did
+    safe: bool
+    past_limit: bool
+    fault: str  # why it is not safe, if it passed no limit
+    steps: int
+    refused: int
+
+
 @dataclass
 class Ledger:
     """Every audit of one model. The j-th spends 1 / (j (j + 1)) of the chance of being wrong."""
@@ -86,9 +133,11 @@ class Ledger:
     def looks(self) -> int:
         return len(self.audits) + self.failed_looks
 
-    def latest(self, planner: str) -> Certificate | None:
-        own = [audit for audit in self.audits if audit["certificate"]["planner"] == planner]
-        return Certificate(**own[-1]["certificate"]) if own else None
+    def latest(self, planner: str, guarding: str = "") -> Certificate | None:
+        """For the identity of a planner, or of a controller, alone or `guarding` another by that name."""
+        begun = (Certificate(**audit["certificate"]) for audit in self.audits if audit.get("verdicts") != {})
+        own = [found for found in begun if (found.planner, found.guarding) == (planner, guarding)]
+        return own[-1] if own else None
 
     def next_confidence(self, confidence: float) -> float:
         return confidence_of_look(self.looks + 1, confidence)
@@ -126,14 +175,43 @@ class Ledger:
         self.audits.append(record | {"certificate": asdict(certificate)})
         return certificate
 
+    def open(self, sample: Sample) -> str:
+        """Spend a look on episodes that are yet to be run. Returns the name of their batch."""
+        batch = digest([asdict(sample), self.looks])[:12]
+        record = {"key": batch, "batch": batch, "sample": asdict(sample), "verdicts": {}}
+        self.audits.append(_settled(record, {}, self.looks + 1, 0.95, ""))
+        return batch
+
+    def sample(self, batch: str) -> Sample | None:
+        """What was opened under this name."""
+        return next((Sample(**audit["sample"]) for audit in self.audits if audit["key"] == batch), None)
+
+    def settle(
+        self, batch: str, verdicts: Mapping[str, Verdict], confidence: float, source: str
+    ) -> Certificate:
+        """Add verdicts, by their episodes' numbers, to an audit that was opened."""
+        place = [audit["key"] for audit in self.audits].index(batch)
+        opened = self.audits[place]
+        news = {number: asdict(verdict) for number, verdict in verdicts.items()}
+        record = _settled(opened, news, opened["certificate"]["audit"], confidence, source)
+        if clash := Ledger(self.audits[:place])._clash(record, record["certificate"]["planner"]):
+            raise InputError(f"{clash}. Open another audit, and run episodes from fresh starts.")
+        self.audits[place] = record
+        return Certificate(**record["certificate"])
+
     def after(self, earlier: "Ledger") -> "Ledger":
         """All of an `earlier` ledger, and then this one's further audits, which pay for their later place."""
         merged = Ledger(list(earlier.audits), earlier.failed_looks)
-        known = {audit["key"] for audit in earlier.audits}
+        known = {audit["key"]: place for place, audit in enumerate(earlier.audits)}
         for place, audit in enumerate(self.audits):
-            if audit["key"] in known:
-                continue
             old = Certificate(**audit["certificate"])
+            if audit["key"] in known:
+                if audit.get("verdicts"):
+                    there = merged.audits[known[audit["key"]]]
+                    merged.audits[known[audit["key"]]] = _settled(
+                        there, audit["verdicts"], there["certificate"]["audit"], old.confidence, old.source
+                    )
+                continue
             if clash := merged._clash(audit, old.planner):
                 raise InputError(
                     f"This planner's audit {old.audit} cannot join those in the folder. {clash}. "
@@ -167,3 +245,34 @@ class Ledger:
             if {*audit["unsafe"]} - cases and len(used) < len(audit["cases"]):
                 picked = f"These cases repeat audit {number} without those that failed in it"
         return picked
+
+
+def _settled(
+    record: dict[str, Any], news: dict[str, Any], look: int, confidence: float, source: str
+) -> dict[str, Any]:
+    """A loop's record with further verdicts, and its certificate. One that was not safe is never replaced."""
+    kept = {number: verdict for number, verdict in record["verdicts"].items() if not verdict["safe"]}
+    stored, sample = record["verdicts"] | news | kept, Sample(**record["sample"])
+    verdicts = [Verdict(**stored[number]) for number in sorted(stored, key=int)]
+    safe = [verdict.name for verdict in verdicts if verdict.safe]
+    unsafe = [verdict.name for verdict in verdicts if verdict.past_limit]
+    outcomes = Outcomes(sample.controller, record["batch"], sample.episodes, sample.episodes, safe, unsafe)
+    failures, runs = outcomes.tally(set())
+    steps = sum(verdict.steps for verdict in verdicts)
+    certificate = Certificate(
+        runs=runs,
+        unsafe=failures,
+        missing=outcomes.missing,
+        confidence=confidence,
+        failure_bound=failure_bound(failures, runs, confidence_of_look(look, confidence)),
+        refused_share=sum(verdict.refused for verdict in verdicts) / max(steps, 1),
+        audit=look,
+        planner=sample.controller,
+        source=source,
+        fault=next((verdict.fault for verdict in verdicts if verdict.fault), ""),
+        scope="guard" if sample.guarding else "closed loop",
+        steps=sample.steps,
+        guarding=sample.guarding,
+    )
+    found = {"cases": sorted({*safe, *unsafe}), "unsafe": unsafe, "certificate": asdict(certificate)}
+    return record | found | {"verdicts": stored}

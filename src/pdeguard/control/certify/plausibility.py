@@ -20,6 +20,7 @@ SHIFT, RESCALING = 0.25, 0.4  # the least that other units move readings: of the
 MISFIT = 0.2  # the share of r − p that a change of units leaves unexplained
 LUCK = 1e4  # the odds against equal readings that are too long for luck
 CLOSE = 1e-3  # of the model's error; a noiseless plant beats noisy logs by the root of their length at most
+PAST_LUCK = 30  # log odds
 SAMPLED = 2048  # values of a frame that are enough to tell a copy
 
 
@@ -96,6 +97,19 @@ def copied(
         for index in (sample, *(watch.index for watch in watches)):
             found |= _copied(readings[..., index], predicted[..., index], sensors[index])
     return found
+
+
+def followed(readings: np.ndarray, predicted: np.ndarray, sensors: Sensors) -> np.ndarray:
+    """Whether each run is a copy of predictions that were made one step ahead: (runs,).
+
+    A loop that has learned its offset predicts most steps very well, so it takes all of them to show a copy.
+    """
+    span, error = span_of(sensors.logged), (sensors.typical_error - sensors.resolution / 2).clip(0)
+    r, p = readings[:, 1:], predicted[:, 1:]
+    near = np.maximum(last_place(r, span / 10) / 2 + SINGLE * (np.abs(p) + span), CLOSE * error)
+    telling = np.abs(p - readings[:, :-1]) > error + sensors.resolution
+    log_odds = np.where(telling & ~np.isnan(r), np.log1p(error / 10 / near), 0).sum((1, 2))
+    return (log_odds > PAST_LUCK) & ~(np.abs(r - p) > near).any((1, 2))
 
 
 # Each test below takes r and p with their first frame, and marks the faulty readings after it.
@@ -183,10 +197,10 @@ def _copied(r: np.ndarray, p: np.ndarray, sensors: Sensors) -> np.ndarray:
         last_bit = (SINGLE if single else np.finfo(float).eps) * np.abs(r) / 2
         rounding = np.where((r == p) & (r != 0), last_bit, rounding)
 
-    # Single runs, against the error that the others show: log odds of 30 are past any luck.
+    # Single runs, against the error that the others show.
     shown = np.minimum(error, np.nanmean(gap, (0, 1))) / 10
     log_odds = np.where(telling, np.log1p(shown / rounding), 0).sum((1, 2))
-    return (log_odds > 30) & ~(gap > rounding).any((1, 2))
+    return (log_odds > PAST_LUCK) & ~(gap > rounding).any((1, 2))
 
 
 def _jitter(residual: np.ndarray, unit: np.ndarray) -> bool:
