@@ -316,6 +316,24 @@ def test_layers_with_no_bounds_fill_the_water_column(name):
     np.testing.assert_allclose(pg.cell_weights(data, "u").sum("lev"), 9 * (40 + data.eta))
 
 
+@pytest.mark.parametrize("term", ["hyam", "hyai"])
+def test_hybrid_terms_may_lie_on_axes_of_their_own(term):
+    attrs = {"standard_name": "hybrid_sigma_pressure", "formula_terms": f"ap: {term} b: hybm ps: aps"}
+    terms = {"hyai": 50 * EDGES**2, "hybi": -EDGES}
+    data = xr.Dataset(
+        {name: ("nhyi", edges) for name, edges in terms.items()}, {"lev": ("lev", range(4), attrs)}
+    )
+    data = data.assign({f"{name[:3]}m": ("nhym", (x[1:] + x[:-1]) / 2) for name, x in terms.items()})
+    data = data.assign(u=(("time", "lev", "y", "x"), np.ones((2, 4, 3, 4))), aps=SURFACE)
+    np.testing.assert_allclose(pg.cell_weights(data, "u").sum("lev"), (50 + data.aps) / 9.80665)
+
+
+def test_a_pressure_axis_is_never_time(tmp_path):
+    xr.Dataset({"u": (("pressure", "x"), np.ones((2, 3)))}).to_netcdf(tmp_path / "in.nc")
+    with pytest.raises(pg.InputError, match="needs a time axis"):
+        pg.conserve_file(tmp_path / "in.nc", tmp_path / "out.nc")
+
+
 def test_wrf_has_map_factors_and_columns_of_dry_air():
     dims, factor = ("Time", "south_north", "west_east"), 1 + SURFACE[1][:1].repeat(2, 0) / 9
     data = xr.Dataset(

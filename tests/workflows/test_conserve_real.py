@@ -64,6 +64,9 @@ def test_a_bare_array_on_a_mesh_needs_its_sizes():
 def test_one_field_weights_another():
     new, _ = correct(data := globe(), density="other")
     assert_held(total(new * data.other), total(data.q * data.other))
+    data[["other"]].assign_coords(time=data.time.copy(data=[4, 5, 6, 7])).to_netcdf("later.nc")
+    with pytest.raises(pg.InputError, match="other values of `time`"):
+        correct(data, density="later.nc")
     with pytest.raises(pg.InputError, match="Correct `other` first"):
         correct(data, density="other", var=["q", "other"])
 

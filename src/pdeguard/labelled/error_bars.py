@@ -4,9 +4,9 @@ A new prediction is brought to those labels by name and coordinate, and the resu
 """
 
 import json
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,21 @@ from pdeguard.errors import InputError
 
 from .labels import Labels, arranged, as_field, labels_of, place, relabelled
 from .priors import Gaussian
+
+Method = TypeVar("Method", bound=Callable)
+
+
+def _documented_as(fit: Callable) -> Callable[[Method], Method]:
+    """Gives a `fit` the documentation of the one for plain arrays, and that of `dim`."""
+
+    def documented(method: Method) -> Method:
+        method.__doc__ = f"""{(fit.__doc__ or "").rstrip()}
+            dim: For DataArrays, which meet by name and coordinate, the dimension of the cases. By default the
+                first.
+        """
+        return method
+
+    return documented
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,7 @@ class Band(bands.Band):
     labels: FieldLabels | None = None
 
     @classmethod
+    @_documented_as(bands.Band.fit)
     def fit(cls, predictions: Any, truths: Any, *, dim: Hashable | None = None, **options: Any) -> Self:
         if labels_of(predictions) is None:
             return super().fit(predictions, truths, **options)
@@ -86,11 +102,6 @@ class Band(bands.Band):
             as_real(cases, "predictions"), _to(labels, truths, predictions, "truths"), **options
         )
         return replace(band, labels=FieldLabels.of(cases[0]))
-
-    fit.__func__.__doc__ = f"""{(bands.Band.fit.__doc__ or "").rstrip()}
-            dim: For DataArrays, which meet by name and coordinate, the dimension of the cases. By default the
-                first.
-        """  # type: ignore[attr-defined]
 
     def __call__(self, prediction: Any, std: Any = None, groups: Any = None) -> tuple[Any, Any]:
         if labels_of(prediction) is None:
@@ -115,6 +126,7 @@ class ErrorModel(error_model.ErrorModel):
         self.register_buffer("labels", labels)
 
     @classmethod
+    @_documented_as(error_model.ErrorModel.fit)
     def fit(cls, predictions: Array, truths: Array, *, dim: Hashable | None = None, **options: Any) -> Self:
         if labels_of(predictions) is None:
             return super().fit(predictions, truths, **options)
@@ -124,11 +136,6 @@ class ErrorModel(error_model.ErrorModel):
         )
         model.labels = torch.tensor([*json.dumps(vars(FieldLabels.of(cases[0]))).encode()], dtype=torch.uint8)
         return model
-
-    fit.__func__.__doc__ = f"""{(error_model.ErrorModel.fit.__doc__ or "").rstrip()}
-            dim: For DataArrays, which meet by name and coordinate, the dimension of the cases. By default the
-                first.
-        """  # type: ignore[attr-defined]
 
     def forward(self, prediction: Array) -> Any:
         """The prior for a prediction of shape (*batch, *field), or for a DataArray, to pass to `conserve`."""

@@ -5,6 +5,7 @@ total with it, and correcting for that would spread it over good values. So woul
 value.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from pdeguard.conservation import Law
+from pdeguard.conservation.arrays import as_real
 from pdeguard.errors import InputError
 from pdeguard.io.sentinels import CODES, HUGE
 
@@ -45,21 +47,24 @@ def first_gaps(field: Any, weights: Any, times: Sequence[int]) -> Any:
     return np.isnan(field[start]) & (np.abs(weights[start[field.ndim - weights.ndim :]]) > 0)
 
 
-def check_values(field: np.ndarray, weights: np.ndarray, span: int, first: Any = None) -> None:
+def check_values(field: np.ndarray, weights: np.ndarray, span: int, first: Any = None) -> bool:
     """Refuse a labelled field with an undeclared marker, or with other gaps than `first` in its last axes.
 
     `first` may be a function that gives those gaps, which is called only if some value is missing.
+    Returns whether one is, which saves reading the field again.
     """
     if not field.size:
-        return
-    extremes = np.fmin.reduce(field, None), np.fmax.reduce(field, None)
+        return False
+    extremes: Any = [end.item() for end in as_real(field.ravel("K"), "prediction").aminmax()]
+    if has_gaps := math.isnan(extremes[0]):
+        extremes = np.fmin.reduce(field, None), np.fmax.reduce(field, None)
     if (code := undeclared_code(field, weights, extremes)) is not None:
         raise InputError(
             f"The field holds {code:g}, which looks like a marker of missing values. If it is one, pass "
             f"`field.where(field != {code:g})`. If it is a true value, pass `field.values`."
         )
-    if first is None or not (np.isnan(field.sum()) or (not callable(first) and first.any())):
-        return
+    if first is None or not (has_gaps or (not callable(first) and first.any())):
+        return has_gaps
     counted, axes = np.abs(weights) > 0, tuple(range(-span, 0))
     gaps, first = np.isnan(field) & counted, first() if callable(first) else first
     filled = (counted & ~gaps).any(axes) & (counted & ~first).any(axes)
@@ -69,3 +74,4 @@ def check_values(field: np.ndarray, weights: np.ndarray, span: int, first: Any =
             "they hide would be spread over the other cells. Fill them, or if they hold nothing, as at the "
             "edge of ice, give the Integral `mask=field.notnull()`."
         )
+    return has_gaps

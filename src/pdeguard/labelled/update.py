@@ -36,7 +36,8 @@ def conserve_labelled(prior: Array, like: Any, laws: Sequence[Law]) -> Array:
         if integral is not None and not field.is_complex():
             values, weights = field.numpy(force=True), integral.weights.numpy(force=True)
             gaps = partial(first_gaps, values, weights, times) if times else None
-            check_values(values, weights, integral.ndim, gaps)
+            if not check_values(values, weights, integral.ndim, gaps):
+                return conservation.conserve(moved, *placed)
         return conservation.conserve(moved, *on_present_values(placed, field))
 
     if _stays_lazy(prior, like, placed):

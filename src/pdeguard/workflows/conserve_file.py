@@ -5,7 +5,7 @@ then corrected into a draft, which is read back and checked, and the drafts take
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -104,7 +104,9 @@ def conserve_file(
     check_destination(output, sources, report, folder=is_run)
     options = Options(dims, over, time, periodic, points, weights, density, mask)
     request = _Request(options, var, total, (lower, upper), variance, _marker(missing), scheduler, device)
-    opened = partial(request.open, timed=len(sources) == 1)
+    opened: Callable[[Path], AbstractContextManager[list[_Job]]] = partial(
+        request.open, timed=len(sources) == 1
+    )
 
     with ExitStack() as stack:
         if len(sources) == 1:  # a run's files are opened twice, since they may be too many to hold open
@@ -259,16 +261,19 @@ class _Job:
             from pdeguard.report.drift_maps import maps_of
 
             maps = maps_of(domain, self.stream(stored, target).field, new.field, part.tally.drift(target))
-        names = [tuple(map(str, dims)) for dims in (domain.space, domain.batch)]
         drift = Drift(
-            *(
-                stored.name,
-                names[0],
-                names[1],
-                None if domain.time is None else str(domain.time),
-                domain.weights.source,
-            ),
-            *(part.source, target, part.tally, after, tuple(notes), domain.weights.unit, maps),
+            variable=stored.name,
+            over=tuple(map(str, domain.space)),
+            dims=tuple(map(str, domain.batch)),
+            time=None if domain.time is None else str(domain.time),
+            weights=domain.weights.source,
+            total=part.source,
+            target=target,
+            before=part.tally,
+            after=after,
+            notes=tuple(notes),
+            unit=domain.weights.unit,
+            maps=maps,
         )
         if drift.drift_after > _ROUNDING:
             raise InputError(

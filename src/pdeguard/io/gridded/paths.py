@@ -15,8 +15,9 @@ _ZARR_FILE = re.compile(r"zarr\.json|\.z(group|array|attrs|metadata)|c|(c\.)?[\d
 
 def input_files(given: PathLike | Sequence[PathLike]) -> tuple[list[Path], bool]:
     """The files that some paths or patterns name, and whether they are a run and not one file."""
-    named, paths = [given] if isinstance(given, str | os.PathLike) else [*given], []
-    for name in map(os.fspath, named):
+    named = [str(name) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
+    paths: list[Path] = []
+    for name in named:
         found = [name] if Path(name).exists() else sorted(glob.glob(name), key=_naturally)  # noqa: PTH207
         if not found:
             raise InputError(f"There is no file {name}. Check the path.")

@@ -33,6 +33,7 @@ _CRITERIA: dict[str, Role] = {  # cf-xarray's kinds of coordinate, in the order 
     "vertical": "vertical",
     "Z": "level",
 }
+_LEVELS = re.compile("p$|pres|isobaric|p?lev|sigma")  # as names of variables, these may be fields
 _IMAGES = (("h", "w"), ("height", "width"))  # only together are these the two axes of a plane
 
 
@@ -162,9 +163,9 @@ class Grid:
             else None
         )
 
-    def first(self, dims: tuple[Hashable, ...], at: int = 0) -> xr.Variable:
-        """The field along `dims`, at the start of its other axes, or with `at=-1` at their end."""
-        return self.field.variable[{dim: at for dim in self.dims if dim not in dims}]
+    def first(self, dims: tuple[Hashable, ...]) -> xr.Variable:
+        """The field along `dims`, at the start of its other axes."""
+        return self.field.variable[{dim: 0 for dim in self.dims if dim not in dims}]
 
     @cached_property
     def auxiliaries(self) -> list[tuple[xr.DataArray, Role]]:
@@ -219,6 +220,7 @@ class Grid:
             found[dim] = (
                 named if named in ("lead", "batch") and stated in (None, *TEMPORAL) else stated or named
             )
+        found |= {dim: "level" for dim in self.dims if found[dim] is None and _LEVELS.match(str(dim).lower())}
         for image in _IMAGES:
             if len(sides := [dim for dim in self.dims if str(dim).lower() in image]) == 2:
                 found |= dict.fromkeys(sides, "plane")

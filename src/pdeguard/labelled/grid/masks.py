@@ -17,6 +17,7 @@ from pdeguard.labelled.lazy.arrays import blockwise
 from .axes import placements
 from .labels import Grid, is_numeric, is_unnamed, text, title
 
+_SAMPLES = 8  # slices in which one side of a mask must be blank
 _WET = re.compile(r"wet(_[cuve])?|mask_(rho|u|v|psi)|tmask|maskc")
 _ANY = re.compile(r".*mask(?!ed).*|(.*_)?lsm(_.*)?|wet(_[cuve])?|kmt")
 
@@ -55,7 +56,8 @@ def supplied_mask(grid: Grid, space: tuple) -> tuple[Mask | None, tuple[str, ...
         if variable.shape != tuple(grid.field.sizes[dim] for dim in variable.dims):
             continue
         if _WET.fullmatch(word):
-            return Mask.of(variable, title(array)), ()
+            mask = Mask.of(variable, title(array))
+            return None if variable.ndim < grid.field.ndim and mask.inside.all() else mask, ()
         if (blank := _blank_side(grid, variable)) is not None:
             return Mask.of(variable, title(array), zero=blank), ()
         if word == "mask":
@@ -64,13 +66,15 @@ def supplied_mask(grid: Grid, space: tuple) -> tuple[Mask | None, tuple[str, ...
 
 
 def _blank_side(grid: Grid, mask: xr.Variable) -> bool | None:
-    """The one side of a mask on which the field holds a single number, at the first and the last time."""
+    """The one side of a mask on which the field holds a single number, in slices from first to last."""
     times = grid.dims_of("time", "lead", "batch")
     dims = tuple(dim for dim in mask.dims if dim not in times)
+    others = {dim: size for dim, size in grid.field.sizes.items() if dim not in dims}
     sides: dict[bool, list[np.ndarray]] = {False: [], True: []}
-    for at in (0, -1):
-        flags = np.nan_to_num(mask[{dim: at for dim in mask.dims if dim in times}].to_numpy()) != 0
-        values = grid.first(dims, at).transpose(*dims).to_numpy()
+    for share in np.linspace(0, 1, min(max(others.values(), default=1), _SAMPLES)):
+        at = {dim: round(share * (size - 1)) for dim, size in others.items()}
+        flags = np.nan_to_num(mask.isel(at, missing_dims="ignore").to_numpy()) != 0
+        values = grid.field.variable[at].compute().transpose(*dims).to_numpy()
         for side, found in sides.items():
             found.append(values[(flags == side) & ~np.isnan(values)])
     levels = {side: np.concatenate(found) for side, found in sides.items()}

@@ -18,7 +18,7 @@ from pdeguard.io.gridded.stored import ROOT, UNNAMED, Contents, Stored
 from .domain import Domain, Hints, find_domain
 from .fields import as_weights, only_field
 from .labels import Grid
-from .other_files import check_same_places
+from .other_files import check_same_axes
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class Options:
         ]
         others = [found.name for word in words if (found := lookup(contents, word))]
         fields = {}
-        for name in [var] if isinstance(var, str) else var or [None]:
+        wanted: Sequence[str | None] = [var] if isinstance(var, str) else var or [None]
+        for name in wanted:
             if UNNAMED in contents and name not in contents:
                 name = UNNAMED
             found = contents[only_field(contents, others)] if name is None else find(contents, name)
@@ -131,7 +132,7 @@ def as_contents(data: Any) -> Contents:
 
 class _InMemory(Stored):
     @property
-    def variable(self) -> xr.Variable:  # type: ignore[override]
+    def variable(self) -> xr.Variable:
         packed = (
             np.dtype(self.data.encoding.get("dtype", self.dtype)).kind in "iu"
         )  # and so is its valid range
@@ -157,9 +158,6 @@ def _lone(contents: Contents) -> str | None:
 
 def _from_other_file(grid: Grid, contents: Contents, chosen: Stored) -> xr.DataArray:
     """A variable of another file, once its coordinates are known to be the field's."""
-    other, array = Grid(open_dataset(contents, chosen), chosen.short_name), as_array(chosen)
-    for dim in set(array.dims) & set(grid.dims):
-        here, there = grid.coordinate(dim), other.coordinate(dim)
-        if here is not None and there is not None:
-            check_same_places(here, there, grid)
+    check_same_axes(grid, Grid(open_dataset(contents, chosen), chosen.short_name))
+    array = as_array(chosen)
     return array[0] if array.name == "nod_area" and array.ndim > 1 else array  # FESOM's, at the surface

@@ -57,25 +57,35 @@ def with_grid_file(grid: Grid, other: xr.Dataset) -> Grid:
         if name not in (*spare, *steady):
             variables[names.get(name, name)] = renamed(variable[dict.fromkeys(spare + steady, 0)], names)
     for name in variables.keys() & grid.dataset.variables.keys() - {grid.name}:
-        check_same_places(grid.array(name), xr.DataArray(variables[name]), grid)
+        role = role_of(name, variables[name])
+        if role in ("latitude", "longitude", "plane", *VERTICAL) or (name in grid.dims and role is None):
+            _check_same(grid.array(name), xr.DataArray(variables[name]), grid)
         if bounds := text(variables[name], "bounds"):  # the field's file may have lost them
             variables[f"{name}_bnds"] = variables.get(bounds, xr.Variable((), 0))
     own = {grid.name: grid.field.variable} | dict(grid.dataset.variables)
     return Grid(assemble(own | variables | own, other.attrs | grid.dataset.attrs), grid.name)
 
 
-def check_same_places(here: xr.DataArray, there: xr.DataArray, grid: Grid) -> None:
-    """Refuse another file whose coordinate differs from the field's."""
-    role = role_of(here.name, here)
+def check_same_axes(grid: Grid, other: Grid) -> None:
+    """Refuse a variable of another file if it has other positions or times along one of the field's axes."""
+    for dim in set(other.dims) & set(grid.dims):
+        here, there = grid.coordinate(dim), other.coordinate(dim)
+        if here is not None and there is not None:
+            if grid.roles[dim] in TEMPORAL and text(here, "units") != text(there, "units"):
+                continue  # the times count from different dates
+            _check_same(here, there, grid)
+
+
+def _check_same(here: xr.DataArray, there: xr.DataArray, grid: Grid) -> None:
     if not (grid.covers(here) and is_numeric(there) and here.shape == there.shape):
         return
-    if role in ("latitude", "longitude", "plane", *VERTICAL) or (here.name in grid.dims and role is None):
-        a, b = read_whole(here), read_whole(there)
-        apart = np.abs((a - b + 180) % 360 - 180 if role == "longitude" else a - b)
-        if np.mean(apart > 1e-4 * (np.nanmax(a) - np.nanmin(a)) + 1e-6) > (0.5 if here.ndim > 1 else 0):
-            raise InputError(
-                f"The other file lies on other values of `{here.name}` than the field. Use one grid."
-            )
+    a, b = read_whole(here), read_whole(there)
+    apart = np.abs((a - b + 180) % 360 - 180 if role_of(here.name, here) == "longitude" else a - b)
+    # Positions of a curved grid are often junk over land, and not the same junk in each file.
+    if np.mean(apart > 1e-4 * (np.nanmax(a) - np.nanmin(a)) + 1e-6) > (0.5 if here.ndim > 1 else 0):
+        raise InputError(
+            f"The other file lies on other values of `{here.name}` than the field. Use one grid."
+        )
 
 
 def from_beside(grid: Grid, name: str) -> tuple[xr.DataArray, Path] | None:
@@ -84,19 +94,20 @@ def from_beside(grid: Grid, name: str) -> tuple[xr.DataArray, Path] | None:
     It must be of the same model and on the same coordinates. If several are, they must agree.
     """
     source = grid.field.encoding.get("source")
-    pattern = glob.escape(name) + "[._]*"
-    found = []
-    for path in sorted(Path(source).parent.glob(pattern)) if source and "/" not in name else ():
+    paths = Path(source).parent.glob(f"{glob.escape(name)}[._]*") if source and "/" not in name else ()
+    ours, found = {key: value for key, value in grid.dataset.attrs.items() if key in _IDENTITY}, []
+    for path in sorted(paths):
         with suppress(InputError), open_file(path) as contents:
             other = open_dataset(contents)
-            ours = grid.dataset.attrs
-            if name in other.variables and all(
-                other.attrs.get(key, ours[key]) == ours[key] for key in _IDENTITY if key in ours
+            if name not in other.variables or any(
+                other.attrs.get(key, own) != own for key, own in ours.items()
             ):
-                array = Grid(other, name).field
-                if all(grid.field.sizes.get(dim) == size for dim, size in array.sizes.items()):
-                    with_grid_file(grid, other)
-                    found.append((array.load(), path))
+                continue
+            there = Grid(other, name)
+            if there.field.sizes.items() <= grid.field.sizes.items():
+                with_grid_file(grid, other)  # which refuses other places
+                check_same_axes(grid, there)
+                found.append((there.field.load(), path))
     return found[0] if found and all(array.equals(found[0][0]) for array, _ in found) else None
 
 

@@ -30,11 +30,9 @@ def with_dims(grid: Grid, dims: Sequence[str], aliases: dict[str, xr.Variable] |
             f"{grid} has shape {grid.field.shape}, so --dims needs {len(grid.dims)} different names, "
             f"but it has: {', '.join(dims)}."
         )
-    names, others = dict(zip(grid.dims, dims, strict=True)), {**grid.dataset.variables, **(aliases or {})}
-    variables = {
-        name: renamed(variable, names)
-        for name, variable in ({grid.name: grid.field.variable} | others).items()
-    }
+    names = dict(zip(grid.dims, dims, strict=True))
+    stored: dict[Any, xr.Variable] = {grid.name: grid.field.variable, **grid.dataset.variables}
+    variables = {name: renamed(one, names) for name, one in (stored | (aliases or {})).items()}
     named = Grid(assemble(variables, grid.dataset.attrs), grid.name)
     free = [dim for dim in dims if role_of_name(dim) not in (*TEMPORAL, "batch")]
     for name, variable in variables.items():

@@ -112,7 +112,7 @@ def multiplied(factors: Sequence[Weights], grid: Grid) -> Weights:
     source = "; ".join(factor.source for factor in factors)
 
     def product(*blocks: np.ndarray) -> np.ndarray:
-        sizes = reduce(np.multiply, blocks, np.float64(1))
+        sizes: Any = reduce(operator.mul, blocks, np.float64(1))
         sizes = np.where(np.isnan(sizes), 0.0, sizes)
         if sizes.size and (sizes.min() < 0 or sizes.max() == np.inf):
             raise InputError(f"The weights ({source}) have negative or infinite values. Give cell sizes.")

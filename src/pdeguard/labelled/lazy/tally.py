@@ -45,7 +45,9 @@ class Tally:
     @classmethod
     def joined(cls, parts: Sequence["Tally"], axis: int) -> "Tally":
         """The tallies of several files as one, along an axis that they have."""
-        arrays = {name: np.concatenate([getattr(part, name) for part in parts], axis) for name in _PER_SLICE}
+        arrays: dict = {
+            name: np.concatenate([getattr(part, name) for part in parts], axis) for name in _PER_SLICE
+        }
         lowest, highest = min(part.lowest for part in parts), max(part.highest for part in parts)
         return cls(**arrays, lowest=lowest, highest=highest, missing=sum(part.missing for part in parts))
 
@@ -97,7 +99,7 @@ def _tally(grid: list[int], block: Block) -> tuple[np.ndarray, float, float, flo
     if (sums[:, 2] < values.shape[1]).any():
         gaps = np.isnan(values) & (weights > 0)
         gaps = gaps[:1] if (gaps == gaps[0]).all() and len(weights) == 1 else gaps  # land stays put
-        places = np.ravel_multi_index(np.ogrid[block.index[-span:]], grid).ravel()
+        places = np.ravel_multi_index(np.ogrid[block.cuts[-span:]], grid).ravel()
         rest[:, 0] -= (gaps * weights).sum(-1)
         rest[:, 1], rest[:, 2] = gaps.sum(-1), (gaps * (places * _GOLDEN % 1) ** 2).sum(-1)
     low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)

@@ -28,7 +28,7 @@ FIELD, VARIANCE, FIRST_GAPS = (None, "field"), (None, "variance"), (None, "first
 class Block(NamedTuple):
     """Part of a field, and of the arrays that broadcast along it. The integrated axes come last."""
 
-    index: Index
+    cuts: Index
     arrays: Mapping[Key, np.ndarray]
 
 
@@ -59,14 +59,15 @@ class BlockUpdate:
     def whole(self, block: Block, what: str = "mean") -> np.ndarray:
         """The posterior's `mean` or `variance`, for a block of whole slices."""
         field, variance, laws = self._tensors(block)
+        may_have_gaps = self._check(block)
         try:
-            present = on_present_values(laws, field)
+            present = on_present_values(laws, field) if may_have_gaps else laws
             if variance is None:
                 return conserve(field, *present).numpy(force=True)
             variance = variance if present is laws else variance.where(~field.isnan(), 0.0)
             return getattr(conserve(Gaussian(field, variance), *present), what).numpy(force=True)
         except InputError as error:  # whose counts and indexes are those of the block
-            cuts = zip(self.dims, block.index, strict=True)
+            cuts = zip(self.dims, block.cuts, strict=True)
             corner = ", ".join(f"{dim} {cut.start}" for dim, cut in cuts if cut.start)
             raise InputError(
                 f"In the block that starts at {corner}: {error}" if corner else str(error)
@@ -92,6 +93,7 @@ class BlockUpdate:
 
     def apply(self, step: np.ndarray, block: Block) -> np.ndarray:
         """A piece once corrected."""
+        self._check(block)
         return self._on_piece(pieces.apply, step, block).reshape(block.arrays[FIELD].shape)
 
     def _on_piece(self, function: pieces.Reduction, step: np.ndarray, block: Block) -> np.ndarray:
@@ -109,7 +111,7 @@ class BlockUpdate:
         piece = pieces.Piece(
             matrix(field), matrix(weights), None if variance is None else matrix(variance), bounds
         )
-        rows = step[block.index[: -self.span]].reshape(-1, step.shape[-1])
+        rows = step[block.cuts[: -self.span]].reshape(-1, step.shape[-1])
         return function(piece, rows).reshape(*slices, -1)
 
     def _tensors(self, block: Block) -> tuple[Tensor, Tensor | None, list[Any]]:
@@ -124,8 +126,12 @@ class BlockUpdate:
             else:
                 law = laws[number]
                 setattr(law, name, tensor.squeeze(lacking) if (lacking := arrays_of(law)[name]) else tensor)
-        first = next((number for number, law in enumerate(laws) if isinstance(law, Integral)), None)
-        if self.checks and first is not None:
-            arrays = block.arrays
-            check_values(arrays[FIELD], arrays[first, "weights"], laws[first].ndim, arrays.get(FIRST_GAPS))
         return own["field"], own.get("variance"), laws
+
+    def _check(self, block: Block) -> bool:
+        """Make the `checks`, and say whether the block may have missing values."""
+        first = next((number for number, law in enumerate(self.laws) if isinstance(law, Integral)), None)
+        if not self.checks or first is None:
+            return True
+        weights, gaps = block.arrays[first, "weights"], block.arrays.get(FIRST_GAPS)
+        return check_values(block.arrays[FIELD], weights, self.laws[first].ndim, gaps)

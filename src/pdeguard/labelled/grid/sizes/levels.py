@@ -65,6 +65,10 @@ _HEIGHT: dict[str, Callable[..., Any]] = {
     "ocean_double_sigma_coordinate": _double_sigma,
 }
 _FORMULAS = _PRESSURE | _HEIGHT
+_SPELLINGS = {  # as CDO and FVCOM write them
+    "hybrid_sigma_pressure": "atmosphere_hybrid_sigma_pressure_coordinate",
+    "ocean_sigma/general_coordinate": "ocean_sigma_coordinate",
+}
 _AT_INTERFACES = {"hyam": "hyai", "hybm": "hybi", "cs_r": "Cs_w", "s_rho": "s_w", "siglay": "siglev"}
 _STORED = ("thkcello", "e3t", "layerThickness", "dzt", "dz", "drF", "delp", "dpres")
 
@@ -91,7 +95,8 @@ def thickness(grid: Grid, dim: Hashable) -> Weights | None:
 
 
 def _from_formula(grid: Grid, dim: Hashable, levels: xr.DataArray) -> Weights:
-    name, stated = text(levels, "standard_name").replace("/general", ""), terms(levels, "formula_terms")
+    name, stated = text(levels, "standard_name"), terms(levels, "formula_terms")
+    name = _SPELLINGS.get(name, name)
     formula = _FORMULAS.get(name)
     if formula is None:
         raise _cannot(grid, dim, f"its standard_name, {name!r}, is not one of CF's formulas")
@@ -115,7 +120,9 @@ def _from_formula(grid: Grid, dim: Hashable, levels: xr.DataArray) -> Weights:
         scales[term] = (
             PRESSURES.get(units, 1.0) if term in ("p0", "ps", "ptop", "ap", "a") else LENGTHS.get(units, 1.0)
         )
-        if dim in array.dims or (array.shape == (count,) and not grid.covers(array)):
+        if array.shape == (count + 1,) and not grid.covers(array):  # the term is given at the interfaces
+            sides[term] = tuple(xr.Variable(dim, read_whole(array)[k : k + count]) for k in (0, 1))
+        elif dim in array.dims or (array.shape == (count,) and not grid.covers(array)):
             exact = _interfaces(grid, dim, levels, term, array)
             sides[term], estimated = exact or _midway(grid, dim, levels, array), estimated or not exact
         elif (across := at_cells(array, grid)) is not None:

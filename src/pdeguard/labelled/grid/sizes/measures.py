@@ -66,9 +66,8 @@ def model_areas(grid: Grid) -> Weights | None:
     named = (grid.get(name) for name, word in _AREAS.items() if word in words)
     for stored in (*grid.having("standard_name", "cell_area"), *named):
         if stored is not None and grid.covers(stored):
-            return Weights(
-                stored.variable, f"`{title(stored)}`, the model's areas", text(stored, "units") or None
-            )
+            unit = text(stored, "units") or ("m²" if stored.name in ("nod_area", "elem_area") else None)
+            return Weights(stored.variable, f"`{title(stored)}`, the model's areas", unit)
     for word, names, area in (*_METRICS, *_map_factors(grid)):
         stored_factors = [grid.get(name) for name in names]
         factors = [

@@ -64,7 +64,7 @@ def areas_from_centres(centres: np.ndarray) -> np.ndarray:
         a, b = (np.where(length > 0, length, np.inf) for length in (a, b))
         step = np.where(a > _JUMP * b, behind, np.where(b > _JUMP * a, ahead, (ahead + behind) / 2))
         steps.append(np.where(np.isinf(np.minimum(a, b)), np.nan, step))
-    return np.linalg.norm(np.cross(*steps), axis=-1)
+    return np.linalg.norm(np.cross(steps[0], steps[1]), axis=-1)
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
