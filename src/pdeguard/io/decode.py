@@ -181,8 +181,10 @@ def _valid(
     lower, upper = limits
     with np.errstate(over="ignore"):  # a limit may lie beyond the type's range
         missing = values == dtype.type(_NETCDF_FILL)
-        missing |= False if lower is None else values < dtype.type(lower)
-        missing |= False if upper is None else values > dtype.type(upper)
+        if lower is not None:
+            missing |= values < dtype.type(lower)
+        if upper is not None:
+            missing |= values > dtype.type(upper)
     if sparse is not None:
         missing |= _unwritten(sparse, index).reshape(values.shape)
     return np.where(missing, dtype.type(np.nan), values) if missing.any() else values
