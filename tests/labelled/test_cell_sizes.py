@@ -92,7 +92,15 @@ def test_points_that_could_be_cells_are_asked_about_unless_the_metadata_say(x):
 
 
 @pytest.mark.parametrize(
-    "lon", [[350, 355, 0, 5], [0, 5, 10, 350, 355], [-175, -170, 170, 175, 180], [0, 5, 355]]
+    "lon",
+    [
+        [350, 355, 0, 5],
+        [0, 5, 10, 350, 355],
+        [-175, -170, 170, 175, 180],
+        [0, 5, 355],
+        [355, 0, 5],
+        [5, 0, 355],
+    ],
 )
 def test_a_region_may_cross_the_seam(lon):
     field = xr.DataArray(np.ones((2, len(lon))), {"lat": [10.0, 15], "lon": lon})

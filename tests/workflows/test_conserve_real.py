@@ -123,6 +123,11 @@ def test_no_corrected_value_reads_as_missing_or_contradicts_its_range():
         assert [*field.actual_range] == [field.min(), field.max()]
 
 
+def test_a_labelled_result_keeps_only_a_valid_range_that_holds():
+    q = globe().q.assign_attrs(valid_min=0, valid_max=3)
+    assert pg.conserve(q, pg.Integral(weights=AREA, total=3e15)).attrs == {"units": "kg m-2", "valid_min": 0}
+
+
 def test_a_stored_filter_does_not_round_a_labelled_result():
     globe().astype("f4").to_zarr(
         "in.zarr", zarr_format=2, encoding={"q": {"filters": [numcodecs.BitRound(3)]}}

@@ -150,6 +150,10 @@ def _straight(grid: Grid, dim: Hashable, values: np.ndarray, points: str | None)
 
 def _on_globe(grid: Grid, dim: Hashable, degrees: np.ndarray, role: str | None) -> tuple[np.ndarray, str]:
     """Differences of sin(latitude), or widths in radians."""
+    direction = min((1, -1), key=lambda way: (way * np.diff(degrees) % 360).sum())
+    if role == "longitude":  # undo the jump at the seam
+        turns = np.cumsum(direction * np.diff(degrees, prepend=degrees[0]) < 0)
+        degrees = degrees + 360 * direction * turns
     widths = grids.latitude_bands(degrees) if role == "latitude" else grids.longitude_widths(degrees)
     if role == "latitude":
         stored = grid.get("gw", "gwt", "gaussian_weights")
@@ -157,8 +161,7 @@ def _on_globe(grid: Grid, dim: Hashable, degrees: np.ndarray, role: str | None) 
             return read_whole(stored).astype(np.float64), f"the Gaussian weights `{title(stored)}`"
         if (gaussian := gaussian_weights(degrees)) is not None:
             return gaussian, "the weights of its Gaussian grid"
-    direction = np.sign(np.median(np.diff(degrees)))
-    steps = direction * np.diff(degrees) % 360
+    steps = np.abs(np.diff(degrees))
     sides = np.r_[np.nan, steps, np.nan]
     if not (holes := steps > _HOLE * np.fmax(sides[:-2], sides[2:])).any():
         return widths, "bands with edges midway" if role == "latitude" else "edges midway"
