@@ -128,7 +128,8 @@ def channels_among(channels: Sequence[int], count: int) -> list[int]:
 
 
 def for_each_axis(value: Any, count: int, name: str) -> list:
-    values = list(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else [value] * count
+    several = isinstance(value, list | tuple) or (hasattr(value, "ndim") and value.ndim)
+    values = list(value) if several else [value] * count
     if len(values) != count:
         raise InputError(f"`{name}` needs one entry, or one for each of the {count} axes.")
     return values

@@ -27,6 +27,8 @@ class Memo:
 
     def get(self, name: Any, key: Sequence, build: Callable[[], Value]) -> Value:
         """Tensors in `key` are compared by their values, since a caller may change them in place."""
+        known: list | None
+        value: Any
         known, value = self._entries.get(name, (None, None))
         if known is None or len(known) != len(key) or not all(map(_same, known, key)):
             del known, value

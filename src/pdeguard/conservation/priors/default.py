@@ -24,9 +24,12 @@ def even_variance(sizes: Iterable[Tensor | None], layout: Layout) -> Tensor:
     return 1 / torch.where(size > 0, size.clamp(min=1e-20), 1.0)
 
 
-def height(mean: Tensor, lower: Tensor, rising: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-    """How far each cell is above its lower bound. A cell with none counts as the highest."""
-    bounded, rising = lower > -math.inf, rising or (lambda x: x)
+def height(mean: Tensor, lower: Tensor, rising: Callable[[Tensor], Tensor]) -> Tensor:
+    """How far each cell is above its lower bound. A cell with none counts as the highest.
+
+    `rising` raises the heights until they are in any order that the field must keep.
+    """
+    bounded = lower > -math.inf
     if settled(bounded):
         return rising((mean - lower).relu())
     above = rising((mean - lower.nan_to_num(neginf=0.0)).relu() * bounded)

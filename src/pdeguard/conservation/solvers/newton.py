@@ -110,7 +110,7 @@ class Projection:
             stalled = (dual.error < 1e-6) & (dual.error > 0.99 * before.error)  # at the rounding
             if local:
                 stalled = stalled | ((damping <= _LEAST_DAMPING) & (dual.error > 0.99 * best))
-                damping = torch.where(length > 0.5, torch.minimum(damping / 4, dual.error), damping * 4)
+                damping = torch.where(length > 0.5, torch.minimum(damping / 2, 10 * dual.error), damping * 4)
                 damping = damping.clamp(_LEAST_DAMPING, 1.0)
                 best = torch.minimum(best, dual.error)
             else:
@@ -169,7 +169,7 @@ class Projection:
         if self.equations.local:
             error = dual.error[..., None].clamp(min=aim)
             return self.solver(
-                dual.face, damping[..., None], torch.maximum(error.sqrt(), 0.1 * aim / error).clamp(max=0.3)
+                dual.face, damping[..., None], torch.maximum(error.sqrt(), 0.1 * aim / error).clamp(max=0.2)
             )
         curvature = self._curvature(dual.face)
         flat = curvature.diagonal(dim1=-2, dim2=-1) == 0  # every cell of the law is held at a bound

@@ -83,7 +83,7 @@ class Problem:
             if (
                 region is not None and self.has(Bounds) and not self.has(DivergenceFree)
             ):  # an amount, not a flow
-                variance = variance * height(self.mean, region.lower, region.order and region.order.rising)
+                variance = variance * height(self.mean, region.lower, region.rising)
             return Metric(Diagonal(in_own_units(variance, self.mean, self.equations)))
         if self.fixed is not None:
             covariance, self._shift = covariance.given(self.fixed)
@@ -208,19 +208,12 @@ class Problem:
         orders = [(law, span) for law, span in self.laws if isinstance(law, OrderLaw)]
         if not bounds and not orders:
             return None
-        sides = [(layout.flatten(law.lower, "lower"), layout.flatten(law.upper, "upper")) for law in bounds]
+        bounds = bounds or [Bounds(lower=-math.inf)]
+        lower = reduce(torch.maximum, [layout.flatten(law.lower, "lower") for law in bounds])
+        upper = reduce(torch.minimum, [layout.flatten(law.upper, "upper") for law in bounds])
         if self.fixed is not None:
-            sides.append(
-                (
-                    torch.where(self.fixed, self.values, -math.inf),
-                    torch.where(self.fixed, self.values, math.inf),
-                )
-            )
-        lowers, uppers = zip(
-            *sides or [[layout.flatten(self.given.new_tensor(x), "") for x in (-math.inf, math.inf)]],
-            strict=True,
-        )
-        lower, upper = reduce(torch.maximum, lowers), reduce(torch.minimum, uppers)
+            lower = torch.where(self.fixed & ~(lower > self.values), self.values, lower)
+            upper = torch.where(self.fixed & ~(upper < self.values), self.values, upper)
         if self.absent.any():
             lower, upper = (
                 torch.where(self.absent, -math.inf, lower),

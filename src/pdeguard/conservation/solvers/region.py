@@ -58,7 +58,7 @@ class Order:
 def _forest(pairs: set[tuple[int, int]]) -> tuple[int, list[int], np.ndarray]:
     """The sign, the nodes and their parents' places, for uᵢ ≤ uⱼ at each (i, j). A root's is past the end."""
     for sign in (1, -1):
-        parents = dict(pair[::sign] for pair in sorted(pairs))
+        parents = dict((i, j) if sign > 0 else (j, i) for i, j in sorted(pairs))
         if len(parents) == len(pairs):
             try:
                 nodes = [*TopologicalSorter({a: [b] for a, b in parents.items()}).static_order()][::-1]
@@ -114,6 +114,9 @@ class Region:
         region = copy.copy(self)
         region.lower, region.upper = subset(self.lower, chosen), subset(self.upper, chosen)
         return region
+
+    def rising(self, x: Tensor) -> Tensor:
+        return x if self.order is None else self.order.rising(x)
 
     def nearest(self, y: Tensor, variance: Tensor) -> Face:
         """Minimises Σ (uᵢ - yᵢ)² / varianceᵢ over the region. A cell on its bound counts as held."""

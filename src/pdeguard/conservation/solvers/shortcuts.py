@@ -52,8 +52,9 @@ def _periodic(
         return None
     own = _ONE
     if variance is not None:
-        own = _unless_varying(align(variance, field.shape, "variance"), -span)
-        if is_differentiated(variance) or own is None or not (own.isfinite() & (own > 0)).all():
+        each = _by_component(variance, field, law)
+        own = each[:, 0]
+        if is_differentiated(variance) or not ((each == own[:, None]) & each.isfinite() & (each > 0)).all():
             return None
     for total in totals:
         weights = align(total.weights, field.shape, "weights").expand(field.shape)
@@ -74,10 +75,9 @@ def _periodic(
     return found
 
 
-def _unless_varying(variance: Tensor, axis: int) -> Tensor | None:
-    """One variance for each index of `axis`, if it varies along no other."""
-    each = _compact(variance).movedim(axis, 0).flatten(1)
-    return each[:, 0].double() if (each == each[:, :1]).all() else None
+def _by_component(variance: Tensor, field: Tensor, law: DivergenceFree) -> Tensor:
+    """A row for each component, or one for them all."""
+    return _compact(align(variance, field.shape, "variance")).movedim(-law.span(field), 0).flatten(1).double()
 
 
 def _constant_on_grid(weights: Tensor, axes: int) -> bool:
@@ -120,7 +120,7 @@ def quick_variance(field: Tensor, variance: Tensor, laws: Sequence[Law]) -> Tens
         return _variance_given_total(field, variance, totals[0])
     # Every cell is like every other, so the response to one impulse in each component says all.
     count, cells = len(flow.shape), math.prod(flow.shape)
-    own = _compact(align(variance, field.shape, "variance")).movedim(-1 - count, 0).flatten(1)[:, 0].double()
+    own = _by_component(variance, field, flow)[:, 0]
     impulses = torch.eye(count, dtype=torch.float64, device=field.device)[..., None]
     impulses = torch.nn.functional.pad(impulses, (0, cells - 1)).unflatten(-1, flow.shape)
     kept = helmholtz(impulses, flow, own).flatten(2)[..., 0].diagonal() - len(totals) / cells

@@ -11,6 +11,7 @@ from ..laws.equations import Equations
 from ..layout import subset
 
 _JITTER = 4e-15  # on a unit diagonal: keeps a redundant row's pivot clear of zero, and costs no second solve
+_NARROW = 700  # rows along a cut, up to which a factorisation takes a second or so at most
 
 
 class SparseLU:
@@ -33,13 +34,17 @@ class SparseLU:
 
         first = (0,) * len(self.shape)
         links = abs(self._rows(first))
+        if np.bincount(links.indices).max(initial=0) > max(_NARROW, 5 * self.equations.m**0.5):
+            return False  # one cell ties so many rows together
         links = (links @ links.T).tocsr()
         ordinary = np.diff(links.indptr) <= 10 * self.equations.m**0.5  # dense rows go last, and cost little
         links = links[ordinary][:, ordinary]
         if not links.nnz:
             return True
         place, entries = np.argsort(reverse_cuthill_mckee(links, symmetric_mode=True)), links.tocoo()
-        return bool(np.abs(place[entries.row] - place[entries.col]).max() <= max(700, 5 * len(place) ** 0.5))
+        return bool(
+            np.abs(place[entries.row] - place[entries.col]).max() <= max(_NARROW, 5 * len(place) ** 0.5)
+        )
 
     def _solve(self, r: Tensor) -> Tensor:
         given = r.expand(np.broadcast_shapes(r.shape, (*self.shape, 1))).numpy(force=True)

@@ -41,9 +41,8 @@ class Spectral:
         level = level.nan_to_num(0.0, 0.0)
         self.variance = (level * shares).flatten(-2 - len(self.dims))
         self.exact = rows.kept is None and bool(((weights - level * shares).abs() <= 1e-12 * weights).all())
-        eigenvalues = sum(
-            c * value for c, value in zip(level.unbind(-1 - len(self.dims)), values, strict=True)
-        )
+        terms = [c * value for c, value in zip(level.unbind(-1 - len(self.dims)), values, strict=True)]
+        eigenvalues = sum(terms[1:], terms[0])
         # A mode that S does not see gets the next eigenvalue, since other boundaries may bring it into play.
         least = torch.where(eigenvalues > 0, eigenvalues, math.inf).amin(self.dims, keepdim=True)
         self.inverse = 1 / torch.maximum(eigenvalues, least)

@@ -8,7 +8,7 @@ cells of one colour, which lie a tile apart.
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -27,7 +27,8 @@ _SPELT_OUT = 1 << 27  # values of K
 def posterior_variance(metric: Metric, equations: Equations, layout: Layout) -> Tensor:
     if equations.local and (equations.m > DENSE or equations.m * equations.n > _SPELT_OUT):
         probes = _probes(metric, equations, layout)
-        return sum(condition(x, metric, equations.aiming_at(b))[0].square().sum(0) for x, b in probes)
+        squares = (condition(x, metric, equations.aiming_at(b))[0].square().sum(0) for x, b in probes)
+        return reduce(torch.add, squares)
     rows, prior = equations.rows(), metric.prior
     reach, solve = prior.times(rows), Cholesky(metric.gram(equations))
     if metric.extra is None:

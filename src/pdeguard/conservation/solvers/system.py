@@ -44,10 +44,10 @@ class System:
         self.variance, self.factor = _shared(variance), None if factor is None else _shared(factor, 2)
         self.solved = [part.local for part in equations.parts]
         self.local = self.equations.only(self.solved)
-        self.marginal = self.own = self.variance
+        self.own = self.variance
         if self.factor is not None:  # Woodbury's identity needs some variance wherever U has any
-            self.marginal = self.variance + self.factor.square().sum(-1)
-            self.own = torch.maximum(self.variance, NEGLIGIBLE * self.marginal)
+            marginal = self.variance + self.factor.square().sum(-1)
+            self.own = torch.maximum(self.variance, NEGLIGIBLE * marginal)
 
     @torch.no_grad()
     def solver(self, gain: Tensor | float = GAIN, times: Callable[[Tensor], Tensor] | None = None) -> Solver:
@@ -115,7 +115,8 @@ class System:
 
     def _preconditioner(self) -> Solver:
         """Jacobi's. A divergence has its spectrum instead, plus what that lacks where v is below its mean."""
-        equations, blocks = self.equations, []
+        equations = self.equations
+        blocks: list[Solver] = []
         inverses = equations.split(reciprocal(equations.gram_diagonal(self.own)))
         for part, spectrum, inverse in zip(equations.parts, self._spectra, inverses, strict=True):
             if spectrum is None or not isinstance(part, OperatorRows):
