@@ -28,7 +28,7 @@ from .single_total import Inputs, Run
 from .system import GAIN, System, kept_solver
 
 State = TypeVar("State")
-NEWTON_STEPS = 200
+NEWTON_STEPS, _LOCAL_STEPS = 200, 1000
 _FIRST_DAMPING, _LEAST_DAMPING = 0.3, 1e-10
 
 
@@ -98,11 +98,12 @@ class Projection:
         start = self._first_multiplier(centre) if guess is None else guess
         dual = at(centre - v * equations.adjoint(start), start)
         stalls, best = torch.zeros_like(dual.error), dual.error
-        damping = torch.full_like(dual.error, _FIRST_DAMPING)
+        patience = 8.0 if local else 3.0  # an inexact step may leave the worst row as it was
+        damping = (10 * dual.error).clamp(_LEAST_DAMPING, _FIRST_DAMPING)
         if local and (stuck := equations.gram_diagonal(v) == 0).any():  # rows whose cells are all certain
-            stalls = 3.0 * (gauge.error(dual.left * stuck, dual.face.point, start) > 1e-6)
-        for _ in range(NEWTON_STEPS):
-            working = (dual.error > gauge.aim) & (stalls < 3)
+            stalls = patience * (gauge.error(dual.left * stuck, dual.face.point, start) > 1e-6)
+        for _ in range(_LOCAL_STEPS if local else NEWTON_STEPS):
+            working = (dual.error > gauge.aim) & (stalls < patience)
             if not working.any():
                 break
             before, solve = dual, self._stepper(dual, damping, gauge.aim)
@@ -118,7 +119,7 @@ class Projection:
                 stalled = stalled | (unmoved | (dual.left == 0)).all(-1)
             stalls = torch.where(stalled, stalls + 1, 0.0)
             if local and (dual.error > 0.9 * before.error).any():
-                stalls = torch.where(self._proves_infeasible(dual.multiplier), 3.0, stalls)
+                stalls = torch.where(self._proves_infeasible(dual.multiplier), patience, stalls)
         rough = (dual.error > gauge.aim) & (dual.error < 1e-6)
         if dual.face.pools is None or not rough.any():
             return dual
@@ -162,7 +163,8 @@ class Projection:
         terms = (pull * torch.where(pull > 0, self.region.lower, self.region.upper)).nan_to_num(
             0.0, 0.0, -torch.inf
         )
-        return terms.sum(-1) - (exact * self.equations.total).sum(-1) > 1e-6 * terms.abs().sum(-1)
+        aims = exact * self.equations.total
+        return terms.sum(-1) - aims.sum(-1) > 1e-6 * (terms.abs().sum(-1) + aims.abs().sum(-1))
 
     def _stepper(self, dual: Dual, damping: Tensor, aim: float) -> Solver:
         """A solver for the next step. An iterative one need be no more exact than the face is settled."""
