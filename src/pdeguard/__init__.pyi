@@ -12,6 +12,7 @@ from .conservation.nn import OnChannels as OnChannels
 from .conservation.nn import Total as Total
 from .control.certify.audit import choose_margin as choose_margin
 from .control.certify.certificate import Certificate as Certificate
+from .control.controller import Action as Action
 from .control.controller import Controller as Controller
 from .control.planner import Planner as Planner
 from .control.task.sections import Task as Task
@@ -35,7 +36,16 @@ from .workflows.control import calibrate as calibrate
 from .workflows.control import certify as certify
 from .workflows.control import load_planner as load_planner
 from .workflows.control import plan as plan
+from .workflows.control import predict as predict
 from .workflows.control import train_planner as train_planner
+from .workflows.control import validate as validate
+from .workflows.environments import certify_loop as certify_loop
+from .workflows.environments import collect_logs as collect_logs
+from .workflows.environments import guard as guard
+from .workflows.environments import run_controller as run_controller
+from .workflows.episodes import Episode as Episode
+from .workflows.episodes import LoopAudit as LoopAudit
+from .workflows.episodes import report_episode as report_episode
 from .workflows.field import load_field as load_field
 from .workflows.field import predict_field as predict_field
 from .workflows.field import train_field as train_field
