@@ -336,6 +336,12 @@ def test_hybrid_terms_may_lie_on_axes_of_their_own(term):
     np.testing.assert_allclose(pg.cell_weights(data, "u").sum("lev"), (50 + data.aps) / 9.80665)
 
 
+def test_stacked_points_have_no_sizes():
+    field = xr.DataArray(np.ones((2, 3)), {"lat": [0.0, 5], "lon": [0.0, 5, 10]}).stack(p=("lat", "lon"))
+    with pytest.raises(pg.InputError, match="no areas or corners"):
+        pg.cell_weights(field)
+
+
 def test_a_pressure_axis_is_never_time(tmp_path):
     xr.Dataset({"u": (("pressure", "x"), np.ones((2, 3)))}).to_netcdf(tmp_path / "in.nc")
     with pytest.raises(pg.InputError, match="needs a time axis"):

@@ -61,6 +61,26 @@ def test_a_bare_array_on_a_mesh_needs_its_sizes():
     assert_held(np.load("out.npz")["field"] @ (1 + X), drifting(4, 9) @ (1 + X))
 
 
+def test_a_bare_array_on_a_sheared_grid():
+    x, y = np.meshgrid(2.0 * np.arange(6), np.arange(5.0))
+    np.savez("in.npz", u=drifting(3, 5, 6), X=x, Y=3 * y + x)
+    pg.conserve_file("in.npz", "out.npz", total=12)
+    np.testing.assert_allclose(6 * np.load("out.npz")["u"].sum((1, 2)), 12)
+
+
+def test_a_mesh_file_gives_metrics_thicknesses_and_the_fields_own_mask():
+    sea, cells = np.arange(6) > np.c_[[0, 0, 1]][..., None] + np.zeros((3, 5, 6)), ("t", "z", "y", "x")
+    mesh = {name: (("t", "y", "x"), drifting(1, 5, 6, seed=k)) for k, name in enumerate(("e1t", "e2t"))}
+    mesh |= {"fmask": (cells, sea[None] | (np.arange(6) > 0)), "tmask": (cells, sea[None])}
+    xr.Dataset(mesh | {"e3t_0": (cells, 10 * sea[None] + 1)}).to_netcdf("mesh_mask.nc")
+    data = xr.Dataset({"q": (("time_counter", "deptht", "y", "x"), drifting(2, 3, 5, 6) * sea)})
+    new, _ = correct(data, weights="mesh_mask.nc", over="deptht,y,x", total=50)
+    np.testing.assert_allclose((new.values * 11 * mesh["e1t"][1] * mesh["e2t"][1]).sum((1, 2, 3)), 50)
+    assert not new.values[:, ~sea].any()
+    with pytest.raises(pg.InputError, match="`name` must hold numbers"):
+        correct(data.assign(name=("x", list("abcdef"))), weights="name")
+
+
 def test_one_field_weights_another():
     new, _ = correct(data := globe(), density="other")
     assert_held(total(new * data.other), total(data.q * data.other))

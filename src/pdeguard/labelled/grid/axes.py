@@ -10,7 +10,7 @@ from pdeguard.errors import InputError, unknown
 from pdeguard.io.gridded.dataset import renamed
 from pdeguard.io.gridded.names import HORIZONTAL, TEMPORAL
 
-from .labels import Grid, is_unnamed, title
+from .labels import Grid, is_numeric, is_unnamed, title
 
 
 def axis_named(grid: Grid, name: str) -> Any:
@@ -91,7 +91,8 @@ def placements(other: Any, grid: Grid, dims: Sequence[Hashable]) -> list[tuple[A
 
 def laid_on(other: xr.DataArray, grid: Grid, dims: Sequence[Hashable], option: str) -> xr.Variable:
     """`other` on some of the field's axes `dims`, and without those along which it has a single value."""
-    variable = other.variable
+    if not is_numeric(variable := other.variable):
+        raise InputError(f"{option} `{title(other)}` must hold numbers.")
     if not set(variable.dims) <= set(grid.dims) and variable.ndim > len(dims):
         variable = variable.squeeze()
     if len(fits := placements(variable, grid, dims)) != 1:

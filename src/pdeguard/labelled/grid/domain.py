@@ -141,7 +141,8 @@ def _with_names(grid: Grid, hints: Hints, given: xr.DataArray | None, total: xr.
     if hints.dims:
         return unnamed.with_dims(grid, hints.dims)
     if is_unnamed(grid.field) and not (hints.over and set(hints.over) <= set(grid.dims)):
-        return unnamed.guess_dims(grid, measures.stated_measure(grid) if given is None else given, total)
+        on_space = (given, measures.stated_measure(grid), unnamed.positions_of_cells(grid))
+        return unnamed.guess_dims(grid, next((one for one in on_space if one is not None), None), total)
     return grid
 
 

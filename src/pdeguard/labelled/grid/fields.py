@@ -1,5 +1,6 @@
 """Which variable of a file is meant, where the user names none."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from .labels import Grid, is_numeric, is_unnamed, role_of, text
 from .masks import is_mask
 from .sizes import measures
 from .units import is_amount, length_power
+
+_SIZE = re.compile("area|vol|size|weight|^w(gt)?s?$")
 
 
 def only_field(variables: Mapping[Any, Any], others: Sequence[str] = ()) -> Any:
@@ -49,14 +52,14 @@ def as_weights(other: xr.Dataset, field: Any) -> xr.DataArray | xr.Dataset:
         is_area = found.name in (*AREA_NAMES, *measures.measure_names(field)) and not is_unnamed(found)
         return other if is_area else found
     fields = [lookup.array(name) for name in candidate_fields(other.variables)]
-    if (
-        len(fields) != 1
-        or [*lookup.having("cf_role", "mesh_topology")]
-        or measures.is_of_model(fields[0].name)
-    ):
+    of_model = any(map(measures.is_of_model, other.variables)) or [*lookup.having("cf_role", "mesh_topology")]
+    if len(fields) != 1 or of_model:
         return other
     unit = text(fields[0], "units")
-    return fields[0] if unit in ("", "1") or length_power(unit) in (2, 3) or is_amount(unit) else other
+    if unit not in ("", "1"):
+        return fields[0] if length_power(unit) in (2, 3) or is_amount(unit) else other
+    curved = any(one.ndim > 1 and role_of(name, one) == "latitude" for name, one in other.variables.items())
+    return other if curved and not _SIZE.search(str(fields[0].name).lower()) else fields[0]
 
 
 def _rank(variable: Any) -> int:

@@ -220,7 +220,6 @@ class Grid:
             found[dim] = (
                 named if named in ("lead", "batch") and stated in (None, *TEMPORAL) else stated or named
             )
-        found |= {dim: "level" for dim in self.dims if found[dim] is None and _LEVELS.match(str(dim).lower())}
         for image in _IMAGES:
             if len(sides := [dim for dim in self.dims if str(dim).lower() in image]) == 2:
                 found |= dict.fromkeys(sides, "plane")
@@ -229,6 +228,7 @@ class Grid:
             found |= {"x": "longitude", "y": "latitude"}
         for dim in self.centres[0].dims if self.centres else ():
             found[dim] = found[dim] or "plane"
+        found |= {dim: "level" for dim in self.dims if found[dim] is None and _LEVELS.match(str(dim).lower())}
         return found
 
     @property

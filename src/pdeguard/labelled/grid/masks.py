@@ -18,7 +18,7 @@ from .axes import placements
 from .labels import Grid, is_numeric, is_unnamed, text, title
 
 _SAMPLES = 8  # slices in which one side of a mask must be blank
-_WET = re.compile(r"wet(_[cuve])?|mask_(rho|u|v|psi)|tmask|maskc")
+_WET = re.compile(r"wet(_[cuve])?|mask_(rho|u|v|psi)|maskc")
 _ANY = re.compile(r".*mask(?!ed).*|(.*_)?lsm(_.*)?|wet(_[cuve])?|kmt")
 
 
@@ -43,7 +43,7 @@ def is_mask(name: str, variable: Any) -> bool:
 
 def supplied_mask(grid: Grid, space: tuple) -> tuple[Mask | None, tuple[str, ...]]:
     """The mask that the dataset has for the field, if any, and a note on a plain `mask` that was not used."""
-    notes = []
+    notes, found = [], []
     for name, stored in grid.dataset.variables.items():
         word = str(name).lower()
         if not is_mask(word, stored) or name == grid.name or not is_numeric(stored) or not stored.ndim:
@@ -59,14 +59,16 @@ def supplied_mask(grid: Grid, space: tuple) -> tuple[Mask | None, tuple[str, ...
             mask = Mask.of(variable, title(array))
             return None if variable.ndim < grid.field.ndim and mask.inside.all() else mask, ()
         if (blank := _blank_side(grid, variable)) is not None:
-            return Mask.of(variable, title(array), zero=blank), ()
-        if word == "mask":
+            found.append((blank[1], Mask.of(variable, title(array), zero=blank[0])))
+        elif word == "mask":
             notes.append(f"`{title(array)}` was not used, since neither side of it is blank; see --mask")
+    if found:  # of NEMO's `tmask` and `umask`, the field's own is the one that leaves out most
+        return max(found, key=lambda pair: pair[0])[1], ()
     return None, tuple(notes)
 
 
-def _blank_side(grid: Grid, mask: xr.Variable) -> bool | None:
-    """The one side of a mask on which the field holds a single number, in slices from first to last."""
+def _blank_side(grid: Grid, mask: xr.Variable) -> tuple[bool, int] | None:
+    """The one side of a mask on which the field holds a single number, and in how many cells."""
     times = grid.dims_of("time", "lead", "batch")
     dims = tuple(dim for dim in mask.dims if dim not in times)
     others = {dim: size for dim, size in grid.field.sizes.items() if dim not in dims}
@@ -82,4 +84,4 @@ def _blank_side(grid: Grid, mask: xr.Variable) -> bool | None:
         return None
     blank = [side for side, values in levels.items() if np.ptp(values) == 0]
     blank = [side for side in blank if levels[side][0] == 0] if len(blank) == 2 else blank
-    return blank[0] if len(blank) == 1 else None
+    return (blank[0], len(levels[blank[0]])) if len(blank) == 1 else None

@@ -82,7 +82,9 @@ class Options:
                 name = meant.encoding["path"]
             (chosen,) = Options().choose_fields(other, name or _lone(other))
             array = _from_other_file(grid, other, chosen)
-            if not hasattr(given, "coords"):
+            if isinstance(given, xr.DataArray):
+                array.name = array.encoding["path"] = given.name or "the given array"
+            elif not isinstance(given, xr.Dataset):
                 array.encoding = array.encoding | {"path": f"{self.opened[-1].name}:{chosen.name}"}
             return array
 

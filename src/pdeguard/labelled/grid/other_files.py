@@ -43,6 +43,11 @@ def with_grid_file(grid: Grid, other: xr.Dataset) -> Grid:
             f"No axis of the --weights file ({_sizes(other)}) is one of {grid} ({_sizes(grid.field)}), by "
             "name or by length. Give the grid that the field is on."
         )
+    for level in set(grid.dims_of(*VERTICAL)) - names.keys():  # NEMO's mesh file calls it `z`
+        alike = [
+            dim for dim, size in other.sizes.items() if size == grid.field.sizes[level] and dim not in names
+        ]
+        names |= dict.fromkeys([dim for dim in alike if role_of_name(str(dim)) in VERTICAL][:1], level)
     variables = {}
     for name, variable in other.variables.items():
         # A grid file has one time, if any, and FESOM repeats its areas for each level.

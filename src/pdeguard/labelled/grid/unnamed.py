@@ -44,24 +44,34 @@ def with_dims(grid: Grid, dims: Sequence[str], aliases: dict[str, xr.Variable] |
 
 
 def with_flat_coordinates(grid: Grid) -> Grid:
-    """Coordinates that were saved as a column, or from `meshgrid`, reduced to the axis they vary along."""
-    variables = dict(grid.dataset.variables)
-    for name, other in variables.items():
-        fits = other.ndim > 1 and (set(other.shape) <= {1, *grid.field.shape} or other.size in other.shape)
-        if (
-            name == grid.name
-            or not (fits and is_unnamed(other) and is_numeric(other))
-            or other.size > _MOST_READ
-        ):
+    """Coordinates that were saved as a column, or from `meshgrid`, reduced to the axis they vary along.
+
+    Those of a curved grid stay whole, also if one of them varies along a single axis.
+    """
+    variables, lines, curved = dict(grid.dataset.variables), {}, set()
+    for name, other in grid.dataset.variables.items():
+        if name == grid.name or other.ndim < 2 or not (is_unnamed(other) and is_numeric(other)):
             continue
         if other.size in other.shape:  # as MATLAB keeps every vector
-            variables[name] = other = other.squeeze()
-        if other.ndim > 1 and role_of(name, other):
+            variables[name] = other.squeeze()
+        elif set(other.shape) <= {1, *grid.field.shape} and role_of(name, other) and other.size <= _MOST_READ:
             values = other.to_numpy()
             varying = [dim for axis, dim in enumerate(other.dims) if np.ptp(values, axis).any()]
             if len(varying) == 1:
-                variables[name] = other[{dim: 0 for dim in other.dims if dim not in varying}]
+                lines[name] = other[{dim: 0 for dim in other.dims if dim not in varying}]
+            elif role_of(name, other) in HORIZONTAL and other.ndim < grid.field.ndim:
+                curved.add(other.shape)
+    variables |= {name: line for name, line in lines.items() if variables[name].shape not in curved}
     return Grid(assemble(variables, grid.dataset.attrs), grid.name)
+
+
+def positions_of_cells(grid: Grid) -> xr.Variable | None:
+    """One of a pair of unnamed arrays that place each cell of a curved grid. Its axes are those of space."""
+    variables = grid.dataset.variables.items()
+    found = [
+        one for name, one in variables if 1 < one.ndim < grid.field.ndim and role_of(name, one) in HORIZONTAL
+    ]
+    return found[0] if len(found) > 1 and found[0].shape == found[1].shape else None
 
 
 def guess_dims(grid: Grid, weights: Any, total: Any) -> Grid:

@@ -70,7 +70,7 @@ _SPELLINGS = {  # as CDO and FVCOM write them
     "ocean_sigma/general_coordinate": "ocean_sigma_coordinate",
 }
 _AT_INTERFACES = {"hyam": "hyai", "hybm": "hybi", "cs_r": "Cs_w", "s_rho": "s_w", "siglay": "siglev"}
-_STORED = ("thkcello", "e3t", "layerThickness", "dzt", "dz", "drF", "delp", "dpres")
+_STORED = ("thkcello", "e3t", "e3t_0", "layerThickness", "dzt", "dz", "drF", "delp", "dpres")
 
 
 def parametric(grid: Grid, dim: Hashable) -> xr.DataArray | None:
