@@ -55,9 +55,9 @@ def supplied_mask(grid: Grid, space: tuple) -> tuple[Mask | None, tuple[str, ...
         variable = xr.Variable(fits[0], stored.to_numpy()) if is_unnamed(array) else stored
         if variable.shape != tuple(grid.field.sizes[dim] for dim in variable.dims):
             continue
-        if _WET.fullmatch(word):
+        if _WET.fullmatch(word) and not set(variable.dims) & set(grid.dims_of("time")):  # or it is a field
             mask = Mask.of(variable, title(array))
-            return None if variable.ndim < grid.field.ndim and mask.inside.all() else mask, ()
+            return None if mask.inside.all() else mask, ()
         if (blank := _blank_side(grid, variable)) is not None:
             found.append((blank[1], Mask.of(variable, title(array), zero=blank[0])))
         elif word == "mask":
