@@ -61,6 +61,7 @@ class _Memory:
     adapted: Adaptation
     upcoming: Upcoming
     plan: Array  # (steps, actuators), whose first move was given last
+    nominal: Array  # (frames, r), the codes that it was expected to give; none at first
     safe_plan: Array  # what is left of the last plan that was accepted
     taken: int = 0
     lost: int = 0  # steps since the last reading
@@ -112,7 +113,7 @@ class Controller:
         if not (self._loop.solver.program and plant.dynamics.compiled):
             plan = planner.plan(batch, seed)["best_effort"].reshape(plan.shape).astype(np.float64)
         track = Track(z, v, Disturbance.none(z.shape[1]))
-        self._memory = _Memory(track, Adaptation(), upcoming, plan, plan[:0])
+        self._memory = _Memory(track, Adaptation(), upcoming, plan, z[:0], plan[:0])
         # Planning ahead of the first step makes that as quick as the others.
         self._memory = replace(
             self._memory, plan=self._solve(self._memory, observer.state(track), None, np.inf, True)[0].control
@@ -206,7 +207,11 @@ class Controller:
         if kept:
             plan[0] = wanted
         self._memory = replace(
-            memory, plan=plan, safe_plan=plan if accepted else memory.safe_plan, taken=memory.taken + 1
+            memory,
+            plan=plan,
+            nominal=z,
+            safe_plan=plan if accepted else memory.safe_plan,
+            taken=memory.taken + 1,
         )
 
         notes = [f"coasting over {memory.lost} lost readings"] if memory.lost else []
@@ -254,11 +259,16 @@ class Controller:
             observer.advance(track, v, z, np.where(read, z - predicted, np.nan)),
             loop.margin.after(errors, memory.adapted) if not memory.lost else memory.adapted,
             upcoming.next(used),
-            np.concatenate([memory.plan[1:], memory.plan[-1:]]) if self.recede else memory.plan[1:],
+            self._onward(memory.plan, 1),
+            self._onward(memory.nominal, observer.plant.layout.substeps),
             memory.safe_plan[1:],
             memory.taken,
             memory.lost + 1 if np.isnan(errors).any() or not read.any() else 0,
         ), readings
+
+    def _onward(self, rows: Array, step: int) -> Array:
+        """Rows over a horizon, one step later."""
+        return np.concatenate([rows[step:], rows[-1:].repeat(step, 0)]) if self.recede else rows[step:]
 
     def _solve(
         self, memory: _Memory, x: Any, proposed: Array | None, deadline: float, thorough: bool = False
@@ -276,6 +286,7 @@ class Controller:
             upcoming.control,
             upcoming.phase,
             proposed,
+            memory.nominal if len(memory.nominal) else None,
             held=self.recede,
         )
         now = observer.readings(memory.track.z[-1])

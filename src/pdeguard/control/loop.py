@@ -62,7 +62,7 @@ class Loop:
             )
         m = len(moves) + plant.coding.disturbance.rank + plant.clock.shape[1]
         x = observer.state(Track(np.zeros((1, r)), np.zeros((0, m)), Disturbance.none(r)))
-        responses = plant.dynamics.jacobian(
+        _, responses = plant.dynamics.linearised(
             x, np.zeros((frames, m)), np.zeros(r), moves[:, None] * np.eye(len(moves), m), frames
         )
         margin = LoopMargin.of(

@@ -41,7 +41,7 @@ class Model:
     criteria: Criteria
     plant: PlantModel
     reference: Stack | None  # ARX on the same logs; a planner of format 1 or 2 has none
-    quick: Stack | None  # for the closed loop, where the plant's own model is a network
+    quick: Stack | None  # for the closed loop, where another model is quicker, or better over the first steps
     diffusion: Diffusion | None
     prior: ControlPrior
     support: Support

@@ -41,7 +41,7 @@ class Dynamics(ABC):
     """Estimate the present state from the past, then step it, with uncertainty."""
 
     affine = False  # whether the readings are affine in the inputs
-    compiled = False  # whether `mean` and `jacobian` are quick enough to plan by
+    compiled = False  # whether `mean` and `linearised` are quick enough to plan by
     own_share = 1.0  # of its error's size, the part that is the model's own and not the plant's noise
     work = 0  # the multiplications in a rough step of a compiled kind
     box: np.ndarray | None = None  # (2, r): a box of codes, where that is how it measures novelty
@@ -86,12 +86,21 @@ class Dynamics(ABC):
             rollout = self.simulate(x.expand(len(v), -1), inputs, push.expand(len(v), -1))
         return rollout.mean.double().cpu().numpy()
 
-    def jacobian(
-        self, x: Tensor, v: np.ndarray, drift: np.ndarray, directions: np.ndarray, hold: int
-    ) -> np.ndarray:
-        """∂z / ∂w (steps, r, steps / hold · q), where each of w's rows moves `hold` rows of v by w ·
+    def linearised(
+        self,
+        x: Tensor,
+        v: np.ndarray,
+        drift: np.ndarray,
+        directions: np.ndarray,
+        hold: int,
+        nominal: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """z, and ∂z / ∂w (steps, r, steps / hold · q) where each row of w moves `hold` rows of v by w ·
         directions.
+
+        A kind that can, takes both along the `nominal` readings, from which an unstable plant's own run would
+        stray.
         """
         moves = np.kron(np.eye(len(v) // hold).repeat(hold, 1), NUDGE * directions).reshape(-1, *v.shape)
         z = self.mean(x, np.concatenate([v[None], v + moves]), drift)
-        return np.moveaxis(z[1:] - z[0], 0, -1) / NUDGE
+        return z[0], np.moveaxis(z[1:] - z[0], 0, -1) / NUDGE

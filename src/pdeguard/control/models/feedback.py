@@ -7,6 +7,7 @@ errors are not biased so (Forssell and Ljung, 1999).
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
+from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from pdeguard.control.models.parametric.least_squares import Regression
@@ -14,9 +15,12 @@ from pdeguard.control.models.parametric.state_space import StateSpace
 
 Array = np.ndarray
 
-SIGNIFICANT = 3.5  # standard errors. Missing feedback costs more than imagining it
+FALSE_ALARMS = 0.02  # the chance, at most, of finding feedback in logs that have none
 TESTED = 6  # leading readings and controls
-TOO_UNCERTAIN = 1 / 3  # at which three standard deviations reach a response of zero
+# A response's standard deviation beside its size. In open loop the margin grows with it, and only a response
+# that is
+# all but unknown is too uncertain. Under feedback the noise depends on it too, so three must not reach zero.
+TOO_UNCERTAIN = 2, 1 / 3
 DRAWS, SMALL = 32, 1e-3  # from the posterior, scaled down so that they measure its spread to first order
 
 
@@ -35,17 +39,29 @@ def under_feedback(regression: Regression, lags: int) -> bool:
     errors = _residuals(past, regression.z[rows, :TESTED]) * np.isfinite(folds.z[rows, :TESTED])
     if errors.std() < 1e-6:  # nothing but rounding is left to answer
         return False
-    # Ranks keep a few set-point changes from hiding a loop's small answers, and plain values show rare large
-    # ones.
-    unexplained, own = _residuals(past, controls), _residuals(inputs, controls)
-    tests = [(1, rankdata(unexplained, axis=0) - (len(rows) + 1) / 2)]
-    tests += [(2**power, own) for power in range(int(np.log2(folds.horizon)) + 1)]
+    moved, spans = controls != inputs[:, : controls.shape[1]], 2 ** np.arange(int(np.log2(folds.horizon)) + 1)
+    # When a control moves says most of a relay, and where it moves to of other loops. Ranks keep a few
+    # set-point changes from hiding their small answers.
+    own = np.c_[_residuals(inputs, controls), _ranked_moves(inputs, controls, moved)]
+    tests = [(1, _ranked_moves(past, controls, moved)), *((span, own) for span in spans)]
+    scores = []
     for span, news in tests:
         recent = uniform_filter1d(errors, span, axis=0, mode="constant", origin=(span - 1) // 2)
         blocks = np.add.reduceat(recent[:, :, None] * news[:, None], np.arange(0, len(rows), 4), axis=0)
-        if (np.abs(blocks.sum(0)) > SIGNIFICANT * np.sqrt(np.square(blocks).sum(0))).any():
-            return True
-    return False
+        scores += list(np.ravel(np.abs(blocks.sum(0)) / np.sqrt(np.square(blocks).sum(0) + 1e-300)))
+    return bool(max(scores) > -ndtri(FALSE_ALARMS / 2 / len(scores)))
+
+
+def _ranked_moves(features: Array, controls: Array, moved: Array) -> Array:
+    """For each control, the centred rank of what the features miss of it where it moved, and 0 elsewhere."""
+    ranks = np.zeros_like(controls)
+    for i, rows in enumerate(moved.T):
+        if (
+            rows.sum() > 2 * features.shape[1]
+            and (missed := _residuals(features[rows], controls[rows, i])).std() > 1e-6
+        ):
+            ranks[rows, i] = rankdata(missed) - (rows.sum() + 1) / 2
+    return ranks
 
 
 def _residuals(features: Array, values: Array) -> Array:
@@ -72,4 +88,4 @@ def unidentified(
     size = np.sqrt(np.square(responses[0]).sum(1).mean(0))
     spread = np.sqrt(np.square(responses[1:] - responses[0]).sum(2).mean((0, 1))) / SMALL
 
-    return ~(spread < TOO_UNCERTAIN * np.maximum(size, np.sqrt(error.shape[1])))
+    return ~(spread < TOO_UNCERTAIN[feedback] * np.maximum(size, np.sqrt(error.shape[1])))

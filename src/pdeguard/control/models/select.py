@@ -47,7 +47,7 @@ JOB = "Identifying the plant"
 class Identified:
     plant: PlantModel
     reference: Stack  # the best ARX model, to compare with
-    quick: Stack | None  # what a closed loop uses in place of a network
+    quick: Stack | None  # what a closed loop uses instead, if anything
     unseen: np.ndarray  # the windows on which errors can be measured
     fold: np.ndarray  # for each window, the fold that left it out, or −1 if all did
     feedback: bool
@@ -87,6 +87,7 @@ def identify(
         known, _allowance(budget.share(SHARES[small]) if plentiful and budget.steps is None else budget)
     )
     stack = selection.stacked()
+    quick = selection.quick(stack) if small else None
     obstacles = _open_questions(selection, stack, coding, criteria)
     if not all(map(admits, stack.models)):
         obstacles.append(
@@ -107,9 +108,14 @@ def identify(
                 network,
                 np.r_[steering, final],
                 [],
-                stack if small and not obstacles and parametric < LOOP_BEARS else None,
+                quick if not obstacles and parametric < LOOP_BEARS else None,
             )
-    return chosen(stack, np.arange(len(logs)), obstacles)
+    return chosen(
+        stack,
+        np.arange(len(logs)),
+        obstacles,
+        None if quick is None or quick.models == stack.models else quick,
+    )
 
 
 def reference_of(windows: Runs, plant: PlantModel) -> Stack:

@@ -3,6 +3,9 @@
 Each iteration linearises the model along the present plan, solves the Gauss-Newton QP for the controls, and
 searches along the step on an exact penalty. Every step has a slack variable, so where the limits cannot be
 kept the result is the quickest way back toward them. A linear model needs one iteration.
+
+In a closed loop the last plan's readings are known. Full steps along those, by multiple shooting, are tried
+first (Diehl, Bock and Schlöder, 2005): they are quicker, and hold an unstable plant.
 """
 
 import time
@@ -22,7 +25,9 @@ Array = np.ndarray
 HARD = 1e6  # the weight of a squared slack beside a typical J's 1
 CUSHION = 0.02, 1e-4  # of the margin and of the spread: room for that slack, and for what linearising misses
 NEAR = 0.3  # of a value's spread: limits further off than this join the QP only if its step would break them
-SHORTER_STEPS = np.array([0.5, 0.2, 0.05])
+ROUNDS = 5  # of adding those
+STEP_LENGTHS = np.array([0, 1.0]), np.array([0, 0.5, 0.2, 0.05])  # the second are tried if the first fails
+CLOSE = 0.05  # a move of the codes over the first steps, whose square is too small to matter
 FAR = 0.05  # a plan whose J is more than this share of a typical run's may lie in a poor basin
 SAMPLED_WORK, MOST_SAMPLES = (
     600_000,
@@ -42,6 +47,7 @@ class Instance:
     in_force: Array | None = None
     phase: int = 0
     proposed: Array | None = None  # the first control to stay nearest to, in place of J
+    nominal: Array | None = None  # (frames, r), the readings that the plan to start from was expected to give
     held: bool = False  # whether the plan should end where the plant is not running toward a limit
 
 
@@ -144,6 +150,7 @@ class Program:
 
 class _Search:
     def __init__(self, program: Program, case: Instance, start: Array, first: Array | None) -> None:
+        self.deadline, self.began = np.inf, 0.0
         self.program, self.case, limited = program, case, program.limited
         self.low, self.high = np.zeros(start.shape), np.zeros(start.shape) + program.top
         if first is not None:
@@ -168,35 +175,72 @@ class _Search:
     def run(
         self, iterations: int, tolerance: float, random: np.random.Generator | None, deadline: float
     ) -> Solution:
-        program, w, began = self.program, self.start, time.perf_counter()
-        z, affine = self.predict(w[None])[0], program.dynamics.affine
-        size = abs(float(self.cost.of_readings(z[None])[0]))
-        if (
+        program, affine = self.program, self.program.dynamics.affine
+        self.deadline, self.began = deadline, time.perf_counter()
+        w, z = self.followed(iterations) if self.case.nominal is not None or affine else (self.start, None)
+        settled, z = z is not None, self.predict(w[None])[0] if z is None else z
+        far = (
             random is not None
             and not affine
-            and size > FAR
-            and (other := self.explored(w, random)) is not None
-        ):
-            w, z = other, self.predict(other[None])[0]
-        weight = 1 / max(1, size)  # a far target must not outweigh the limits
+            and self.weight(z) * abs(self.cost.of_readings(z[None])[0]) > FAR
+        )
+        if far and random is not None and (other := self.explored(w, z, random)) is not None:
+            w, z, settled = other, self.predict(other[None])[0], False
+        if not settled:
+            w, z = self.descended(w, z, iterations, tolerance)
+        control = program.low + program.span * w.clip(self.low, self.high)
+        return Solution(control, z, self.slack(z) * program.spread[: program.limited])
+
+    def followed(self, iterations: int) -> tuple[Array, Array | None]:
+        """Full steps, and their z if those settle. Otherwise the start."""
+        w, nominal, affine = self.start, self.case.nominal, self.program.dynamics.affine
         for _ in range(iterations):
-            # An iteration is taken to last as long as the one before it.
-            if 2 * (now := time.perf_counter()) - began > deadline:
+            if not self.in_time():
                 break
-            began, (step, price) = now, self.step(w, z, weight)
-            tried = np.stack([w, w + step])
-            zs = np.concatenate([z[None], self.predict(tried[1:])])
-            if not (best := 1 if affine else self.merits(tried, zs, weight, price).argmin()):
-                tried = w + np.r_[0, SHORTER_STEPS][:, None, None] * step
+            z, slopes = self.linearised(w, nominal)
+            step, _ = self.step(w, z, slopes, self.weight(z if nominal is None else nominal))
+            w, z = w + step, z + slopes @ step.ravel()
+            if affine or (
+                (change := np.abs(z - nominal).max(1))[: len(z) // 4 + 1].max() < CLOSE
+                and change.max() < 6 * CLOSE
+            ):
+                return w, z
+            nominal = z
+        return self.start, None
+
+    def descended(self, w: Array, z: Array, iterations: int, tolerance: float) -> tuple[Array, Array]:
+        """Steps that lower the merit of the model's own run."""
+        weight = self.weight(z)
+        for _ in range(iterations):
+            if not self.in_time():
+                break
+            step, price = self.step(w, z, self.linearised(w, None)[1], weight)
+            for lengths in STEP_LENGTHS:
+                tried = w + lengths[:, None, None] * step
                 zs = np.concatenate([z[None], self.predict(tried[1:])])
-                best = self.merits(tried, zs, weight, price).argmin()
+                if best := self.merits(tried, zs, weight, price).argmin():
+                    break
             w, z = tried[best], zs[best]
-            if affine or not best or (np.abs(step).max() < tolerance and self.slack(z).min() >= 0):
+            if not best or (np.abs(step).max() < tolerance and self.slack(z).min() >= 0):
                 break
-        return Solution(
-            program.low + program.span * w.clip(self.low, self.high),
-            z,
-            self.slack(z) * program.spread[: program.limited],
+        return w, z
+
+    def in_time(self) -> bool:
+        """Whether another iteration, as long as the one before it, would end by the deadline."""
+        before, self.began = self.began, time.perf_counter()
+        self.deadline = self.deadline if 2 * self.began - before < self.deadline else -np.inf
+        return self.deadline > -np.inf
+
+    def weight(self, z: Array) -> float:
+        """Of J, so that a far target does not outweigh the limits."""
+        return 1 / max(1, abs(float(self.cost.of_readings(z[None])[0])))
+
+    def linearised(self, w: Array, nominal: Array | None) -> tuple[Array, Array]:
+        program, v = self.program, self.inputs(w[None])[0]
+        directions = np.zeros((w.shape[1], v.shape[1]))
+        directions[:, : len(program.origin)] = program.encoder
+        return program.dynamics.linearised(
+            self.case.x, v, self.case.drift, directions, program.substeps, nominal
         )
 
     def slack(self, z: Array) -> Array:
@@ -229,12 +273,12 @@ class _Search:
             w[:, k] = before = w[:, k].clip(before - rate, before + rate).clip(self.low[k], self.high[k])  # type: ignore[operator]
         return w
 
-    def explored(self, w: Array, random: np.random.Generator) -> Array | None:
+    def explored(self, w: Array, z: Array, random: np.random.Generator) -> Array | None:
         """A better plan than w, among some that depart from it in a few blocks of time, by little or by much.
         """
         dynamics, (steps, m) = self.program.dynamics, w.shape
         if (
-            not dynamics.compiled
+            not (dynamics.compiled and self.in_time())
             or (count := min(SAMPLED_WORK // (dynamics.work * len(self.bounds)), MOST_SAMPLES)) < 16
         ):
             return None
@@ -242,16 +286,14 @@ class _Search:
         levels = random.standard_normal((count, 6, m)) * 2 ** random.uniform(-3, 2, (count, 1, 1))
         levels[0] = 0
         tried = self.within(w + levels[np.arange(count)[:, None], block])
-        best = self.merits(tried, self.predict(tried, rough=True), 1.0, 1.0).argmin()
+        zs = self.predict(tried, rough=True)
+        merits = self.merits(np.concatenate([tried, w[None]]), np.concatenate([zs, z[None]]), 1.0, 1.0)
+        best = merits.argmin() % count  # the plan itself stands first, roughly predicted, and last
         return tried[best] if best else None
 
-    def step(self, w: Array, z: Array, weight: float) -> tuple[Array, float]:
+    def step(self, w: Array, z: Array, slopes: Array, weight: float) -> tuple[Array, float]:
         """The Gauss-Newton step, and a price of excess under which it lowers the merit."""
         program, case, n, m = self.program, self.case, w.size, w.shape[1]
-        v = self.inputs(w[None])[0]
-        directions = np.zeros((m, v.shape[1]))
-        directions[:, : len(program.origin)] = program.encoder
-        slopes = program.dynamics.jacobian(case.x, v, case.drift, directions, program.substeps)
         hessian, gradient, extent = self.cost.model(w, z, slopes)
         size = len(gradient)
         hessian = 2 * weight * hessian
@@ -277,10 +319,8 @@ class _Search:
             room = np.concatenate([room, room[-1:] - ahead * (z[-1] - z[-2]) @ program.matrix])
             slopes = np.concatenate([slopes, slopes[-1:] + ahead * (slopes[-1] - slopes[-2])])
             room[-1, program.limited :] = np.inf
-        included, step, price = room < NEAR, np.zeros(n), 1.0
-        if included.sum() > n:  # of a field's many values, the nearest first
-            included = room <= np.partition(room.ravel(), n)[n]
-        for _ in range(8):
+        included, step, price = _least(room, NEAR, n), np.zeros(n), 1.0
+        for _ in range(ROUNDS):
             frame, value = included.nonzero()
             soft = (value >= program.limited) | (frame >= len(z))
             groups, group = np.unique(2 * (frame // program.substeps) + soft, return_inverse=True)
@@ -300,10 +340,17 @@ class _Search:
             if status < 1 or not np.isfinite(x).all():
                 break
             step, price = x[:n], 4 * (x[size:] * root).max(initial=0, where=groups % 2 == 0) + 0.1
-            if not (missed := ~included & ((slopes @ step) @ program.matrix > room)).any():
+            left = np.where(included, np.inf, room - (slopes @ step) @ program.matrix)
+            if not (missed := _least(left, 0, n)).any():
                 break
             included |= missed
         return step.reshape(w.shape), price
+
+
+def _least(values: Array, below: float, most: int) -> Array:
+    """Which values are `below`, and of a field's many only the lowest."""
+    chosen = values < below
+    return chosen if chosen.sum() <= most else values <= np.partition(values.ravel(), most)[most]
 
 
 def _array(values: Tensor) -> Array:

@@ -1,12 +1,11 @@
 """The loops of `StateSpace`: a rollout, its Jacobian, and the gradient of a function of it.
 
-A model is the tuple (weights, project, gain, terms, delay, lags, taps, smooth); see `state_space.py`.
+A model is the tuple (weights, project, gain, terms, delay, lags, taps, smooth, bounds); see `state_space.py`.
 Its state holds the last `lags` rows of x and the inputs that it has yet to forget, each oldest first.
 """
 
 import numpy as np
 
-from pdeguard.control.models.dynamics import BOUND
 from pdeguard.jit import compiled
 
 VECTORISED = {"reassoc", "contract"}  # sums may be reordered, and NaN keeps its meaning
@@ -28,12 +27,16 @@ def _roll(
 
     `out` gets the predictions, and `slopes`, unless it is empty, ∂x' / ∂ξ at each step.
     """
-    all_weights, all_project, all_gain, terms, delay, lags, taps, smooth = model
+    all_weights, all_project, all_gain, terms, delay, lags, taps, smooth, bounds = model
     weights, project, gain = all_weights[member], all_project[member], all_gain[member]
     (n, r), (steps, m), units = gain.shape, v.shape, len(project)
     size, kept = lags * n + taps * m, (len(state) - lags * n) // m
     x, inputs = np.empty((lags + steps) * n), np.empty((kept + steps) * m)
-    features, a, e, inner = np.ones(weights.shape[1]), np.ones(units + 1), np.empty(r), np.empty(units + 1)
+    features, a, e = np.ones(weights.shape[1]), np.ones(units + 1), np.empty(r)
+    inner, products = np.empty((units + 1, n)), np.empty((len(terms) if len(slopes) else 0, n))
+    for p in range(len(products)):
+        for i in range(n):
+            products[p, i] = weights[i, size + 1 + p]
     for i in range(lags * n):
         x[i] = state[i]
     for i in range(kept * m):
@@ -58,7 +61,7 @@ def _roll(
             total = 0.0
             for f in range(len(features)):
                 total += weights[i, f] * features[f]
-            x[new + i] = min(max(total, -BOUND), BOUND)
+            x[new + i] = min(max(total, bounds[0, i]), bounds[1, i])
         for i in range(r):
             if t < len(z):
                 out[t, i], e[i] = x[new + i], 0.0 if np.isnan(z[t, i]) else z[t, i] - x[new + i]
@@ -68,18 +71,20 @@ def _roll(
         for i in range(n):
             for j in range(r):
                 x[new + i] += gain[i, j] * e[j]
-        for i in range(n if len(slopes) else 0):
-            for j in range(units + 1):
-                inner[j] = 0.0
-            for p in range(len(terms)):
-                first, second, third, weight = terms[p, 0], terms[p, 1], terms[p, 2], weights[i, size + 1 + p]
-                inner[first] += weight * a[second] * a[third]
-                inner[second] += weight * a[first] * a[third]
-                inner[third] += weight * a[first] * a[second]
+        if not len(slopes):
+            continue
+        inner[:] = 0.0  # ∂x' / ∂a
+        for p in range(len(terms)):
+            for place in range(3):
+                if terms[p, place]:
+                    others = a[terms[p, (place + 1) % 3]] * a[terms[p, (place + 2) % 3]]
+                    for i in range(n):
+                        inner[terms[p, place], i] += others * products[p, i]
+        for i in range(n):
             for f in range(size):
                 slopes[t, i, f] = weights[i, f]
             for j in range(units):
-                chain = inner[j + 1] * (1 - a[j + 1] ** 2 if smooth else 1.0 * (abs(a[j + 1]) < 1))
+                chain = inner[j + 1, i] * (1 - a[j + 1] ** 2 if smooth else 1.0 * (abs(a[j + 1]) < 1))
                 for f in range(size):
                     slopes[t, i, f] += chain * project[j, f]
     for i in range(lags * n):
@@ -103,35 +108,58 @@ def rollouts(model: tuple, paths: Array, states: Array, v: Array, z: Array, push
 
 
 @compiled
-def _slopes(model: tuple, member: int, state: Array, v: Array, push: Array) -> Array:
+def _slopes(model: tuple, member: int, state: Array, v: Array, z: Array, push: Array) -> tuple[Array, Array]:
+    """The predictions and the slopes along one path."""
     (_, n, r), (steps, m) = model[2].shape, v.shape
-    slopes = np.empty((steps, n, model[5] * n + model[6] * m))
-    _roll(model, member, state.copy(), v, np.empty((0, r)), push, np.empty((steps, r)), slopes)
-    return slopes
+    out, slopes = np.empty((steps, r)), np.empty((steps, n, model[5] * n + model[6] * m))
+    _roll(model, member, state.copy(), v, z, push, out, slopes)
+    return out, slopes
 
 
 @compiled(fastmath=VECTORISED)
-def jacobian(
-    model: tuple, member: int, state: Array, v: Array, push: Array, directions: Array, hold: int
-) -> Array:
-    """∂x / ∂w (steps, n, moves · q) by forward sensitivities; see `Dynamics.jacobian`."""
-    slopes, delay, lags, taps = _slopes(model, member, state, v, push), model[4], model[5], model[6]
-    (steps, n, _), (q, m) = slopes.shape, directions.shape
-    result = np.zeros((steps, n, steps // hold * q))
-    for t in range(steps):
-        for i in range(n):
-            for j in range(min(lags, t)):
-                for k in range(n):
-                    slope = slopes[t, i, j * n + k]
-                    for w in range((t // hold + 1) * q):
-                        result[t, i, w] += slope * result[t - 1 - j, k, w]
-            for c in range(m):
-                for j in range(min(taps, t + 1 - delay[c])):
-                    for w in range(q):
-                        result[t, i, (t - delay[c] - j) // hold * q + w] += (
-                            slopes[t, i, lags * n + j * m + c] * directions[w, c]
-                        )
-    return result
+def linearised(
+    model: tuple,
+    states: Array,
+    v: Array,
+    nominal: Array,
+    push: Array,
+    directions: Array,
+    hold: int,
+    share: float,
+    total: Array,
+) -> None:
+    """Add a share of the members' mean (z, ∂z / ∂w) to `total`, by forward sensitivities; see
+    `Dynamics.linearised`.
+
+    The observer follows the `nominal` readings, and the effect of doing so is then taken out to first order.
+    """
+    delay, lags, taps, (steps, r, _), (q, m) = model[4], model[5], model[6], total.shape, directions.shape
+    for member in range(len(states)):
+        (out, slopes), gain = _slopes(model, member, states[member], v, nominal, push), model[2][member]
+        n = len(gain)
+        result = np.zeros((steps, n, total.shape[2]))  # the first column is the departure from the path
+        for t in range(steps):
+            used = 1 + (t // hold + 1) * q
+            for i in range(n):
+                for j in range(min(lags, t)):
+                    for k in range(n):
+                        slope = slopes[t, i, j * n + k]
+                        for w in range(used):
+                            result[t, i, w] += slope * result[t - 1 - j, k, w]
+                for c in range(m):
+                    for j in range(min(taps, t + 1 - delay[c])):
+                        first, slope = 1 + (t - delay[c] - j) // hold * q, slopes[t, i, lags * n + j * m + c]
+                        for w in range(q):
+                            result[t, i, first + w] += slope * directions[w, c]
+            for i in range(r):
+                for w in range(used):
+                    total[t, i, w] += share / len(states) * result[t, i, w]
+                total[t, i, 0] += (
+                    share / len(states) * (out[t, i] + (push[0, i] if t < len(nominal) else 0.0))
+                )
+            for j in range(r if t < len(nominal) else 0):
+                for i in range(n):
+                    result[t, i, 0] += gain[i, j] * (push[0, j] - nominal[t, j] + out[t, j])
 
 
 @compiled(fastmath=VECTORISED)
@@ -141,10 +169,8 @@ def gradient(model: tuple, paths: Array, states: Array, v: Array, push: Array, c
     (_, steps, r), m, result = cotangent.shape, v.shape[2], np.zeros(v.shape)
     for p in range(len(paths)):
         case = paths[p, 1]
-        slopes, adjoint = (
-            _slopes(model, paths[p, 0], states[p], v[case], push[paths[p, 3]]),
-            np.zeros((steps, n)),
-        )
+        slopes = _slopes(model, paths[p, 0], states[p], v[case], np.empty((0, r)), push[paths[p, 3]])[1]
+        adjoint = np.zeros((steps, n))
         for t in range(steps - 1, -1, -1):
             for i in range(n):
                 weight = adjoint[t, i] + (cotangent[p, t, i] if i < r else 0.0)

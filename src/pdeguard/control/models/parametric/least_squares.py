@@ -3,7 +3,7 @@
 Each member solves (ΦᵀΦ + Λ) θ = Φᵀ Δz on the rows outside its fold, for the change Δz in the readings.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from math import comb
@@ -11,7 +11,7 @@ from math import comb
 import numpy as np
 from scipy.linalg import block_diag
 
-from pdeguard.control.models.folds import Folds
+from pdeguard.control.models.folds import FOLDS, Folds
 from pdeguard.control.models.parametric.state_space import StateSpace
 
 Array = np.ndarray
@@ -87,8 +87,14 @@ class Regression:
             basis @ solution, np.zeros((0, len(basis))), np.zeros((0, 3), int), lags, taps, delay
         )
 
-    def polynomial(self, lags: int, taps: int, delay: Array, degree: int, depth: int) -> StateSpace | None:
-        """ARX, and products of the leading principal components of its newest `depth` readings and inputs."""
+    def polynomial(
+        self, lags: int, taps: int, delay: Array, degree: int, depth: int, least: float = 0.0
+    ) -> StateSpace | None:
+        """ARX, and products of the leading principal components of its newest `depth` readings and inputs.
+
+        Directions with less than the `least` variance are shrunk away. Those of a field follow from its large
+        ones, and a model that leans on them is unstable.
+        """
         r, m = self.z.shape[1], len(delay)
         newest = np.r_[np.arange(min(depth, lags) * r), lags * r + np.arange(min(depth, taps) * m)]
         room = min(MOST_PRODUCTS, (self.folds.age > 0).sum() // 2)
@@ -96,7 +102,7 @@ class Regression:
         rows, features = self.design(lags, taps, delay, comb(count + degree, degree))
         centre = features[:, newest].mean(0)
         variance, axes = np.linalg.eigh(np.atleast_2d(np.cov(features[:, newest].T)))
-        axes = axes[:, ::-1][:, : min(count, (variance > 1e-9).sum())]
+        axes = axes[:, ::-1][:, : min(count, (variance > max(least, 1e-9)).sum())]
         if not axes.size:
             return None
         scores = (features[:, newest] - centre) @ axes
@@ -105,19 +111,16 @@ class Regression:
         project[:, newest], project[:, -1] = (axes / extent).T, -centre @ axes / extent
         terms = np.array([t for t in combinations_with_replacement(range(len(extent) + 1), degree) if t[-2]])
         terms = np.pad(terms, ((0, 0), (3 - degree, 0)))
-        a = np.c_[np.ones(len(rows)), scores / extent]
-        # The ridge is the same for all products of the components as they are, so small ones count for
-        # little.
+        a, linear = np.c_[np.ones(len(rows)), scores / extent], features.shape[1] - 1
+        # The ridge is the same for all products of the unscaled components, so small ones count for little.
         penalty = np.r_[np.zeros(features.shape[1]), np.r_[1, extent][terms].prod(1) ** -2.0]
         features = np.c_[features, a[:, terms[:, 0]] * a[:, terms[:, 1]] * a[:, terms[:, 2]]]
         gram, moment, left_gram, left_moment = self._normal_equations(rows, features)
-        best = np.inf, moment
-        for ridge in RIDGES:
-            solution = np.linalg.solve(gram + len(rows) * np.diag(JITTER + ridge * penalty), moment)
-            error = float((solution * (left_gram @ solution - 2 * left_moment)).sum())
-            if error < best[0]:
-                best = error, solution
-        return self._model(best[1], project, terms, lags, taps, delay)
+        gram[:, np.arange(linear), np.arange(linear)] += len(rows) * least / 10
+        ridges = (len(rows) * np.diag(JITTER + ridge * penalty) for ridge in RIDGES)
+        return self._model(
+            _best_ridge(gram, moment, left_gram, left_moment, ridges), project, terms, lags, taps, delay
+        )
 
     def dead_time(self, lags: int, taps: int, known: Array) -> Array:
         """For each input, the steps before its first coefficient in an ARX model that is more than noise."""
@@ -178,7 +181,16 @@ class Regression:
         opening = np.pad(np.tile(np.eye(r), lags), ((0, 1), (0, size - lags * r)))
         parts = (np.broadcast_to(part, (count, *part.shape)) for part in (project, np.eye(r), opening))
         model = StateSpace(weights, *parts, terms, delay, lags, taps, smooth=False)  # type: ignore[call-arg,arg-type,misc]
+        model = model.bounded(self.folds) if len(terms) else model
         return _opened(model, self.folds) if opened and model.memory else model
+
+
+def _best_ridge(
+    gram: Array, moment: Array, left_gram: Array, left_moment: Array, ridges: Iterable[Array]
+) -> Array:
+    """The members' solutions under the penalty with which they best predict the rows that they left out."""
+    solutions = (np.linalg.solve(gram + ridge, moment) for ridge in ridges)
+    return min(solutions, key=lambda solution: (solution * (left_gram @ solution - 2 * left_moment)).sum())
 
 
 def _opened(model: StateSpace, folds: Folds) -> StateSpace:
@@ -188,9 +200,11 @@ def _opened(model: StateSpace, folds: Folds) -> StateSpace:
     z, v = folds.cut(windows)
     z, v, r, m = z[:, : steps + 1], v[:, :steps], z.shape[2], v.shape[2]
     predicted, _ = model.observe(z, v, folds.fold[windows], np.arange(len(z)))
-    offsets = np.linalg.lstsq(
-        np.c_[z[:, 0], np.ones(len(z))], np.nan_to_num(z[:, 1:] - predicted).reshape(len(z), -1), rcond=1e-6
-    )[0]
+    both = np.c_[z[:, 0], np.ones(len(z)), np.nan_to_num(z[:, 1:] - predicted).reshape(len(z), -1)]
+    parts = (both[folds.fold[windows] == fold] for fold in range(FOLDS))
+    left = np.stack([part[:, : r + 1].T @ part for part in parts])
+    kept_sums, ridges = left.sum(0) - left, len(z) * RIDGES[2::2, None, None] * np.eye(r + 1)
+    offsets = _best_ridge(*np.split(kept_sums, [r + 1], 2), *np.split(left, [r + 1], 2), ridges)
     # How each unlogged value moves each of those predictions, through the linear part.
     lags, size, weights = model.lags, model.opening.shape[2], model.weights.mean(0)
     kept, effect = (size - lags * r) // m, np.zeros((steps, r, size))
@@ -202,7 +216,9 @@ def _opened(model: StateSpace, folds: Folds) -> StateSpace:
             :, lags * r + tap * m + c
         ]
     effect = effect.reshape(-1, size)
-    shift = np.linalg.solve(effect.T @ effect + 1e-6 * np.eye(size), effect.T @ offsets.T).T
+    shift = np.linalg.solve(
+        effect.T @ effect + 1e-6 * np.eye(size), effect.T @ offsets.swapaxes(1, 2)
+    ).swapaxes(1, 2)
     return replace(model, opening=model.opening + shift)
 
 

@@ -248,7 +248,9 @@ def with_units(model: StateSpace, folds: Folds, units: int, random: np.random.Ge
     bias = -(slope * points[random.integers(len(points), size=units)]).sum(1)
     terms = np.pad(np.arange(1, units + 1)[:, None], ((0, 0), (2, 0)))
     weights = np.pad(model.weights, ((0, 0), (0, 0), (0, units)))
-    return replace(model, weights=weights, project=np.c_[slope, bias][None], terms=terms, smooth=True)
+    return replace(
+        model, weights=weights, project=np.c_[slope, bias][None], terms=terms, smooth=True
+    ).bounded(folds)
 
 
 def cross_validated(

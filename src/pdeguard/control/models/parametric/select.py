@@ -6,7 +6,8 @@ counts by the worse of the two.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 from scipy.optimize import nnls
@@ -29,6 +30,7 @@ Array = np.ndarray
 EXACT = 1e-11  # a mean square error at single precision's rounding
 MOST_READINGS, MOST_INPUTS = 6, 12  # for which a state space with an observer is tried
 HIDDEN, UNITS = (0, 1, 2, 3, 4, 6), 8
+SLAVED = 1e-3  # the variance below which a code is a fine detail of a field
 BLOCKS, RESAMPLES, MOST_STACKED = 20, 48, 4
 TIE = 0.05  # the share of the squared error by which a nonlinear model must win
 
@@ -137,10 +139,14 @@ class Selection:
         for lags, taps, depth in sorted(
             {(lags, taps, min(depth, max(lags, taps))) for lags, taps, depth in shapes}
         ):
-            for degree in (2, 3):
+            for degree, least in product(
+                (2, 3), (0, SLAVED) if self.folds.held.var(0).min() < SLAVED else (0,)
+            ):
                 if not self.exact and proceed():
                     self.enter(
-                        regression.polynomial(lags, taps, arx.delay if taps > 2 else delay, degree, depth)
+                        regression.polynomial(
+                            lags, taps, arx.delay if taps > 2 else delay, degree, depth, least
+                        )
                     )
         if self.observable and not self.exact:
             for model in self._state_spaces(known, delay, proceed):
@@ -188,6 +194,36 @@ class Selection:
         for units in (2 * UNITS, UNITS, UNITS):
             if (best := self.best()[0]).smooth and not self.exact and proceed():
                 yield crossed(linear[best.hidden].result(), self.one_step, units)
+
+    def quick(self, stack: Stack) -> Stack:
+        """For a closed loop: the one model that is best over the first steps, unless the stack is clearly
+        better.
+
+        Feedback mends the later steps. A loop also has more past than a case may, so these runs start later.
+        """
+        folds, errors = self.folds, self.errors
+        if not self.one_step:
+            steps = min(
+                max(model.delay.max() for model in stack.models) + 2 + folds.horizon // 8, folds.horizon
+            )
+            later = replace(folds, history=folds.history + (folds.horizon - steps) // 2, horizon=steps)
+            errors = [
+                model.errors(later, False, folds.scored) * self.scale * self._handicap(model) ** 0.5
+                for model in self.models
+            ]
+        stacked = sum(
+            share * errors[self.models.index(model)]
+            for model, share in zip(stack.models, stack.shares, strict=True)
+        )
+        usual = np.square(stacked).mean((0, 2)) + 1e-30
+        early = np.array([(np.square(error).mean((0, 2)) / usual).mean() for error in errors])
+        # A field is its own state. More lags than a case brings fit the logs' habits, which a loop then
+        # leaves.
+        allowed = [self.observable or model.memory <= folds.history for model in self.models]
+        early = np.where(np.isfinite(self.scores) & allowed, early, np.inf)
+        if not early.min() < (1 + 2 * TIE if all(allowed) else np.inf):
+            return stack
+        return Stack.of([self.models[early.argmin()]], np.ones(1), self.folds)
 
     def stacked(self) -> Stack:
         """Weights on the simplex that minimise the error, averaged over Bayesian resamples of blocks of time.

@@ -5,7 +5,7 @@ spread that logged one-step errors cause when they are rolled through this very 
 """
 
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -112,27 +112,50 @@ class Stack(Dynamics):
         return Rollout(*(part.to(v) for part in (mean, own + noise + 1e-16, novelty)))
 
     def mean(self, x: Tensor, v: Array, drift: Array, rough: bool = False) -> Array:
-        members = 1 if rough else FOLDS
-        paths = np.zeros((members * len(v), 4), np.int64)
-        paths[:, 0], paths[:, 1] = np.divmod(np.arange(len(paths)), len(v))
-        total, push = np.zeros((*v.shape[:2], len(drift))), drift[None, None]
-        for model, states, share in zip(self.models, self._states(x), self.shares, strict=True):
-            runs = kernels.rollouts(
-                model.arrays, paths, states[0, paths[:, 0]], v, np.empty((1, 0, len(drift))), push
-            )
-            total += share / members * runs.reshape(members, *total.shape).sum(0)
+        total, push, unread = (
+            np.zeros((*v.shape[:2], len(drift))),
+            drift[None, None],
+            np.empty((1, 0, len(drift))),
+        )
+        for model, states, share in self._merged(x):
+            members = 1 if rough else len(states)
+            paths = _paths(members, len(v))
+            runs = kernels.rollouts(model.arrays, paths, states[paths[:, 0]], v, unread, push)
+            total += share / members * (runs.reshape(members, *total.shape).sum(0) if members > 1 else runs)
         return total
 
-    def jacobian(self, x: Tensor, v: Array, drift: Array, directions: Array, hold: int) -> Array:
-        """Of the first members alone, except where each has a network of its own."""
-        total = 0.0
-        for model, states, share in zip(self.models, self._states(x), self.shares, strict=True):
-            for member in range(members := FOLDS if model.smooth else 1):
-                slopes = kernels.jacobian(
-                    model.arrays, member, states[0, member], v, drift[None], directions, hold
-                )
-                total = total + share / members * slopes[:, : len(drift)]
-        return np.asarray(total)
+    def linearised(
+        self, x: Tensor, v: Array, drift: Array, directions: Array, hold: int, nominal: Array | None = None
+    ) -> tuple[Array, Array]:
+        total = np.zeros((len(v), len(drift), 1 + len(v) // hold * len(directions)))
+        nominal = np.empty((0, len(drift))) if nominal is None else nominal
+        for model, states, share in self._merged(x):
+            kernels.linearised(model.arrays, states, v, nominal, drift[None], directions, hold, share, total)
+        return total[..., 0].copy(), total[..., 1:].copy()
+
+    @lru_cache(maxsize=1)  # noqa: B019  (a search asks about one state many times)
+    def _merged(self, x: Tensor) -> list[tuple[StateSpace, Array, float]]:
+        """Each model with one case's states and its share.
+
+        Members that differ in W alone act as their mean.
+        """
+        return [
+            (
+                model,
+                states[0].copy() if len(model.weights) > 1 else states[0].sum(0, keepdims=True) / FOLDS,
+                share,
+            )
+            for model, states, share in zip(self._central, self._states(x), self.shares, strict=True)
+        ]
+
+    @cached_property
+    def _central(self) -> list[StateSpace]:
+        return [
+            model
+            if model.observes or model.smooth
+            else replace(model.members(np.zeros(1, int)), weights=model.weights.mean(0, keepdims=True))
+            for model in self.models
+        ]
 
     @cached_property
     def work(self) -> int:  # type: ignore[override]
@@ -188,6 +211,12 @@ class _Rollouts(torch.autograd.Function):
     def backward(context: Any, cotangent: Tensor) -> tuple:  # type: ignore[override]
         gradient = kernels.gradient(*context.call, _array(cotangent))
         return torch.from_numpy(gradient).to(context.like), None, None, None, None
+
+
+@lru_cache(maxsize=32)
+def _paths(members: int, cases: int) -> Array:
+    """Every member on every case, with no readings and the one push."""
+    return np.pad(np.stack(np.divmod(np.arange(members * cases), cases), 1), ((0, 0), (0, 2))).copy()
 
 
 def _array(values: Tensor) -> Array:

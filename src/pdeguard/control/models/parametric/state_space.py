@@ -10,11 +10,12 @@ The readings z are the first r of n states x.
 ARX has n = r, K = I and no a. At a first reading, the state with all its lags is an affine function of that.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from pdeguard.control.models.dynamics import BOUND
 from pdeguard.control.models.folds import FOLDS, Folds
 from pdeguard.control.models.parametric import kernels
 
@@ -34,13 +35,24 @@ class StateSpace:
     lags: int
     taps: int
     smooth: bool
+    bounds: Array = field(default_factory=lambda: np.zeros((2, 0)))  # (2, r) on x⁻, or none
 
     @cached_property
     def arrays(self) -> tuple:
         """As the kernels take it."""
         floats = (np.array(part, np.float64, order="C") for part in (self.weights, self.project, self.gain))
         whole = (np.array(part, np.int64, order="C") for part in (self.terms, self.delay))
-        return *floats, *whole, int(self.lags), int(self.taps), bool(self.smooth)
+        bounds = np.outer([-BOUND, BOUND], np.ones(self.gain.shape[1]))
+        bounds[:, : self.bounds.shape[1]] = self.bounds
+        return *floats, *whole, int(self.lags), int(self.taps), bool(self.smooth), bounds
+
+    def bounded(self, folds: Folds) -> "StateSpace":
+        """With its readings held near the logs.
+
+        Past them its nonlinear terms level off, and the rest may be unstable.
+        """
+        low, high = folds.held.min(0), folds.held.max(0)
+        return replace(self, bounds=np.stack([low - (high - low) / 2, high + (high - low) / 2]))
 
     @property
     def hidden(self) -> int:
@@ -97,10 +109,10 @@ class StateSpace:
         state.
         """
         r, m = self.gain.shape[2], len(self.delay)
-        inputs = np.zeros((steps, m)), np.zeros((1, r)), np.eye(controls, m), steps
-        return np.stack(
-            [
-                kernels.jacobian(self.arrays, i, np.array(opening[-1]), *inputs)[:, :r]
-                for i, opening in enumerate(self.opening)
-            ]
-        )
+        inputs = np.zeros((steps, m)), np.zeros((0, r)), np.zeros((1, r)), np.eye(controls, m), steps
+        responses = np.zeros((len(self.weights), steps, r, 1 + controls))
+        for i, response in enumerate(responses):
+            kernels.linearised(
+                self.members(np.array([i])).arrays, np.array(self.opening[i, -1:]), *inputs, 1.0, response
+            )
+        return responses[..., 1:]
