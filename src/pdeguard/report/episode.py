@@ -117,6 +117,8 @@ def _tracked(planner: Planner, run: Runs, episode: Arrays) -> list[Panel]:
     target = np.full_like(values, np.nan)
     if criteria.objective.follows:
         target = wanted.pick(torch.tensor(episode["target"])[None])[0].numpy()
+        if np.isnan(target).all():  # a guard that was given none
+            return []
 
     def draw(column: int, axes: Axes) -> None:
         axes.plot(values[:, column], color=AFTER, label="reading")
@@ -169,5 +171,8 @@ def _controls(planner: Planner, episode: Arrays) -> list[Panel]:
 
 def _draw_margin(episode: Arrays, axes: Axes) -> None:
     axes.axhline(0, color=TRUTH, lw=0.5)
+    if (margins := episode["margin"][episode["margin"] > 0]).size:  # slack may be a hundred times as large
+        axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(np.median(margins))))
+        axes.yaxis.set_major_formatter("{x:g}")
     for name, colour in (("margin", LIMIT), ("slack", AFTER)):
         axes.stairs(episode[name], baseline=None, color=colour, lw=1.5, label=name)

@@ -143,7 +143,10 @@ class Episode:
     def _read(self, state: Any, output: Any, applied: Any) -> None:
         readings = self._signals.readings(state, output, first=True, faults=[])
         state, output = np.split(readings, [self._record["state"][0].size])
-        self._put(self.taken, state=state, output=None if np.isnan(output).all() else output)
+        for name, values in (("state", state), ("output", output)):
+            if name in self._record:  # the case's first readings stand where they are not given again
+                known = self._record[name][self.taken].ravel()
+                self._put(self.taken, **{name: np.where(np.isnan(values), known, values)})
         if self.taken:
             self._put(self.taken - 1, control=self._signals.control(applied, "applied", []))
 

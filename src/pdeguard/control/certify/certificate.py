@@ -194,7 +194,7 @@ class Ledger:
         opened = self.audits[place]
         news = {number: asdict(verdict) for number, verdict in verdicts.items()}
         record = _settled(opened, news, opened["certificate"]["audit"], confidence, source)
-        if clash := Ledger(self.audits[:place])._clash(record, record["certificate"]["planner"]):
+        if clash := self._clash(record, record["certificate"]["planner"]):
             raise InputError(f"{clash}. Open another audit, and run episodes from fresh starts.")
         self.audits[place] = record
         return Certificate(**record["certificate"])
