@@ -86,11 +86,11 @@ class Projection:
 
             def trial(t: Tensor) -> tuple[Dual, Tensor]:
                 moved = at(dual.y - t * shift, dual.multiplier + t * step)
-                rate = (step * moved.left).sum(-1) * (moved.error > 1e-9)
+                rate = (step * moved.left).sum(-1) * (moved.error > (gauge.aim if local else 1e-9))
                 if local:  # some row always overshoots, so a step is also taken if the dual has gained enough
                     a, b = moved.face.point, dual.face.point
                     gain = t[..., 0] * rate + ((a - b) * (a + b - 2 * dual.y) * precision).sum(-1) / 2
-                    rate = torch.where(gain > 0.1 * t[..., 0] * slope, rate.relu(), rate)
+                    rate = torch.where(gain > 0.3 * t[..., 0] * slope, rate.relu(), rate)
                 return moved, rate
 
             return line_search(trial, slope)
@@ -171,7 +171,7 @@ class Projection:
         if self.equations.local:
             error = dual.error[..., None].clamp(min=aim)
             return self.solver(
-                dual.face, damping[..., None], torch.maximum(error.sqrt(), 0.1 * aim / error).clamp(max=0.2)
+                dual.face, damping[..., None], torch.maximum(error.sqrt(), 0.1 * aim / error).clamp(max=0.1)
             )
         curvature = self._curvature(dual.face)
         flat = curvature.diagonal(dim1=-2, dim2=-1) == 0  # every cell of the law is held at a bound
