@@ -87,7 +87,8 @@ def test_train_validate_plan_and_predict(name, limit, later, cli, tmp_path):
     planned = cli("control", "plan", model, cases, "-o", tmp_path / "plans.csv")
     plans = read_plans(tmp_path / "plans.csv", columns)
     assert planned.status == (0 if plans["accepted"].all() else 3), planned.err
-    assert plans["accepted"].any() and np.isfinite(plans["control"][plans["accepted"]]).all()
+    assert plans["accepted"].any(), planned.out
+    assert np.isfinite(plans["control"][plans["accepted"]]).all()
 
     assert cli("control", "predict", model, cases, "-o", tmp_path / "prediction.csv").status == 0
     prediction = read_plans(tmp_path / "prediction.csv", columns)

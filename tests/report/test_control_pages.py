@@ -14,7 +14,6 @@ from pdeguard.report.page import write_page
 from pdeguard.report.plans import plan_sections
 from pdeguard.report.signals import signals_of
 from pdeguard.report.validation import validation_sections
-from pdeguard.workflows.control import validate
 
 STEPS, PAST, PHASES = 6, 4, [0, 5, 2]
 CEILING = np.array([3.0, 3.0, 3.0, 2.5, 2.5, 2.5, 2.8, 2.8])
@@ -160,7 +159,7 @@ def test_both_pages_open_with_any_obstacle_and_keep_text_as_text(tmp_path):
     planner, plans = tank()
     findings = replace(planner.model.findings, obstacles=["the <pump> never moved."])
     planner = replace(planner, model=replace(planner.model, findings=findings))
-    validate(planner, tank_logs(40, 2), report=tmp_path / "validation.html")
+    pg.validate(planner, tank_logs(40, 2), report=tmp_path / "validation.html")
     case = {name: array[:1] for name, array in plans.items()}
     pg.plan(planner, case, report=tmp_path / "plans.html")
     for name, text in (("validation", LEVEL), ("plans", "<i>first")):

@@ -35,7 +35,7 @@ PEERS = {
     "ARX": ("ARX", BEFORE, "--"),
     "hold": ("last reading held", FAINT, ":"),
 }
-WIDE = 30  # the ratio of errors past which their axis is logarithmic
+WIDE = 10  # the ratio of errors past which their axis is logarithmic
 
 
 def write_validation_page(path: PathLike, planner: Planner, validation: Validation) -> None:
