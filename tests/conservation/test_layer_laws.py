@@ -173,8 +173,9 @@ def test_channels_last_is_channels_first_transposed(prior):
 @pytest.mark.parametrize("shape", [(2, 16, 16, 2), (2, 64, 1), (2, 8, 8, 1, 1), (2, 1, 16, 16, 3)])
 def test_channels_that_may_come_last_are_asked_about(shape):
     z, grid = draw(*shape), tuple(range(1, len(shape) - 1))
-    with pytest.raises(pg.InputError, match="channel_axis=-1"):
-        correct([pg.Total()], z, 2 * z)
+    for law in (pg.Total(), pg.OnChannels(0, pg.Bounds(lower=0))):
+        with pytest.raises(pg.InputError, match="channel_axis=-1"):
+            correct([law], z, 2 * z)
     assert_close(correct([pg.Total()], z, z**2, channel_axis=-1).sum(grid), z.sum(grid))
 
 

@@ -19,16 +19,19 @@ def layer_rows(options: Options) -> list[Row]:
         return [
             Row("layer", "a conserving layer: not timed, since neuraloperator is not installed", math.nan)
         ]
-    sizes = [(2, (16,), 8)] if options.quick else [(16, (64,), 16), (32, (256,), 32), (16, (64, 64), 32)]
-    return [row for size in sizes for row in _rows(*size, options)]
+    sizes = [(16, (64,), 16), (32, (256,), 32), (8, (32, 32), 16), (16, (64, 64), 32)]
+    return [row for size in ([(2, (16, 16), 4)] if options.quick else sizes) for row in _rows(*size, options)]
 
 
 def _rows(batch: int, grid: tuple[int, ...], width: int, options: Options) -> list[Row]:
+    """The state has one channel for each axis of the grid, as a velocity has."""
     from neuralop.models import FNO
 
     torch.manual_seed(options.seed)
-    model = FNO(n_modes=(16,) * len(grid), in_channels=1, out_channels=1, hidden_channels=width)
-    optimiser, state = torch.optim.Adam(model.parameters()), torch.rand(batch, 1, *grid)
+    model = FNO(
+        n_modes=(16,) * len(grid), in_channels=len(grid), out_channels=len(grid), hidden_channels=width
+    )
+    optimiser, state = torch.optim.Adam(model.parameters()), torch.rand(batch, len(grid), *grid)
     output = model(state).detach().requires_grad_()
 
     def step() -> None:
@@ -39,10 +42,16 @@ def _rows(batch: int, grid: tuple[int, ...], width: int, options: Options) -> li
     def added(layer: Any) -> None:  # timed alone, since it is below the noise of a whole step
         layer.correct(state, output).backward(state)
 
+    laws: dict[str, tuple[str, Any, float]] = {
+        "layer": ("a conserving layer", pg.Total(np.ones(grid)), 5),
+        "layer_bounded": ("with a bound", pg.Total(np.ones(grid), lower=0.0), 5),
+    }
+    if len(grid) > 1:
+        flow = pg.DivergenceFree(*map(np.arange, grid), period=grid, stencil="spectral")
+        laws["layer_divergence"] = ("divergence-free", flow, 10)
     bare, rows, cells = fastest(step, options), [], "x".join(map(str, grid))
-    for key, what, lower in (("layer", "a conserving layer", None), ("layer_bounded", "with a bound", 0.0)):
-        layer = pg.Conserving(model, pg.Total(np.ones(grid), lower=lower))
-        share = 100 * fastest(partial(added, layer), options) / bare
+    for key, (what, law, most) in laws.items():
+        share = 100 * fastest(partial(added, pg.Conserving(model, law)), options) / bare
         label = f"{what}: % added to an FNO's step, on {batch} fields of {cells} at width {width}"
-        rows.append(Row(f"{key}_{cells}", label, share, target=("≤", 5)))
+        rows.append(Row(f"{key}_{cells}", label, share, target=("≤", most)))
     return rows

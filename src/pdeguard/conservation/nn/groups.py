@@ -125,10 +125,8 @@ def _bounds(
     lower = reduce(torch.maximum, [box.lower for box in boxes])
     upper = reduce(torch.minimum, [box.upper for box in boxes])
     low, high = inside(lower, 1, mean, std, dtype), inside(upper, -1, mean, std, dtype)
-    if (
-        mean is not None or std is not None
-    ):  # bounds that touch, as those of a dry cell's snow, leave no margin
-        crossed = low > high
+    if mean is not None or std is not None:
+        crossed = low > high  # bounds that touch, as those of a dry cell's snow do, leave no margin
         low = torch.where(crossed, standardised(lower, mean, std), low)
         high = torch.where(crossed, standardised(upper, mean, std), high)
     low, high = (side.reshape(()) if side.numel() == 1 else side for side in (low, high))

@@ -194,7 +194,9 @@ class Conserving(KeepsPrecision):
 
     def _require_channels_first(self, shape: torch.Size) -> None:
         """Asks, where the shape suggests that the channels come last and no array says where they are."""
-        if len(shape) < 3 or all(total.sizes is not None for total in self.totals):
+        if len(shape) < 3 or any(total.sizes is not None for total in self.totals):
+            return
+        if not self.totals and all(getattr(law, "channels", None) is None for law in self.laws):
             return
         if any(scale.ndim and scale.shape[0] > 1 for scale in tensors_of(self.mean) + tensors_of(self.std)):
             return
@@ -203,6 +205,6 @@ class Conserving(KeepsPrecision):
         after_time = len(middle) > 1 and all(4 * last <= size for size in middle)  # (time, y, x, channel)
         if (last < first and not cube) or after_time:
             raise InputError(
-                f"An output of shape {tuple(shape)} may have its channels on axis 1 or last, and the Total "
-                "has no array of weights to tell by. Give Conserving `channel_axis=1` or `channel_axis=-1`."
+                f"An output of shape {tuple(shape)} may have its channels on axis 1 or last, and no law "
+                "has an array of weights to tell by. Give Conserving `channel_axis=1` or `channel_axis=-1`."
             )

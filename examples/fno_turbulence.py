@@ -1,0 +1,123 @@
+"""Keep the flow of a Fourier neural operator divergence-free, and compare with a projection by hand.
+
+    pip install neuraloperator
+    python examples/fno_turbulence.py
+
+The velocity u of decaying turbulence in a periodic square obeys
+
+    u_t + (u·∇)u = −∇p + ν ∇²u,    ∇·u = 0.
+
+One FNO learns a step of it, and is rolled out for 30 steps from fresh flows with each fix in turn. The error
+is ‖prediction − truth‖ / ‖truth‖ at the last step, averaged over the flows.
+"""
+
+import argparse
+import math
+from collections.abc import Callable
+
+import torch
+from neuralop.models import FNO
+from torch import Tensor, nn
+
+import pdeguard as pg
+
+CELLS, LENGTH, VISCOSITY, STEP, HORIZON, BATCH = 32, 2 * math.pi, 0.01, 0.1, 30, 8
+X = torch.arange(CELLS, dtype=torch.float64) * LENGTH / CELLS
+MODES = torch.fft.fftfreq(CELLS, 1 / CELLS), torch.fft.rfftfreq(CELLS, 1 / CELLS)
+K = torch.stack(torch.meshgrid(*[k * (k.abs() < CELLS / 2) for k in MODES], indexing="ij"))  # ∇ is i K
+K2 = K.square().sum(0).clamp(min=1)
+Step = Callable[[Tensor], Tensor]
+
+
+def simulate(runs: int, substeps: int = 3) -> Tensor:
+    """Dealiased spectral solutions, by Runge-Kutta on the vorticity: (runs, HORIZON + 1, 2, y, x)."""
+    kept = (MODES[0].abs()[:, None] < CELLS / 3) & (MODES[1] < CELLS / 3) & K.any(0)
+    curl, dt = 1j * torch.stack([K[1], -K[0]]) / K2, STEP / substeps
+
+    def velocity(vorticity: Tensor) -> Tensor:
+        return torch.fft.irfft2(curl * vorticity)
+
+    def change(vorticity: Tensor) -> Tensor:
+        advection = (velocity(vorticity) * torch.fft.irfft2(1j * K * vorticity)).sum(1, keepdim=True)
+        return -dt * (kept * torch.fft.rfft2(advection) + VISCOSITY * K2 * vorticity)
+
+    modes = torch.fft.rfft2(torch.randn(runs, 1, CELLS, CELLS)) * kept * K2 * torch.exp(-K2 / 6)
+    modes /= velocity(modes).square().sum(1, keepdim=True).mean((2, 3), keepdim=True).sqrt()
+    states = [velocity(modes)]
+    for _ in range(HORIZON):
+        for _ in range(substeps):
+            a = change(modes)
+            b = change(modes + a / 2)
+            c = change(modes + b / 2)
+            modes = modes + (a + 2 * (b + c) + change(modes + c)) / 6
+        states.append(velocity(modes))
+    return torch.stack(states, dim=1)
+
+
+def by_hand(u: Tensor) -> Tensor:
+    """The Leray projection, as people write it."""
+    modes = torch.fft.rfft2(u)
+    return torch.fft.irfft2(modes - K * (K * modes).sum(1, keepdim=True) / K2)
+
+
+class Stepper(nn.Module):
+    """An FNO that predicts the change over one step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fno = FNO((16, 16), 2, 2, hidden_channels=16, n_layers=3, positional_embedding=None)
+
+    def forward(self, u: Tensor) -> Tensor:
+        return u + STEP * self.fno(u)
+
+
+def train(model: nn.Module, runs: Tensor, steps: int) -> nn.Module:
+    before, after = runs[:, :-1].flatten(0, 1), runs[:, 1:].flatten(0, 1)
+    optimiser = torch.optim.Adam(model.parameters(), foreach=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=steps)
+    for batch in torch.randint(len(before), (steps, BATCH)):
+        optimiser.zero_grad()
+        (model(before[batch]) - after[batch]).square().mean().sqrt().backward()
+        optimiser.step()
+        schedule.step()
+    return model.eval()
+
+
+@torch.no_grad()
+def score(step: Step, runs: Tensor) -> tuple[float, float]:
+    """At the last step: the relative error, and the RMS of the divergence over that of the gradient."""
+    u, truth = runs[:, 0], runs[:, -1]
+    for _ in range(HORIZON):
+        u = step(u)
+    error = ((u - truth).flatten(1).norm(dim=1) / truth.flatten(1).norm(dim=1)).mean()
+    modes = torch.fft.rfft2(u.double())
+    return float(error), float((K * modes).sum(1).norm() / (K2.sqrt() * modes).norm())
+
+
+def compare(steps: int, seed: int, cases: int) -> dict[str, tuple[float, float]]:
+    torch.manual_seed(seed)
+    training, test = simulate(2 * cases), simulate(cases)
+    fno = train(Stepper(), training, steps)
+
+    law = pg.DivergenceFree(X, X, period=(LENGTH, LENGTH), stencil="spectral")
+    methods: dict[str, Step] = {
+        "raw": fno,
+        "FFT by hand": lambda u: by_hand(fno(u)),
+        "pdeguard": pg.Conserving(fno, law),
+        "pdeguard, with momentum": pg.Conserving(fno, law, pg.Total()),
+    }
+    return {name: score(step, test) for name, step in methods.items()}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--steps", type=int, default=1500, help="training steps")
+    parser.add_argument("--cases", type=int, default=64, help="test flows; it trains on twice as many")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if min(options.steps, options.cases) < 1:
+        parser.error("--steps and --cases must be at least 1")
+    scores = compare(options.steps, options.seed, options.cases)
+    print(f"{'':25}{'divergence':>12}{'error':>9}{'of raw':>8}")
+    for name, (error, divergence) in scores.items():
+        print(f"{name:25}{divergence:12.1e}{error:9.4f}{error / scores['raw'][0]:8.3f}")
