@@ -95,10 +95,9 @@ class Band:
         if std is not None:
             errors = torch.where(errors == 0, 0.0, errors / _checked(std, predicted).detach())
         edges = _edges(bins, groups, by, predicted)
+        labels = None if groups is None else _labels(groups, predicted)
         if edges is not None:
             labels = torch.bucketize((true if by == "truth" else predicted).contiguous(), edges, right=True)
-        else:
-            labels = None if groups is None else _labels(groups, predicted)
 
         sea, least = observed.any(dim=0), runs_needed(coverage)
         count = 1 if labels is None else int(labels.max()) + 1 if edges is None else len(edges) + 1

@@ -9,7 +9,7 @@ where the prediction is large, steep or curved, as far as the errors did. The se
 and of gain. It lets the correction be the uniform one, the proportional one, or the blend that fits.
 """
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -78,7 +78,7 @@ class ErrorModel(KeepsPrecision):
         if not errors.any():
             raise InputError("The predictions equal the truths everywhere, so there is no error to model.")
 
-        def fitted(cases: slice, gains: int) -> Self:
+        def fitted(cases: slice, gains: int) -> Any:
             return cls._fit(errors[cases], observed[cases], u[cases], bias, max_rank, gains)
 
         first, last = slice(len(u) // 2), slice(len(u) // 2, None)
