@@ -41,8 +41,8 @@ def plan_sections(planner: Planner, plans: Arrays, assurance: str) -> list[Secti
     cases, control = Cases.of(plans, criteria), torch.from_numpy(plans["best_effort"])
     labels, figures = plans.get("case", np.arange(len(accepted))), ("predicted_cost", "margin", "slack")
     verdicts = [
-        [str(label), f"refused, {reason}" if reason else "accepted", *(f"{number:.3g}" for number in numbers)]
-        for label, reason, *numbers in zip(labels, plans["reason"], *map(plans.get, figures), strict=True)
+        [str(labels[i]), f"refused, {why}" if why else "accepted", *(f"{plans[n][i]:.3g}" for n in figures)]
+        for i, why in enumerate(plans["reason"])
     ]
     summary = [
         f"{accepted.sum():,} of {len(accepted):,} cases have a plan, "

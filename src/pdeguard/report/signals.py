@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -123,12 +124,14 @@ def entitle(panel: Axes, title: str) -> None:
 
 def with_legend(figure: Figure) -> Figure:
     """The figure with one legend above all its panels."""
-    entries = {}
+    entries: dict[str, Artist] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     if entries:
-        figure.legend(entries.values(), entries, loc="upper center", ncols=8, frameon=False, fontsize=9)
+        figure.legend(
+            list(entries.values()), list(entries), loc="upper center", ncols=8, frameon=False, fontsize=9
+        )
     return figure
 
 
