@@ -29,7 +29,7 @@ REFUSED = 3
 
 @app.command()
 def train(
-    runs: Annotated[Path, typer.Argument(help="The logged runs.")],
+    runs: Annotated[list[Path], typer.Argument(help="The logs: one file, or several.")],
     task: Annotated[str, typer.Option(metavar="PROBLEM|FILE.toml", help="The objective and the limits.")],
     output: Output,
     method: Annotated[
@@ -137,7 +137,7 @@ def calibrate(
 @app.command()
 def certify(
     model: Folder,
-    replay: Annotated[Path, typer.Argument(help="One whole PLANS file, with the true `state` added.")],
+    replay: Annotated[Path, typer.Argument(help="One whole PLANS file with the true `state`, or EPISODES.")],
     confidence: Annotated[float, typer.Option(help="The confidence of the bound.")] = 0.95,
     as_json: Json = False,
     device: Device = "auto",

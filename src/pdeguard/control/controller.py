@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pdeguard.control.certify.certificate import Certificate
 from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.live import Signals, Upcoming
 from pdeguard.control.data.series import interpolated
@@ -138,6 +139,10 @@ class Controller:
     def identity(self) -> str:
         """A hash of all that decides its moves besides the plant. A certificate belongs to one identity."""
         return digest([self.planner.identity(self.seed), "loop", self.recede, self.deadline])[:12]
+
+    def certificate(self, guarding: str = "") -> Certificate | None:
+        """That of its latest audit, alone or `guarding` the controller of that name, if it has had one."""
+        return self.planner.ledger.latest(self.identity, guarding)
 
     def step(
         self,
@@ -281,12 +286,14 @@ class Controller:
             observer.given(disturbance, memory.taken).repeat(substeps, 0),
             observer.drift(memory.track),
             self.planner.settings.margin_scale
-            * loop.margin.widths(steps * substeps, memory.lost, memory.adapted),
+            * loop.margin.widths(steps * substeps, len(memory.track.v), memory.lost, memory.adapted),
             self._signals.wanted(target),
             upcoming.control,
             upcoming.phase,
             proposed,
             memory.nominal if len(memory.nominal) else None,
+            # A guard's plan only begins at the last moment, so it must leave something to correct with.
+            reserve=0.0 if proposed is None else loop.margin.reserve,
             held=self.recede,
         )
         now = observer.readings(memory.track.z[-1])

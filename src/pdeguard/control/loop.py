@@ -14,6 +14,7 @@ from pdeguard.control.models.parametric.stack import LEEWAY
 from pdeguard.control.optimize.quadratic import Instance
 from pdeguard.control.optimize.receding import Receding
 from pdeguard.control.safety.adaptive import LoopMargin
+from pdeguard.control.safety.hindcast import Hindcast
 from pdeguard.control.settings import Settings
 from pdeguard.control.task.criteria import Side
 
@@ -65,8 +66,9 @@ class Loop:
         _, responses = plant.dynamics.linearised(
             x, np.zeros((frames, m)), np.zeros(r), moves[:, None] * np.eye(len(moves), m), frames
         )
+        authority = np.abs(watched.T @ responses).sum(2)
         margin = LoopMargin.of(
-            error, np.abs(watched.T @ responses).sum(2), model.task.margin.coverage, layout.substeps
+            error, authority, _ignorance(model), model.task.margin.coverage, layout.substeps
         )
         ranges = {
             name: getattr(model.support, name).cpu().numpy() for name in (*READINGS, "control", "disturbance")
@@ -92,6 +94,21 @@ class Loop:
         plant = self.observer.plant
         code = self.observer.codecs["control"].encode(control).repeat(plant.layout.substeps, 0)
         return plant.dynamics.mean(case.x, np.concatenate([code, case.given], 1)[None], case.drift)[0]
+
+
+def _ignorance(model: Model) -> Array:
+    """For each length of history, how many times larger the first step's error is than with all of it."""
+    plant, windows = model.plant, model.held_out[:: len(model.held_out) // 100 + 1]
+    if not (enough := min(plant.layout.history, plant.memory)):
+        return np.ones(1)
+    lengths, errors = sorted({0, enough, *(2**power for power in range(enough.bit_length()))}), []
+    for history in lengths:
+        sides = Hindcast.of(windows.pieces(), plant, model.criteria, history=history).sides
+        errors.append(
+            torch.stack([(side.true - side.predicted)[:, 0].square().nanmean().sqrt() for side in sides])
+        )
+    ratios = (torch.stack(errors) / errors[-1]).nan_to_num(1.0).amax(1).clamp_min(1).cpu().numpy()
+    return ratios[np.searchsorted(lengths, np.arange(enough + 1), "right") - 1]
 
 
 def _noise_and_reach(model: Model) -> tuple[Array, Array]:

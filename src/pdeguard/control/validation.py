@@ -151,17 +151,23 @@ class Validation:
 
     def __str__(self) -> str:
         lines = [
-            f"Model: {self.model}. {'Feedback' if self.feedback else 'No feedback'} was found in "
-            "its training logs.",
-            f"Error over {self.horizon} steps, on {self.windows:,} windows: {self.error:.3g} "
-            "root mean square, "
-            f"beside {self.arx_error:.3g} for ARX and {self.hold_error:.3g} for holding the last reading.",
-            f"The {100 * self.coverage:g}% band, ±{self.half_width:.3g} on average, is passed from above in "
-            f"{self.upper_missed:.1%} of the windows and from below in {self.lower_missed:.1%}.",
+            f"Model: {self.model}.",
+            f"{'Feedback' if self.feedback else 'No feedback'} was found in its training logs.",
+            f"Error over {self.horizon} steps, on {self.windows:,} windows: {self.error:.3g} root mean "
+            f"square, beside {self.arx_error:.3g} for ARX and {self.hold_error:.3g} for holding "
+            "the last reading.",
+            f"Readings rise above the {100 * self.coverage:g}% band, which is ±{self.half_width:.3g} on "
+            f"average, in {self.upper_missed:.1%} of the windows, and fall below it in "
+            f"{self.lower_missed:.1%}.",
         ]
+        if self.error > 1.1 * min(self.arx_error, self.hold_error):
+            lines.append(
+                "A simpler rule predicts better, so these logs differ from the first. Train on both."
+            )
         if max(self.upper_missed, self.lower_missed) > 2 * (1 - self.coverage) + 0.05:
             lines.append(
-                "That is more often than it should be. Calibrate with these runs, or train on them too."
+                "The band is missed more often than it should be. Calibrate with these runs, or "
+                "train on them too."
             )
         if self.seen:
             lines.append(

@@ -1,6 +1,6 @@
 """Train a planner on logs, plan with it, and certify it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -39,7 +39,7 @@ TaskSource = Task | Source
 
 
 def train_planner(
-    runs: Source,
+    runs: Source | Sequence[PathLike],
     task: TaskSource,
     output: PathLike | None = None,
     *,
@@ -53,9 +53,9 @@ def train_planner(
     """Learn to plan from logged runs. No simulator is called.
 
     Arguments:
-        runs: A RUNS file, or a mapping with `state`, `control`, and optionally `output` and `disturbance`.
-            Each is (runs, steps (+ 1), ...), or a list of experiments of any length. A missing reading is
-            NaN.
+        runs: A RUNS file, a list of them, or a mapping with `state`, `control`, and optionally `output` and
+            `disturbance`. Each is (runs, steps (+ 1), ...), or a list of experiments of any length. A missing
+            reading is NaN.
         task: A task file, a dictionary with its sections, or the name of a built-in problem.
         output: A folder in which to save the planner.
         dynamics: Your own torch module, `module(state, control[, disturbance])`, which gives the next state
@@ -69,12 +69,19 @@ def train_planner(
     """
     chosen, task, where = method_named(method), _task(task), choose_device(device)
     # The minutes are left out, since a command passes on what start-up has left of them.
-    data = None if isinstance(runs, Mapping) else stamp(runs)
+    paths = (
+        []
+        if isinstance(runs, Mapping)
+        else [runs]
+        if isinstance(runs, str) or not isinstance(runs, Sequence)
+        else runs
+    )
+    data = [stamp(path) for path in paths]
     settings = [task.model_dump(mode="json"), method, steps, seed, data]
     with training_run(output, settings), ExitStack() as files:
         budget = Budget.of(minutes, steps, default_minutes=DEFAULT_MINUTES)
-        on_disk = None if isinstance(runs, Mapping) else files.enter_context(opened(runs, task.table))
-        arrays = on_disk or logs_of(runs, task.table)
+        on_disk = files.enter_context(opened(paths[0], task.table)) if len(paths) == 1 else None
+        arrays = on_disk or logs_of(paths[0] if len(paths) == 1 else runs, task.table)
         module = None if dynamics is None else function_of(dynamics)
         model = train(arrays, task, budget, chosen, module=module, seed=seed, device=where)
         planner = Planner(model, chosen.settings, notes=[str(note) for note in arrays.get("notes", [])])
@@ -202,6 +209,8 @@ def certify(
     planner: Planner | PathLike, replay: Source, *, confidence: float = 0.95, device: str | None = None
 ) -> Certificate:
     """Bound the chance that an accepted plan is unsafe, from the REPLAY of one whole PLANS file.
+
+    Given the EPISODES of a controller instead, bound the chance that an episode is.
 
     The audit is entered in the planner's ledger, and saved if the planner is given as a folder.
     """

@@ -4,7 +4,7 @@ They are read a piece at a time, so they need not fit in memory.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -187,8 +187,12 @@ class Logs:
         return found
 
 
-def logs_of(runs: PathLike | Mapping[str, Any], table: Columns | None) -> Mapping[str, Any]:
-    """RUNS from a file or from arrays, with NaN for each number that is no reading."""
+def logs_of(
+    runs: PathLike | Sequence[PathLike] | Mapping[str, Any], table: Columns | None
+) -> Mapping[str, Any]:
+    """RUNS from a file, from several, or from arrays, with NaN for each number that is no reading."""
+    if isinstance(runs, Sequence) and not isinstance(runs, str):
+        return _joined(runs, table)
     if not isinstance(runs, Mapping):
         return read_logs(runs, table)
     logs, notes = dict(runs), list(runs.get("notes", []))
@@ -207,6 +211,31 @@ def logs_of(runs: PathLike | Mapping[str, Any], table: Columns | None) -> Mappin
             continue
         notes += found
     return logs | {"notes": notes}
+
+
+def _joined(files: Sequence[PathLike], table: Columns | None) -> Mapping[str, Any]:
+    """The experiments of several files, at the first one's interval, and at their own rate if they share it.
+    """
+    if not files:
+        raise InputError("Give at least one file of logs.")
+    parts = [read_logs(files[0], table)]
+    if interval := parts[0].get("interval"):
+        table = (table or Columns()).model_copy(update={"interval": interval})
+    parts += [read_logs(file, table) for file in files[1:]]
+    if len({frozenset(part.keys() & ROLES) for part in parts}) > 1:
+        raise InputError(
+            f"{', '.join(map(str, files))} do not all have the same signals. Give one plant's logs."
+        )
+    rates = {part["substeps"] for part in parts}
+    substeps = rates.pop() if len(rates) == 1 else 1
+    runs = [
+        resampled(run, part["substeps"], 1) if part["substeps"] != substeps else run
+        for part in parts
+        for run in experiments_of(part)
+    ]
+    notes = [f"{file}: {note}" for file, part in zip(files, parts, strict=True) for note in part["notes"]]
+    known = {"substeps": substeps, "notes": notes} | ({"interval": interval} if interval else {})
+    return {role: [run[role] for run in runs] for role in runs[0]} | known
 
 
 def _stacked(array: Any) -> Any:

@@ -58,7 +58,8 @@ class Coding:
         if not control.rank or not state.rank + output.rank:
             what = "state" if control.rank else "control"
             raise InputError(
-                f"The {what} never changes in these runs, so they teach nothing. Log some moves."
+                f"The {what} never changes in these runs, so they teach nothing. Log some moves, or add a "
+                "file that has some."
             )
         if output.rank and state.rank and not needs_output:
             _mute_noise(output, state, (control, disturbance), runs[:2000])

@@ -6,6 +6,9 @@ from functools import cached_property
 import numpy as np
 
 FOLDS = 5
+# From the members' variance to that of a prediction's error: the jackknife's factor, and the square of what
+# Student's t with so few degrees of freedom adds to a 99% interval.
+JACKKNIFE = (FOLDS - 1) * (4.60 / 2.58) ** 2
 SCORED_VALUES = 2**19  # in the windows that candidates are compared on
 
 

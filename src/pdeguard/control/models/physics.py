@@ -22,7 +22,7 @@ from torch.func import functional_call
 from pdeguard.control.data.runs import Layout, flat
 from pdeguard.control.models.coding import Coding
 from pdeguard.control.models.dynamics import BOUND, Coded, Dynamics, Rollout
-from pdeguard.control.models.folds import FOLDS, Folds
+from pdeguard.control.models.folds import FOLDS, JACKKNIFE, Folds
 from pdeguard.control.task.sections import Function
 from pdeguard.errors import InputError
 
@@ -108,7 +108,7 @@ class Physics(Dynamics):
             runs.append(self._run(theta, correction, x, v_all, push=pushed)[0].unflatten(0, (-1, count)))
         members, noisy = torch.stack(runs).split([1, NOISY], 1)
         mean = members.mean((0, 1))
-        variance = (FOLDS - 1) * (members - mean).square().mean((0, 1)) + (noisy - members).square().mean(
+        variance = JACKKNIFE * (members - mean).square().mean((0, 1)) + (noisy - members).square().mean(
             (0, 1)
         )
         if fold is not None:

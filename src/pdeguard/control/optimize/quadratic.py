@@ -48,6 +48,7 @@ class Instance:
     phase: int = 0
     proposed: Array | None = None  # the first control to stay nearest to, in place of J
     nominal: Array | None = None  # (frames, r), the readings that the plan to start from was expected to give
+    reserve: float = 0.0  # of each end of the controls' ranges, that steps after the first leave unused
     held: bool = False  # whether the plan should end where the plant is not running toward a limit
 
 
@@ -153,6 +154,7 @@ class _Search:
         self.deadline, self.began = np.inf, 0.0
         self.program, self.case, limited = program, case, program.limited
         self.low, self.high = np.zeros(start.shape), np.zeros(start.shape) + program.top
+        self.low[1:], self.high[1:] = case.reserve * program.top, (1 - case.reserve) * program.top
         if first is not None:
             held = ~np.isnan(first)
             self.low[0, held] = self.high[0, held] = ((first - program.low) / program.span)[held]

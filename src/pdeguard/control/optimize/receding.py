@@ -95,13 +95,15 @@ class Receding:
                 deadline=deadline,
             )
 
-        if (
-            case.proposed is not None
-            and (solution := solve(start, self.nearest(case.proposed[None], case.in_force)[0])).slack.min()
-            >= 0
-        ):
-            return solution
+        kept = None
+        if case.proposed is not None:
+            kept = solve(start, self.nearest(case.proposed[None], case.in_force)[0])
+            if kept.slack.min() >= 0:
+                return kept
         solution = solve(start)
+        # Where no move restores the margin, one that does as well as any is left alone.
+        if kept is not None and (kept.slack >= np.minimum(solution.slack, 0) - 0.05 * case.margin).all():
+            return kept
         for _ in range(4 * thorough * (not program.dynamics.affine)):
             solution = solve(solution.control)
         if not self.problem.actuators.stepped:
@@ -137,9 +139,8 @@ class Receding:
         problem, cost = self._with_margin(case), None
         if case.proposed is not None:
             first = self.nearest(case.proposed[None], case.in_force)
-            if (kept := self._checked(estimate, case, np.r_[first, start[1:]]))[1] and kept[
-                0
-            ].slack.min() >= 0:
+            kept = self._checked(estimate, case, np.r_[first, start[1:]])
+            if kept[1] and kept[0].slack.min() >= 0:
                 return kept
             wanted = codec.encode(torch.from_numpy(first).to(codec.mean))
 

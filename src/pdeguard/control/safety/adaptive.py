@@ -16,6 +16,7 @@ from scipy.special import ndtri
 Array = np.ndarray
 
 STEPS_AT_LIMIT = 5  # a loop's coverage is that of a stay of so many steps
+MOST_RESERVE = 0.1
 LEARNING_RATE, FORGETTING = 0.1, 0.15  # γ, and the weight of the newest error in `recent`
 
 
@@ -29,11 +30,15 @@ class Adaptation:
 class LoopMargin:
     error: Array  # s, (frames, limited values)
     reaction: Array  # (limited values,), a frame
+    ignorance: Array  # by what s grows where only so many steps of the past are known
+    reserve: float  # the share of the controls' range that correcting an error of one margin takes
     miss_rate: float
     substeps: int
 
     @classmethod
-    def of(cls, error: Array, authority: Array, coverage: float, substeps: int) -> "LoopMargin":
+    def of(
+        cls, error: Array, authority: Array, ignorance: Array, coverage: float, substeps: int
+    ) -> "LoopMargin":
         """`authority` is how far the controls can move each value by each frame.
 
         One beyond them reacts never.
@@ -41,12 +46,17 @@ class LoopMargin:
         rate = (1 - coverage) / STEPS_AT_LIMIT
         able = authority >= -ndtri(rate) * error
         reaction = np.where(able.any(0), able.argmax(0), (authority / error).argmax(0))
-        return cls(error, reaction - reaction % substeps + substeps - 1, rate, substeps)
+        reaction = reaction - reaction % substeps + substeps - 1
+        needed = (-ndtri(rate) * error / (authority + 1e-300))[reaction, np.arange(len(reaction))]
+        return cls(
+            error, reaction, ignorance, float(min(np.median(needed) / 2, MOST_RESERVE)), rate, substeps
+        )
 
-    def widths(self, frames: int, lost: int, adapted: Adaptation) -> Array:
-        """(frames, limited values), in physical units."""
+    def widths(self, frames: int, known: int, lost: int, adapted: Adaptation) -> Array:
+        """(frames, limited values), in physical units, given so many `known` steps of the past."""
         ahead = np.minimum(np.arange(frames)[:, None], self.reaction) + lost * self.substeps
         error = self.error[np.minimum(ahead, len(self.error) - 1), np.arange(len(self.reaction))]
+        error = error * self.ignorance[min(known, len(self.ignorance) - 1)]
         # By chance alone, the recent mean square often reaches 2.
         return self._quantile(adapted) * max(1, adapted.square / 2) ** 0.5 * error
 

@@ -69,11 +69,12 @@ class Account:
         )
         lines = [
             f"Model: {'; '.join([self.model, *fitted])}.",
-            f"Error on {self.held_out} held-out runs: {self.error:.3g} root mean square, "
+            f"Error on {self.held_out} held-out windows: {self.error:.3g} root mean square, "
             f"{100 * self.relative_error:.2g}% of the logs' spread.",
             f"Margin for {100 * self.coverage:g}% coverage, an estimate from logs: up to {margins} "
             f"(effective sample size {self.effective_size:.0f}).",
-            f"{100 * self.safe_share:.0f}% of those runs stay safe, and {100 * self.inside_share:.0f}% are "
+            f"{100 * self.safe_share:.0f}% of those windows stay safe, and "
+            f"{100 * self.inside_share:.0f}% are "
             "predicted inside the margin.",
             *self.notes,
             *(
@@ -103,26 +104,18 @@ class Account:
                 "The controls answer the readings, so models were compared on one-step errors, which "
                 "feedback does not bias."
             )
-        if plant.layout.substeps > 1:
-            notes.append(
-                f"The model takes {plant.layout.substeps} steps to each of a plan's, and limits "
-                "hold at all of them."
-            )
+        if (substeps := plant.layout.substeps) > 1:
+            notes.append(f"The model takes {substeps} steps to each of a plan's, and limits hold at all.")
         if margin.effective_size < runs_needed(coverage := model.task.margin.coverage):
             notes.append(
-                f"That is too few independent runs to count off {100 * coverage:g}%, so the "
-                "margin takes its tail "
-                "from Gaussian errors, or from the worst window if that is larger."
+                f"The logs hold too few independent runs to count off {100 * coverage:g}% of them, so the "
+                "margin takes its tail from Gaussian errors, or from the worst window if that is larger."
             )
-        if plant.memory > model.task.plant.history and plant.layout.history:
+        if (memory := plant.memory) > model.task.plant.history and plant.layout.history:
+            notes.append(f"The model reads {memory} steps of history. A case with less gets a wider margin.")
+        elif memory > model.task.plant.history:
             notes.append(
-                f"The model reads up to {plant.memory} steps of history. A case with less "
-                "gets a wider margin."
-            )
-        elif plant.memory > model.task.plant.history:
-            notes.append(
-                f"The plant has memory: the model reads {plant.memory} earlier steps. A case "
-                "with no history is "
+                f"The plant has memory: the model reads {memory} earlier steps. A case with no history is "
                 "taken to start as the logged runs did; if they start in motion, set [plant] history."
             )
         if not inside.any() or (inside.sum() < safe.sum() / 2 and (margin.typical > margin.size).any()):
@@ -130,9 +123,8 @@ class Account:
                 "The margin leaves little room, so expect refusals. Log more, or shorten [plant] horizon."
             )
         for side, scale in zip(criteria.sides, margin.scales, strict=True):
-            if (gap := side.sign * side.bound - float(scale.frontier.max())) > float(
-                scale.error.max()
-            ) + 0.1 * float(scale.spread.max()):
+            gap = side.sign * side.bound - float(scale.frontier.max())
+            if gap > scale.error.max() + 0.1 * scale.spread.max():
                 notes.append(
                     f"Few held-out runs peak near {side.label}, so over the last {gap:.3g} the margin widens."
                 )

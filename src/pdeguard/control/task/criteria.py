@@ -175,12 +175,17 @@ class Criteria:
         """One side for each bound, and for each named channel, since their units may differ."""
         index, channels = self._locate(limit, section)
         name = limit.name or (limit.score.name if limit.score else limit.of)
+        if (
+            not (limit.name or limit.score or limit.channels)
+            and len(getattr(self.task.table, limit.of, ())) == 1
+        ):
+            name = channels[0]
         if limit.reduce and not limit.name:
             name = f"{limit.reduce} of {name}"
         if limit.region and not limit.name:
             name += f"[{', '.join(f'{start}:{stop}' for start, stop in limit.region)}]"
         parts = [(name, index)]
-        if limit.channels or isinstance(limit.min, list) or isinstance(limit.max, list):
+        if limit.channels or (list in (type(limit.min), type(limit.max)) and len(channels) > 1):
             parts = [(f"{name} {channel}", index[..., i]) for i, channel in enumerate(channels)]
         lows, highs = (
             [None] * len(parts) if bound is None else self._schedule(bound, len(parts), f"{section} {key}").T

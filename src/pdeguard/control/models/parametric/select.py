@@ -196,34 +196,45 @@ class Selection:
                 yield crossed(linear[best.hidden].result(), self.one_step, units)
 
     def quick(self, stack: Stack) -> Stack:
-        """For a closed loop: the one model that is best over the first steps, unless the stack is clearly
-        better.
+        """One model for a closed loop, unless the stack is clearly better over the first steps.
 
         Feedback mends the later steps. A loop also has more past than a case may, so these runs start later.
         """
         folds, errors = self.folds, self.errors
         if not self.one_step:
-            steps = min(
-                max(model.delay.max() for model in stack.models) + 2 + folds.horizon // 8, folds.horizon
-            )
+            delay = max(int(model.delay.max()) for model in stack.models)
+            steps = min(delay + 2 + folds.horizon // 8, folds.horizon)
             later = replace(folds, history=folds.history + (folds.horizon - steps) // 2, horizon=steps)
-            errors = [
-                model.errors(later, False, folds.scored) * self.scale * self._handicap(model) ** 0.5
-                for model in self.models
-            ]
-        stacked = sum(
-            share * errors[self.models.index(model)]
-            for model, share in zip(stack.models, stack.shares, strict=True)
+            errors = [model.errors(later, False, folds.scored) * self.scale for model in self.models]
+        if not self.observable:
+            # A loop takes a field far from the logs, where more lags and more terms hold worst. So this is
+            # the
+            # smallest model that reads no more than a case brings, and is about as good on a typical run.
+            pairs = zip(self.models, errors, self.scores, strict=True)
+            typical = {
+                m: np.median(np.square(e).mean((1, 2)))
+                for m, e, score in pairs
+                if m.memory <= folds.history and score < np.inf
+            }
+            good = [model for model, error in typical.items() if error <= 2 * min(typical.values())]
+            return (
+                Stack.of([min(good, key=lambda model: model.weights.size)], np.ones(1), folds)
+                if good
+                else stack
+            )
+        shares = zip(stack.models, stack.shares, strict=True)
+        usual = np.square(sum(share * errors[self.models.index(model)] for model, share in shares)).mean(
+            (0, 2)
         )
-        usual = np.square(stacked).mean((0, 2)) + 1e-30
-        early = np.array([(np.square(error).mean((0, 2)) / usual).mean() for error in errors])
-        # A field is its own state. More lags than a case brings fit the logs' habits, which a loop then
-        # leaves.
-        allowed = [self.observable or model.memory <= folds.history for model in self.models]
-        early = np.where(np.isfinite(self.scores) & allowed, early, np.inf)
-        if not early.min() < (1 + 2 * TIE if all(allowed) else np.inf):
+        early = [(np.square(error).mean((0, 2)) / (usual + 1e-30)).mean() for error in errors]
+        best = min(
+            np.flatnonzero(np.isfinite(self.scores)),
+            key=lambda i: early[i] * self._handicap(self.models[i]),
+            default=None,
+        )
+        if best is None or early[best] > 1 + 2 * TIE:
             return stack
-        return Stack.of([self.models[early.argmin()]], np.ones(1), self.folds)
+        return Stack.of([self.models[best]], np.ones(1), folds)
 
     def stacked(self) -> Stack:
         """Weights on the simplex that minimise the error, averaged over Bayesian resamples of blocks of time.

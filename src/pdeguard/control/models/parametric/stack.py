@@ -4,6 +4,7 @@ Its variance along a run has three parts: the jackknife's over the members, the 
 spread that logged one-step errors cause when they are rolled through this very run.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout
-from pdeguard.control.models.folds import FOLDS, Folds
+from pdeguard.control.models.folds import FOLDS, JACKKNIFE, Folds
 from pdeguard.control.models.parametric import kernels
 from pdeguard.control.models.parametric.state_space import StateSpace
 
@@ -67,8 +68,10 @@ class Stack(Dynamics):
 
     @property
     def description(self) -> str:
-        parts = zip(self.shares, self.models, strict=True)
-        return ", ".join(f"{share:.0%} " * bool(share < 1) + model.description for share, model in parts)
+        kinds: Counter[str] = Counter()
+        for share, model in zip(self.shares, self.models, strict=True):
+            kinds[model.description] += share
+        return ", ".join(f"{share:.0%} " * (len(kinds) > 1) + kind for kind, share in kinds.most_common())
 
     def estimate(self, past: Coded) -> Tensor:
         z, v = _array(past.z), _array(past.v)
@@ -95,7 +98,7 @@ class Stack(Dynamics):
         shares = torch.from_numpy(self.shares).view(-1, 1, 1, 1)
         members, noisy = (each * shares[..., None]).sum(0).split([FOLDS, NOISY], 1)
         mean = members.mean(1)
-        own = (FOLDS - 1) * (members - mean[:, None]).square().mean(1) + (
+        own = JACKKNIFE * (members - mean[:, None]).square().mean(1) + (
             shares * (each[:, :, :FOLDS].mean(2) - mean).square()
         ).sum(0)
         noise = (noisy - members.repeat(1, NOISY // FOLDS, 1, 1)).square().mean(1)
