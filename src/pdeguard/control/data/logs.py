@@ -59,10 +59,15 @@ class Logs:
                     f"A history of {history} steps leaves none of the runs' {steps} to plan. Lower it."
                 )
             in_memory = isinstance(present["state"], np.ndarray)
-            carried = overlaps(present) if in_memory and logged == 1 else {}
-            whole = logged == substeps == 1 and steps == (history or 0) + (horizon or 0) and not carried
-            if whole and not (
-                in_memory and any(np.isnan(present[name]).any() for name in INPUTS if name in present)
+            whole = logged == substeps == 1 and steps == (history or 0) + (horizon or 0)
+            carried = overlaps(present, adjacent=not whole) if in_memory and logged == 1 else {}
+            history = (history or 0) if whole else history
+            if (
+                whole
+                and not carried
+                and not (
+                    in_memory and any(np.isnan(present[name]).any() for name in INPUTS if name in present)
+                )
             ):
                 _check_length(steps)
                 order = time_order(present, count) if "start" in present else torch.randperm(count).numpy()

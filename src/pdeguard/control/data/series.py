@@ -111,10 +111,11 @@ def resampled(run: Arrays, logged: int, substeps: int) -> Arrays:
     return fine
 
 
-def overlaps(arrays: Mapping[str, Any]) -> dict[int, tuple[int, int]]:
+def overlaps(arrays: Mapping[str, Any], adjacent: bool) -> dict[int, tuple[int, int]]:
     """For each of these equal runs that carries on from within another: that run, and the step in it.
 
-    Such runs are windows of one series, and no more independent than its steps are.
+    Such runs are windows of one series, and no more independent than its steps are. With `adjacent`,
+    a run that begins where the one before it in time ended counts too.
     """
     state, control = (_signature(arrays[name]) for name in ("state", "control"))
     steps = state[:, :-1] + np.pi * state[:, 1:] + np.e * control
@@ -128,7 +129,7 @@ def overlaps(arrays: Mapping[str, Any]) -> dict[int, tuple[int, int]]:
         j, *others = heads[steps[i, shift]]
         if not others and j != i and j not in found and np.array_equal(steps[i, shift:], steps[j, :-shift]):
             found[j] = i, shift
-    if "start" in arrays:
+    if adjacent and "start" in arrays:
         for i, j in pairwise(time_order(arrays, len(steps)).tolist()):
             if state[i, -1] == state[j, 0]:
                 found.setdefault(j, (i, steps.shape[1]))

@@ -5,6 +5,8 @@ that is fitted or chosen on whole rollouts uses that, and learns that the contro
 errors are not biased so (Forssell and Ljung, 1999).
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 from scipy.special import ndtri
@@ -17,39 +19,49 @@ Array = np.ndarray
 
 FALSE_ALARMS = 0.02  # the chance, at most, of finding feedback in logs that have none
 TESTED = 6  # leading readings and controls
-# A response's standard deviation beside its size. In open loop the margin grows with it, and only a response
-# that is
-# all but unknown is too uncertain. Under feedback the noise depends on it too, so three must not reach zero.
+# A response's standard deviation beside its size. In open loop the margin grows with it, so only a response
+# that is all but unknown is refused. Under feedback the noise depends on it too: three must not reach zero.
 TOO_UNCERTAIN = 2, 1 / 3
 DRAWS, SMALL = 32, 1e-3  # from the posterior, scaled down so that they measure its spread to first order
 
 
 def under_feedback(regression: Regression, lags: int) -> bool:
-    """Whether one-step errors of an ARX model predict what is new in a control: at once, or over any span."""
-    folds, r = regression.folds, regression.z.shape[1]
-    acting = np.r_[folds.age[1:] > 0, False]
-    rows = np.flatnonzero((folds.age >= lags) & acting)[: 2**22 // (lags * (r + folds.v.shape[1]))]
-    if len(rows) < 4 * lags * (r + folds.v.shape[1]):
-        return lags > 1 and under_feedback(regression, lags // 2)
+    """Whether the one-step errors of an ARX model with so many lags predict what is new in a control.
+
+    The first steps of runs are tested apart. A disturbance that lasts a whole run shows there alone.
+    """
+    folds = regression.folds
+    acting, width = np.r_[folds.age[1:] > 0, False], regression.z.shape[1] + folds.v.shape[1]
+    while lags > 1 and ((folds.age >= lags) & acting).sum() < 4 * lags * width:
+        lags //= 2
+    spans = list(2 ** np.arange(int(np.log2(folds.horizon)) + 1))
+    tests = [(folds.age >= lags, lags, spans), *((folds.age == age, age, [1]) for age in (1, 2))]
+    scores = [
+        score
+        for chosen, order, over in tests
+        if len(rows := np.flatnonzero(chosen & acting)[: 2**22 // (order * width)]) >= 4 * order * width
+        for score in _scores(regression, rows, order, over)
+    ]
+    return bool(scores) and bool(max(scores) > -ndtri(FALSE_ALARMS / 2 / len(scores)))
+
+
+def _scores(regression: Regression, rows: Array, lags: int, spans: list[int]) -> Iterator[float]:
+    """In standard errors, how far each control's news goes with each reading's errors over each span."""
+    folds = regression.folds
     inputs = np.c_[folds.lagged(folds.v, rows - 1, lags), folds.v[rows, folds.controls :], np.ones(len(rows))]
-    past, controls = (
-        np.c_[folds.lagged(regression.z, rows - 1, lags), inputs],
-        folds.v[rows, : min(folds.controls, TESTED)],
-    )
+    past = np.c_[folds.lagged(regression.z, rows - 1, lags), inputs]
+    controls = folds.v[rows, : min(folds.controls, TESTED)]
     errors = _residuals(past, regression.z[rows, :TESTED]) * np.isfinite(folds.z[rows, :TESTED])
-    if errors.std() < 1e-6:  # nothing but rounding is left to answer
-        return False
-    moved, spans = controls != inputs[:, : controls.shape[1]], 2 ** np.arange(int(np.log2(folds.horizon)) + 1)
+    errors = errors[:, errors.std(0) > 1e-6]  # the others leave nothing but rounding to answer
     # When a control moves says most of a relay, and where it moves to of other loops. Ranks keep a few
     # set-point changes from hiding their small answers.
+    moved = controls != inputs[:, : controls.shape[1]]
     own = np.c_[_residuals(inputs, controls), _ranked_moves(inputs, controls, moved)]
-    tests = [(1, _ranked_moves(past, controls, moved)), *((span, own) for span in spans)]
-    scores = []
-    for span, news in tests:
+    for span, news in [(1, _ranked_moves(past, controls, moved)), *((span, own) for span in spans)]:
         recent = uniform_filter1d(errors, span, axis=0, mode="constant", origin=(span - 1) // 2)
-        blocks = np.add.reduceat(recent[:, :, None] * news[:, None], np.arange(0, len(rows), 4), axis=0)
-        scores += list(np.ravel(np.abs(blocks.sum(0)) / np.sqrt(np.square(blocks).sum(0) + 1e-300)))
-    return bool(max(scores) > -ndtri(FALSE_ALARMS / 2 / len(scores)))
+        products = recent[:, :, None] * news[:, None, news.std(0) > 1e-6]
+        blocks = np.add.reduceat(products, np.arange(0, len(rows), 4), axis=0)
+        yield from np.ravel(np.abs(blocks.sum(0)) / np.sqrt(np.square(blocks).sum(0) + 1e-300))
 
 
 def _ranked_moves(features: Array, controls: Array, moved: Array) -> Array:

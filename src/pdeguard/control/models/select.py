@@ -264,7 +264,7 @@ def _error(dynamics: Dynamics, runs: Coded, history: int, fold: Tensor, one_step
     """The mean over runs of a rollout's root-mean-square error.
 
     With `one_step`, of the better of that and a fresh estimate at each step: neither has seen the step's own
-    noise.
+    noise. They count once the runs are under way.
     """
 
     def squares(now: int, steps: int | None) -> Tensor:
@@ -274,7 +274,7 @@ def _error(dynamics: Dynamics, runs: Coded, history: int, fold: Tensor, one_step
 
     errors = [squares(history, None)]
     if one_step:
-        steps = torch.linspace(history, runs.v.shape[1] - 1, 12).long().unique()
+        steps = torch.linspace(max(history, runs.v.shape[1] // 2), runs.v.shape[1] - 1, 12).long().unique()
         errors = [errors[0][:, steps - history], torch.cat([squares(now, 1) for now in steps.tolist()], 1)]
     return min(float(error.mean(1).sqrt().mean()) for error in errors)
 

@@ -11,7 +11,7 @@ from pdeguard.control.optimize.quadratic import Instance, Program
 
 ROUNDS = 10
 RELAXATION, OVERSHOOT = 0.6, 1.04  # a wider margin gives a plan that needs less, so whole steps would swing
-GROWTH = 1.5  # the most that a margin rises in one round, since a small retreat often calms the model
+GROWTH = 2.0  # the most that a margin rises in one round, since a small retreat often calms the model
 
 
 def instances(program: Program, estimate: Estimate, margins: np.ndarray) -> list[Instance]:
@@ -85,7 +85,10 @@ def programmed(
         excess = program.margins(problem.constraints(forecast)[0], before.shape[1])
         # An accepted plan is done unless a margin that it leans on was much wider than it needed.
         wasted = ((excess + 1.05 * before > 0) & (before > 1.15 * needed)).any((1, 2))
-        margins[pending] = np.minimum(before + RELAXATION * (OVERSHOOT * needed - before), GROWTH * before)
+        after = np.minimum(before + RELAXATION * (OVERSHOOT * needed - before), GROWTH * before)
+        margins[pending] = np.where(
+            least[pending, None, None].isinf().cpu(), np.maximum(after, before), after
+        )
         pending = pending[(cost.isinf().cpu().numpy() | wasted) & hopeful[pending]]
         if not len(pending):
             break

@@ -31,7 +31,7 @@ class Account:
     """Figures from windows of the logs that the model was not fitted to. `str` gives them in words.
 
     Attributes:
-        held_out: The number of those windows.
+        held_out: The runs as long as a plan that those windows add up to.
         error: The root-mean-square error of the state over the horizon, in its units.
         relative_error: The same beside the logs' spread, with each value on its own scale.
         memory: The earlier steps that the model reads.
@@ -69,11 +69,11 @@ class Account:
         )
         lines = [
             f"Model: {'; '.join([self.model, *fitted])}.",
-            f"Error on {self.held_out} held-out windows: {self.error:.3g} root mean square, "
+            f"Error on {self.held_out} held-out runs: {self.error:.3g} root mean square, "
             f"{100 * self.relative_error:.2g}% of the logs' spread.",
             f"Margin for {100 * self.coverage:g}% coverage, an estimate from logs: up to {margins} "
             f"(effective sample size {self.effective_size:.0f}).",
-            f"{100 * self.safe_share:.0f}% of those windows stay safe, and "
+            f"{100 * self.safe_share:.0f}% of those runs stay safe, and "
             f"{100 * self.inside_share:.0f}% are "
             "predicted inside the margin.",
             *self.notes,
@@ -130,7 +130,7 @@ class Account:
                 )
         fitted = plant.dynamics.parameters() if isinstance(plant.dynamics, Physics) else {}
         return cls(
-            held_out=len(model.held_out),
+            held_out=round(float(model.held_out.share.sum())),
             error=error,
             relative_error=relative,
             memory=plant.memory,
