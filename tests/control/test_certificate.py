@@ -154,11 +154,14 @@ def test_bounds_hold_at_their_rate_however_often_one_looks():
 def test_the_smallest_margin_that_certifies_is_chosen(folder):
     planner = pg.load_planner(folder)
     cases = furnace_cases(60) | {"target": np.full((60, 3), LIMIT + 10)}
-    margin = float(np.median(planner.plan(cases)["margin"]))
+    peaks = (
+        planner.using(margin_scale=scale).plan(cases)["predicted_state"][:, 1:].max() for scale in (15, 1)
+    )
+    drift = LIMIT - sum(peaks) / 2  # too much for the narrow margin, and not for the wide ones
 
-    def hotter(plans):  # a plant that has drifted by some margins since the logs
+    def hotter(plans):  # a plant that has drifted since the logs
         state = furnace(plans["initial"], plans["control"])
-        state[:, 1:] += 8 * margin
+        state[:, 1:] += drift
         return state
 
     chosen = pg.choose_margin(planner, cases, hotter, 0.1, scales=(25, 15, 1, 12))

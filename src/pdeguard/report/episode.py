@@ -63,6 +63,9 @@ def write_episode_page(
     one = {name: array[row] for name, array in arrays.items() if array.ndim}
     causes = Counter(str(cause) for cause in one["cause"] if cause)
     words = [f"It ran {steps[row]} of {runs.steps} steps, and {causes.total()} were refused."]
+    if steps[row]:
+        margins = one["margin"][: steps[row]]
+        words.append(f"The margin lay between {margins.min():.3g} and {margins.max():.3g}.")
     if guarded[row]:
         words.append(f"The guard changed {changed[row]} of the proposed moves.")
     words += [f"{str(cause).capitalize()}: {count} steps." for cause, count in causes.most_common()]
@@ -171,8 +174,5 @@ def _controls(planner: Planner, episode: Arrays) -> list[Panel]:
 
 def _draw_margin(episode: Arrays, axes: Axes) -> None:
     axes.axhline(0, color=TRUTH, lw=0.5)
-    if (margins := episode["margin"][episode["margin"] > 0]).size:  # slack may be a hundred times as large
-        axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(np.median(margins))))
-        axes.yaxis.set_major_formatter("{x:g}")
     for name, colour in (("margin", LIMIT), ("slack", AFTER)):
         axes.stairs(episode[name], baseline=None, color=colour, lw=1.5, label=name)

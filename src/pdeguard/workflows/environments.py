@@ -190,7 +190,8 @@ def logged_runs(link: Link, steps: int, policy: Policy | None, hold: float, seed
         moves = random_steps(
             link.low - half, link.high + half, hold, np.random.default_rng([seed, 1, number])
         )
-        frames, control, over = [link.signals(observation, info)], [], False
+        frames, over = [link.signals(observation, info)], False
+        control: list[np.ndarray] = []
         while len(control) < steps and not over:
             action = link.action(next(moves) if policy is None else policy(observation))
             control.append(link.control(action))
