@@ -6,4 +6,4 @@ Names load on first use, so that importing the package does not import torch. `_
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -93,7 +93,7 @@ def helmholtz(field: Tensor, law: DivergenceFree, variance: Tensor) -> Tensor:
     def prepared() -> list[Tensor]:
         symbol = stacked_symbols(grid)
         symbol = symbol / symbol.abs().amax(0).clamp(min=1e-300)
-        pull = symbol.conj() * (variance / variance.max()).cpu().reshape(-1, *[1] * len(dims))
+        pull = symbol.conj_physical() * (variance / variance.max()).cpu().reshape(-1, *[1] * len(dims))
         pull = pull / (symbol * pull).real.sum(0).clamp(min=1e-300)
         return [x.to(u.device, u.dtype.to_complex()) for x in (symbol, pull)]
 
@@ -109,6 +109,6 @@ def helmholtz(field: Tensor, law: DivergenceFree, variance: Tensor) -> Tensor:
         return torch.fft.irfftn(spectrum, grid.shape, dims)
 
     def transposed(x: Tensor) -> Tensor:
-        return project(pull.conj(), symbol.conj(), x)
+        return project(pull.conj_physical(), symbol.conj_physical(), x)
 
     return linear_map(lambda x: project(symbol, pull, x), transposed, u).to(field.dtype)

@@ -86,8 +86,7 @@ class Logs:
 
     @classmethod
     def like(cls, arrays: Mapping[str, Any], layout: Layout, shorter: bool = False) -> "Logs":
-        """More logs of a plant, cut as its first were, or with a `shorter` history if they cannot spare that.
-        """
+        """More logs of a plant, cut as its first were, or with a `shorter` history if they cannot spare that."""
         require(arrays, ["state", "control"], "RUNS")
         history = layout.history
         if shorter and len(arrays["control"]):
@@ -219,8 +218,7 @@ def logs_of(
 
 
 def _joined(files: Sequence[PathLike], table: Columns | None) -> Mapping[str, Any]:
-    """The experiments of several files, at the first one's interval, and at their own rate if they share it.
-    """
+    """The experiments of several files, at the first one's interval, and at their own rate if they share it."""
     if not files:
         raise InputError("Give at least one file of logs.")
     parts = [read_logs(files[0], table)]

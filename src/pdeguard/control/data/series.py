@@ -1,5 +1,4 @@
-"""Logs of any length as one sequence of rows: a series, experiments of unequal length, or windows of either.
-"""
+"""Logs of any length as one sequence of rows: a series, experiments of unequal length, or windows of either."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -157,8 +156,7 @@ def stitched(arrays: Mapping[str, Any], carried: dict[int, tuple[int, int]]) -> 
 
 
 def interpolated(values: torch.Tensor) -> torch.Tensor:
-    """(runs, frames, ...) with each NaN on the line between its neighbours in time, or 0 where it has none.
-    """
+    """(runs, frames, ...) with each NaN on the line between its neighbours in time, or 0 where it has none."""
     if not (missing := values.isnan()).any():
         return values
     count = values.shape[1]

@@ -281,8 +281,7 @@ class Physics(Dynamics):
         seen: Tensor | None = None,
         push: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Predictions and the last state (z, b), following the readings `seen` for as long as there are any.
-        """
+        """Predictions and the last state (z, b), following the readings `seen` for as long as there are any."""
         (z, b), v, predictions = x.chunk(2, 1), v.double(), [x[:, :0, None].expand(-1, -1, x.shape[1] // 2)]
         gain, learning, decay = self.observer
         for t in range(v.shape[1]):

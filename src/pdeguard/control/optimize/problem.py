@@ -136,8 +136,7 @@ class PlanningProblem:
         return hardening * STIFFNESS * hard + LEAN * self.scale.resolution * soft
 
     def _aims(self, forecast: Forecast) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """For each side: û − limit, how far inside the limit to aim, the usual aim, and the values' spread.
-        """
+        """For each side: û − limit, how far inside the limit to aim, the usual aim, and the values' spread."""
         for side, scale, (slope, rest, size) in zip(
             self.criteria.sides, self.margin.scales, self._aim_terms, strict=True
         ):

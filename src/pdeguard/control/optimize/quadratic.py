@@ -276,8 +276,7 @@ class _Search:
         return w
 
     def explored(self, w: Array, z: Array, random: np.random.Generator) -> Array | None:
-        """A better plan than w, among some that depart from it in a few blocks of time, by little or by much.
-        """
+        """A better plan than w, among some that depart from it in a few blocks of time, by little or by much."""
         dynamics, (steps, m) = self.program.dynamics, w.shape
         if (
             not (dynamics.compiled and self.in_time())

@@ -47,8 +47,7 @@ class ErrorScale(Fitted):
     def fit(
         cls, runs: Watched, weights: Tensor, coverage: float, own_share: float, pooled: bool
     ) -> "ErrorScale":
-        """`pooled` gives all values one scale, as for a Python score, whose values change with the horizon.
-        """
+        """`pooled` gives all values one scale, as for a Python score, whose values change with the horizon."""
         peaks = runs.true.nan_to_num(-torch.inf).amax(1)
         if pooled:
             peaks = peaks.amax(1, keepdim=True)
@@ -194,8 +193,7 @@ class Margin:
 
 
 def _looks(errors: list[Tensor], share: Tensor) -> float:
-    """The independent looks at s that one horizon of overlapping windows gives: more, the sooner errors fade.
-    """
+    """The independent looks at s that one horizon of overlapping windows gives: more, the sooner errors fade."""
     if share.min() == 1:
         return 1.0
     paths = max(errors, key=lambda error: error.shape[1]).nan_to_num().mean(2)

@@ -19,13 +19,27 @@ def tanh(x: float) -> float:
     return 1 - 2 / (np.exp(min(2 * x, 700.0)) + 1)
 
 
+@compiled(inline="always")
+def _slope(a: float, smooth: bool) -> float:
+    """Of a unit, from its value."""
+    return 1 - a * a if smooth else 1.0 * (abs(a) < 1)
+
+
 @compiled(fastmath=VECTORISED)
 def _roll(
-    model: tuple, member: int, state: Array, v: Array, z: Array, push: Array, out: Array, slopes: Array
+    model: tuple,
+    member: int,
+    state: Array,
+    v: Array,
+    z: Array,
+    push: Array,
+    out: Array,
+    slopes: Array,
+    units_at: Array,
 ) -> None:
     """Step `state` in place, observing the readings z for as long as there are any, and then adding `push`.
 
-    `out` gets the predictions, and `slopes`, unless it is empty, ∂x' / ∂ξ at each step.
+    `out` gets the predictions, and unless they are empty, `slopes` gets ∂x⁻ / ∂ξ and `units_at` (1, a) at each step.
     """
     all_weights, all_project, all_gain, terms, delay, lags, taps, smooth, bounds = model
     weights, project, gain = all_weights[member], all_project[member], all_gain[member]
@@ -71,6 +85,8 @@ def _roll(
         for i in range(n):
             for j in range(r):
                 x[new + i] += gain[i, j] * e[j]
+        for j in range(units + 1 if len(units_at) else 0):
+            units_at[t, j] = a[j]
         if not len(slopes):
             continue
         inner[:] = 0.0  # ∂x' / ∂a
@@ -84,7 +100,7 @@ def _roll(
             for f in range(size):
                 slopes[t, i, f] = weights[i, f]
             for j in range(units):
-                chain = inner[j + 1, i] * (1 - a[j + 1] ** 2 if smooth else 1.0 * (abs(a[j + 1]) < 1))
+                chain = inner[j + 1, i] * _slope(a[j + 1], smooth)
                 for f in range(size):
                     slopes[t, i, f] += chain * project[j, f]
     for i in range(lags * n):
@@ -100,9 +116,18 @@ def rollouts(model: tuple, paths: Array, states: Array, v: Array, z: Array, push
     `states` (paths, size) is left as it is after the last step.
     """
     out, unwanted = np.empty((len(paths), v.shape[1], push.shape[2])), np.empty((0, 0, 0))
+    no_units = np.empty((0, 0))
     for p in range(len(paths)):
         _roll(
-            model, paths[p, 0], states[p], v[paths[p, 1]], z[paths[p, 2]], push[paths[p, 3]], out[p], unwanted
+            model,
+            paths[p, 0],
+            states[p],
+            v[paths[p, 1]],
+            z[paths[p, 2]],
+            push[paths[p, 3]],
+            out[p],
+            unwanted,
+            no_units,
         )
     return out
 
@@ -112,7 +137,7 @@ def _slopes(model: tuple, member: int, state: Array, v: Array, z: Array, push: A
     """The predictions and the slopes along one path."""
     (_, n, r), (steps, m) = model[2].shape, v.shape
     out, slopes = np.empty((steps, r)), np.empty((steps, n, model[5] * n + model[6] * m))
-    _roll(model, member, state.copy(), v, z, push, out, slopes)
+    _roll(model, member, state.copy(), v, z, push, out, slopes, np.empty((0, 0)))
     return out, slopes
 
 
@@ -165,19 +190,45 @@ def linearised(
 @compiled(fastmath=VECTORISED)
 def gradient(model: tuple, paths: Array, states: Array, v: Array, push: Array, cotangent: Array) -> Array:
     """∂(Σ cotangent · rollouts) / ∂v, by the adjoint recursion."""
-    delay, lags, taps, n = model[4], model[5], model[6], model[2].shape[1]
-    (_, steps, r), m, result = cotangent.shape, v.shape[2], np.zeros(v.shape)
+    weights, project, gain, terms, delay, lags, taps, smooth, _ = model
+    (_, steps, r), m, n, units = cotangent.shape, v.shape[2], gain.shape[1], project.shape[1]
+    size, result, out, a = (
+        lags * n + taps * m,
+        np.zeros(v.shape),
+        np.empty((steps, r)),
+        np.empty((steps, units + 1)),
+    )
     for p in range(len(paths)):
-        case = paths[p, 1]
-        slopes = _slopes(model, paths[p, 0], states[p], v[case], np.empty((0, r)), push[paths[p, 3]])[1]
-        adjoint = np.zeros((steps, n))
+        member, case, adjoint = paths[p, 0], paths[p, 1], np.zeros((steps, n))
+        _roll(
+            model,
+            member,
+            states[p].copy(),
+            v[case],
+            np.empty((0, r)),
+            push[paths[p, 3]],
+            out,
+            np.empty((0, 0, 0)),
+            a,
+        )
         for t in range(steps - 1, -1, -1):
+            features, inner = np.zeros(weights.shape[2]), np.zeros(units + 1)
             for i in range(n):
                 weight = adjoint[t, i] + (cotangent[p, t, i] if i < r else 0.0)
-                for j in range(min(lags, t)):
-                    for k in range(n):
-                        adjoint[t - 1 - j, k] += weight * slopes[t, i, j * n + k]
-                for c in range(m):
-                    for j in range(min(taps, t + 1 - delay[c])):
-                        result[case, t - delay[c] - j, c] += weight * slopes[t, i, lags * n + j * m + c]
+                for f in range(len(features)):
+                    features[f] += weight * weights[member, i, f]
+            for q in range(len(terms)):
+                for place in range(3):
+                    others = a[t, terms[q, (place + 1) % 3]] * a[t, terms[q, (place + 2) % 3]]
+                    inner[terms[q, place]] += features[size + 1 + q] * others
+            for j in range(units):
+                chain = inner[j + 1] * _slope(a[t, j + 1], smooth)
+                for f in range(size):
+                    features[f] += chain * project[member, j, f]
+            for j in range(min(lags, t)):
+                for i in range(n):
+                    adjoint[t - 1 - j, i] += features[j * n + i]
+            for c in range(m):
+                for j in range(min(taps, t + 1 - delay[c])):
+                    result[case, t - delay[c] - j, c] += features[lags * n + j * m + c]
     return result

@@ -194,8 +194,7 @@ def _best_ridge(
 
 
 def _opened(model: StateSpace, folds: Folds) -> StateSpace:
-    """The model with what came before a first reading estimated from it, so that its first errors are least.
-    """
+    """The model with what came before a first reading estimated from it, so that its first errors are least."""
     windows, steps = folds.spaced(500), min(model.memory, folds.history + folds.horizon)
     z, v = folds.cut(windows)
     z, v, r, m = z[:, : steps + 1], v[:, :steps], z.shape[2], v.shape[2]
