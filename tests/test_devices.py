@@ -11,7 +11,7 @@ import pytest
 import scipy.sparse
 import torch
 import xarray as xr
-from toy_plants import LIMIT, STEPS, TASK, furnace, furnace_cases, furnace_logs, replayed
+from toy_plants import LIMIT, STEPS, TASK, furnace, furnace_cases, furnace_logs, networks_only, replayed
 
 import pdeguard as pg
 from pdeguard.progress import listening
@@ -225,6 +225,26 @@ def test_a_file(device, tmp_path, monkeypatch, in_pieces):
         xr.testing.assert_allclose(*(xr.load_dataset(tmp_path / f"{to}.nc") for to in (device, "cpu")))
 
 
+@pytest.mark.parametrize("stencil", ["spectral", "staggered"])
+def test_laws_for_every_cell(device, stencil):
+    flow = pg.DivergenceFree(X, X, period=12 / 11 if stencil == "spectral" else None, stencil=stencil)
+
+    def run(put):
+        field = put(uniform(2, 2, 12, 12) - 0.5).requires_grad_()
+        varied, shared = pg.Gaussian(field, uniform(12, 12)), pg.Gaussian(field, 1.0, factor=uniform(12, 1))
+        projected = pg.conserve(field, flow)
+        return [
+            projected,
+            *torch.autograd.grad(projected[0, 0, 3, 3], field),
+            pg.conserve(varied, flow, pg.Bounds(-0.4, 0.4)).mean,
+            pg.conserve(shared, flow, pg.Fixed(0, X == 0)).mean,
+            pg.conserve(pg.Gaussian(field, 1.0), flow).variance,
+            pg.conserve(field, pg.Fractions(axis=1), pg.Ordered(0, 1, axis=1)),
+        ]
+
+    assert_alike(run, device)
+
+
 @pytest.fixture
 def resumed(monkeypatch):
     """Kills a training at the second step of `job`, and calls it again."""
@@ -272,7 +292,7 @@ def plans_on_both(folder, cases, device, functions=(), **settings):
     planners = [
         pg.load_planner(folder, functions=functions, device=to).using(**short) for to in (device, "cpu")
     ]
-    assert planners[0].model.surrogate.device.type == device
+    assert planners[0].model.plant.device.type == device
     assert planners[0].identity(0) == planners[1].identity(0)
     there = planners[0].plan({name: torch.tensor(array, device=device) for name, array in cases.items()})
     here = planners[1].plan(cases)
@@ -284,12 +304,21 @@ def plans_on_both(folder, cases, device, functions=(), **settings):
     return planners[0], there
 
 
-def test_a_planner_from_training_to_its_certificate_and_the_closed_loop(device, tmp_path, resumed):
+@pytest.mark.parametrize("networks", [True, False])
+def test_a_planner_from_training_to_its_certificate_and_the_closed_loop(
+    device, tmp_path, resumed, monkeypatch, networks
+):
+    if networks:
+        networks_only(monkeypatch)
+
     def train(folder=None):
         return pg.train_planner(logs, TASK, folder, steps=30, device=device)
 
     logs = {name: torch.tensor(array, device=device) for name, array in furnace_logs(300).items()}
-    trained, cases = resumed(lambda: train(tmp_path / "m"), "Learning how"), furnace_cases(8)
+    trained, cases = (
+        resumed(lambda: train(tmp_path / "m"), "Learning how") if networks else train(tmp_path / "m"),
+        furnace_cases(8),
+    )
     assert device == "cuda" or trained.fingerprint == train().fingerprint  # CUDA sums in no fixed order
 
     cases["initial"][0] = LIMIT + 100
@@ -313,21 +342,25 @@ def test_a_planner_from_training_to_its_certificate_and_the_closed_loop(device, 
     following = furnace(cases["initial"][1:2], first.control[None, None])[0, 1]
     second = controller.step(following, applied=torch.tensor(first.control, device=device))
     assert furnace(following[None], second.plan[None]).max() <= LIMIT
+    assert planner.validate(furnace_logs(20, 4)).error == pytest.approx(
+        on_cpu.validate(furnace_logs(20, 4)).error, rel=0.05, abs=1e-3
+    )
 
 
 def test_safediffcon_with_a_hidden_state_and_functions_of_the_users(device, tmp_path, monkeypatch):
-    monkeypatch.setattr("pdeguard.control.models.identify.POOR", 0.0)
+    networks_only(monkeypatch)
+    monkeypatch.setattr("pdeguard.control.models.neural.fit.POOR", 0.0)
     monkeypatch.setattr(
-        "pdeguard.control.models.identify._Entrant.standing", lambda one: not hasattr(one.model, "cells")
+        "pdeguard.control.models.neural.fit._Candidate.score", lambda one: not hasattr(one.model, "cells")
     )
-    monkeypatch.setattr("pdeguard.control.proposals.sampling.TUNING_STEPS", 2)
+    monkeypatch.setattr("pdeguard.control.proposals.guidance.TUNING_STEPS", 2)
     warmth = pg.named("warmth")(lambda runs: -runs.state[:, -1].mean(1))
     peak = pg.named("peak")(lambda runs: runs.state[:, 1:].amax((1, 2)))
     task = {"objective": {"kind": "custom", "function": warmth}, "safety": {"score": peak, "max": LIMIT}}
     trained = pg.train_planner(
         furnace_logs(300), task, tmp_path / "m", method="safediffcon", steps=8, device=device
     )
-    assert type(trained.model.surrogate.dynamics).__name__ == "Recurrent"
+    assert type(trained.model.plant.dynamics).__name__ == "Recurrent"
     cases = {"initial": furnace_cases(2)["initial"]}
     plans_on_both(tmp_path / "m", cases, device, [warmth, peak], tuning=1, refinement=0)
 
@@ -337,7 +370,7 @@ def test_a_planner_with_every_part_of_a_task(device, tmp_path, monkeypatch):
     monkeypatch.setattr("pdeguard.control.proposals.diffusion.STEPWISE_FROM", 2)
     monkeypatch.setattr("pdeguard.control.optimize.switching.SWEEPS", 1)
     monkeypatch.setattr("pdeguard.control.optimize.switching.ITERATIONS", 1)
-    monkeypatch.setattr("pdeguard.control.optimize.refine.ROUNDS", 1)
+    monkeypatch.setattr("pdeguard.control.optimize.descent.ROUNDS", 1)
     control = np.stack([uniform(300, 4) > 0.5, uniform(300, 4, seed=1)], -1)
     draw = uniform(300, 4, 1, seed=2)
     state = np.concatenate([uniform(300, 1, 3, seed=3), np.concatenate([control, -draw], -1)], 1).cumsum(1)
@@ -367,7 +400,7 @@ def test_long_plans_go_to_the_device_in_smaller_batches(device, monkeypatch):
     monkeypatch.setattr("pdeguard.control.planner.BATCH", 1)
     monkeypatch.setattr("pdeguard.control.planner.GPU_STEPS", 3 * STEPS)
     planner, sizes = pg.train_planner(furnace_logs(200), TASK, steps=1, device=device), []
-    planner.using(proposals=0, refinement=0).plan(furnace_cases(7), run=run)
+    planner.using(refinement=1).plan(furnace_cases(7), run=run)
     assert sizes == [3, 3, 1]
 
 
@@ -389,10 +422,10 @@ def test_the_processes_of_torchrun_take_the_gpus_in_turn(two_gpus, monkeypatch, 
 
 def test_a_cluster_gets_a_planner_that_needs_no_gpu(two_gpus, tmp_path, monkeypatch):
     def fan_out(work, batches, scheduler):
-        assert work.func.__self__.model.surrogate.device.type == "cpu"
+        assert work.func.__self__.model.plant.device.type == "cpu"
         return map(work, batches)
 
     monkeypatch.setattr("pdeguard.workflows.control.fan_out", fan_out)
     trained = pg.train_planner(furnace_logs(200), TASK, steps=1, device="cpu")
-    trained.using(proposals=0, refinement=0).save(tmp_path / "m")
+    trained.using(refinement=1).save(tmp_path / "m")
     assert len(pg.plan(tmp_path / "m", furnace_cases(2), scheduler="unused")["control"]) == 2

@@ -1,41 +1,38 @@
 """Models that were saved in released formats still open, and still work."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
-from toy_plants import LIMIT, furnace_cases, replayed
+import pytest
+from toy_plants import LIMIT, furnace_cases, furnace_logs, replayed
 
 import pdeguard as pg
 
 STORED = Path(__file__).parent / "stored"
 
 
-def test_a_planner_of_format_1():
-    planner, cases = pg.load_planner(STORED / "control-1"), furnace_cases(6)
+@pytest.mark.parametrize("name", ["control-1", "control-2", "control-3"])
+def test_a_planner_plans_safely(name):
+    planner, cases = pg.load_planner(STORED / name), furnace_cases(6)
     replay = replayed(planner.plan(cases))
     assert replay["state"].max() <= LIMIT and np.abs(replay["state"][:, -1] - cases["target"]).mean() < 1
-    assert [audit["certificate"]["runs"] for audit in planner.ledger.audits] == [4]
-    assert planner.identity(0) == "6301f2fc3417"  # as under 0.1.0, so its certificates hold
     assert pg.calibrate(planner, coverage=0.8).account.relative_error < 0.02
+    assert planner.validate(furnace_logs(50, seed=7)).error < 0.5
 
 
-def test_a_planner_of_format_1_keeps_its_fingerprint_and_its_margin_until_it_is_calibrated(tmp_path):
-    pg.load_planner(STORED / "control-1").save(tmp_path / "again")
-    planner, cases = pg.load_planner(tmp_path / "again"), furnace_cases(6)
+def test_a_planner_of_format_1_gets_the_new_margin_and_keeps_its_audits(tmp_path):
+    planner, cases = pg.load_planner(STORED / "control-1"), furnace_cases(6)
     cases["target"] += 30
-    assert planner.fingerprint.startswith("725c8ef4afaf473f")
-    margins = planner.plan(cases)["margin"]  # as pdeguard 0.1.0 gave them:
-    np.testing.assert_allclose(margins, [0.0368, 0.0387, 0.0332, 0.0383, 0.0397, 0.0349], rtol=0.1)
-    calibrated = pg.calibrate(planner)
-    assert (calibrated.plan(cases)["margin"] > 1.5 * margins).all()
-    assert "0.1.0" in planner.assurance(seed=1) and "0.1.0" not in calibrated.assurance()
+    plans = planner.plan(cases)
+    assert (plans["margin"] > 0.05).all()  # pdeguard 0.1.0 gave at most 0.04
+    assert [audit["certificate"]["runs"] for audit in planner.ledger.audits] == [4]
+    assert planner.certificate() is None and "estimate" in planner.assurance()
 
-
-def test_a_planner_of_format_2():
-    planner, cases = pg.load_planner(STORED / "control-2"), furnace_cases(6)
-    replay = replayed(planner.plan(cases))
-    assert replay["state"].max() <= LIMIT and np.abs(replay["state"][:, -1] - cases["target"]).mean() < 1
-    assert planner.judge.reserves[0].shape == (3,)
+    shutil.copytree(STORED / "control-1", tmp_path / "model")
+    assert pg.certify(tmp_path / "model", replayed(plans)).audit == 2
+    again = pg.load_planner(tmp_path / "model")
+    assert again.certificate().unsafe == 0 and again.fingerprint == planner.fingerprint
 
 
 def test_a_field_model_of_format_1():

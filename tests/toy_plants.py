@@ -49,6 +49,19 @@ def furnace_planner():
     return pg.train_planner(furnace_logs(1000), TASK, steps=700, device="cpu")
 
 
+@functools.cache
+def diffusion_planner():
+    """The same plant with the paper's method, which trains a diffusion model."""
+    return pg.train_planner(furnace_logs(1000), TASK, method="safediffcon", steps=200, device="cpu")
+
+
+def networks_only(monkeypatch):
+    """Makes training keep its networks, whatever else fits better."""
+    monkeypatch.setattr("pdeguard.control.models.select.NETWORK_WINS", np.inf)
+    monkeypatch.setattr("pdeguard.control.models.parametric.select.Selection.exact", False)
+    monkeypatch.setattr("pdeguard.control.models.parametric.select.Selection.extend", lambda *_: None)
+
+
 def spring(position, velocity, force):
     """A damped oscillator, of which only the position is logged."""
     positions = [position]

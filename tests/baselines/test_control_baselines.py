@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_plants import LIMIT, STEPS, TASK, furnace, furnace_cases, furnace_logs, furnace_planner
+from toy_plants import LIMIT, STEPS, TASK, diffusion_planner, furnace, furnace_cases, furnace_logs
 
 from pdeguard.baselines.baseline import Baseline, Course, Driver, Lessons
 from pdeguard.baselines.catalogue import BASELINES
@@ -21,7 +21,7 @@ CASES = furnace_cases(40)
 
 @pytest.fixture(scope="module")
 def lessons():
-    return Lessons(furnace_planner().model, furnace_logs(1000))
+    return Lessons(diffusion_planner().model, furnace_logs(1000))
 
 
 def steer(baseline, push=0.0, **settings):
@@ -81,7 +81,7 @@ def test_the_excess_to_come_is_the_worst_of_the_later_frames(lessons):
 
 @pytest.mark.parametrize("lags", [1, 2])
 def test_a_policy_sees_a_run_as_it_saw_the_logs(lessons, monkeypatch, lags):
-    monkeypatch.setattr(type(lessons.model.surrogate.dynamics), "lags", lags)
+    monkeypatch.setattr(type(lessons.model.plant), "memory", lags - 1)
     state, control = (lessons.logs[name][:3] for name in ("state", "control"))
     cases = Cases.of({"initial": state[:, 0], "target": state[:, -1]}, lessons.model.criteria)
     course = Course(lessons.model, cases)

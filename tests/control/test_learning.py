@@ -3,10 +3,20 @@
 import h5py
 import numpy as np
 import pytest
-from toy_plants import AMBIENT, LIMIT, STEPS, TASK, furnace, furnace_cases, furnace_logs, spring
+from toy_plants import (
+    AMBIENT,
+    LIMIT,
+    STEPS,
+    TASK,
+    furnace,
+    furnace_cases,
+    furnace_logs,
+    networks_only,
+    spring,
+)
 
 import pdeguard as pg
-from pdeguard.control.models.recurrent import Recurrent
+from pdeguard.control.models.neural.recurrent import Recurrent
 from pdeguard.io import pieces
 
 
@@ -16,13 +26,13 @@ def train(runs, task, steps=300, **options):
 
 def test_steps_make_training_reproducible_and_large_files_are_read_in_pieces(tmp_path, monkeypatch):
     logs = furnace_logs(200)
+    networks_only(monkeypatch)
     with h5py.File(tmp_path / "runs.h5", "w") as file:
         file.update(logs)
     monkeypatch.setattr(pieces, "LARGE", 0)
-    monkeypatch.setattr("pdeguard.workflows.control.read_runs", None)
-    planners = [
-        train(runs, TASK, 20, seed=seed) for runs, seed in ((logs, 0), (tmp_path / "runs.h5", 0), (logs, 1))
-    ]
+    planners = [train(logs, TASK, 20, seed=seed) for seed in (1, 0)]
+    monkeypatch.setattr("pdeguard.workflows.control.logs_of", None)
+    planners = [train(tmp_path / "runs.h5", TASK, 20), *reversed(planners)]
     assert planners[0].fingerprint == planners[1].fingerprint != planners[2].fingerprint
 
 
@@ -40,9 +50,10 @@ def test_a_plant_with_memory_plans_from_its_history():
 
     start, force, state = draw(20)
     cases = {"initial": state[:, 2], "target": np.full((20, 1), 0.5)}
-    with pytest.raises(pg.InputError, match="history_state"):
-        planner.plan(cases)
     plans = planner.plan(cases | {"history_state": state[:, :2], "history_control": force[:, :2]})
+    assert (
+        planner.plan(cases)["margin"] > 100 * plans["margin"]
+    ).all()  # with no history, the speed is unknown
     true = spring(*start, np.concatenate([force[:, :2], plans["best_effort"]], 1))[plans["accepted"], 2:]
     assert len(true) >= 14 and np.abs(true).max() <= 4 and np.abs(true[:, -1] - 0.5).max() < 0.02
 
@@ -89,14 +100,15 @@ def test_a_long_run_is_tracked_on_some_channels(tmp_path):
 
 def test_a_hidden_state_gets_a_recurrent_model_that_survives_saving(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "pdeguard.control.models.identify.RACE_SHARES", (0.3, 0.3)
+        "pdeguard.control.models.neural.fit.RACE_SHARES", (0.3, 0.3)
     )  # a short budget, mostly racing
+    networks_only(monkeypatch)
     control = np.random.default_rng(0).normal(0, 0.6, (500, 12, 1))
     state = np.concatenate([0 * control[:, :1], control], 1)
     state[:, 9:] += control[:, :1]  # the first control comes back, later than any window reaches
     task = {"objective": {"kind": "raise"}, "safety": {"max": 1.5}, "margin": {"coverage": 0.9}}
     planner = train({"state": state, "control": control}, task, 1000, output=tmp_path / "model")
-    assert isinstance(planner.model.surrogate.dynamics, Recurrent)
+    assert isinstance(planner.model.plant.dynamics, Recurrent)
     loaded, case = pg.load_planner(tmp_path / "model", device="cpu"), {"initial": np.zeros((1, 1))}
     np.testing.assert_allclose(loaded.plan(case)["best_effort"], planner.plan(case)["best_effort"], atol=1e-3)
 
@@ -144,24 +156,16 @@ def test_the_account_names_locked_actuators_and_hopeless_logs():
     assert [note.split()[1] for note in account.notes if "never moved" in note] == ["0", "2", "3"]
     assert not account.obstacles and str(account).endswith("The logs support this task.")
     noise = {"state": np.random.default_rng(0).normal(size=logs["state"].shape), "control": logs["control"]}
-    assert "may not support" in str(train(noise, TASK, 40).account)
+    assert "may not support" in str(train(noise, TASK, 10).account)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (
-            lambda logs: {name: array[:30] for name, array in logs.items()},
-            "at least 99 calibration runs.*are 30",
-        ),
+        (lambda logs: {name: array[:4] for name, array in logs.items()}, r"\[plant\] horizon"),
         (lambda logs: logs | {"control": logs["control"][:, 1:]}, r"\(200, 7, 3\).*\(200, 5, 2\)"),
         (lambda logs: {"state": logs["state"]}, "no array 'control'"),
-        (
-            lambda logs: (
-                logs | {"state": np.where(np.arange(200)[:, None, None] == 17, np.nan, 1) * logs["state"]}
-            ),
-            "run 17",
-        ),
+        (lambda logs: logs | {"state": logs["state"] * [1, np.nan, 1]}, "Value 1 of `state` has no reading"),
         (lambda logs: logs | {"control": 0 * logs["control"]}, "never changes"),
         (lambda logs: logs | {"control": logs["control"] + 100}, "overlaps"),
     ],

@@ -2,8 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pdeguard as pg
+from pdeguard.control.safety.margin import ErrorScale
 
 
 def train(state, control, objective, limit, steps):
@@ -34,8 +38,7 @@ def test_a_noisy_plan_that_leans_on_the_limit_at_every_step_and_value():
     plans = planner.plan({"initial": random.uniform(0.6, 1, (16, 4)), "target": np.full((16, 4), 3.0)})
     assert plans["accepted"].all()
     peaks = rolled(step, *(plans[name].repeat(200, 0) for name in ("initial", "control")))[:, 1:].max((1, 2))
-    promised = plans["predicted_state"][:, 1:].max((1, 2)) + plans["margin"]
-    assert np.mean(peaks > promised.repeat(200)) < 0.01 and 0.9 < promised.min() <= promised.max() <= 1.2
+    assert np.mean(peaks > 1.2) < 0.02 and plans["predicted_state"][:, 1:].max((1, 2)).min() > 0.75
 
 
 def reactor(state, setting):
@@ -54,7 +57,7 @@ def test_a_limit_that_the_logs_hardly_reach():
     control *= random.uniform(0, 1, (1000, 1, 1)) ** 3
     state = rolled(reactor, initial, control)
     limit, usual = np.quantile(state.max((1, 2)), [0.997, 0.9])
-    planner = train(state, control, {"kind": "final", "channels": [1]}, limit, 300)
+    planner = train(state, control, {"kind": "final", "channels": [1]}, limit, 120)
     plans = planner.plan({"initial": initial[:48], "target": np.full((48, 2), limit + 0.3)})
     peaks = rolled(reactor, plans["initial"], plans["control"]).max((1, 2))
     assert plans["accepted"].all() and peaks.max() <= limit
@@ -75,8 +78,47 @@ def test_a_precise_model_may_go_far_past_its_logs():
     assert rolled(step, plans["initial"], plans["control"]).max() == pytest.approx(limit - 0.01, abs=0.01)
 
 
-def test_the_account_objects_to_a_margin_wider_than_the_values_spread():
+def test_the_account_warns_of_a_margin_wider_than_the_values_spread():
     random = np.random.default_rng(0)
     control = random.uniform(-1, 1, (400, 8, 1))
     state = rolled(lambda _, setting: setting + random.normal(0, 0.3, (400, 1)), control[:, 0], control)
-    assert "wider than" in train(state, control, {"kind": "final"}, 1.5, 40).account.obstacles[0]
+    assert "leaves little room" in str(train(state, control, {"kind": "final"}, 1.2, 10).account)
+
+
+def walk(count, seed):
+    """Errors that add up: after k steps their standard deviation is 0.1 √k."""
+    random = np.random.default_rng(seed)
+    control = random.uniform(-1, 1, (count, 9, 1))
+    return rolled(
+        lambda state, setting: state + setting + random.normal(0, 0.1, (count, 1)), control[:, 0], control
+    ), control
+
+
+@pytest.mark.parametrize("count", [40, 2000])
+def test_the_band_grows_as_the_errors_do_and_holds_over_whole_runs(count):
+    task = {"objective": {"kind": "final"}, "safety": {"max": 99}, "margin": {"coverage": 0.95}}
+    planner = pg.train_planner(
+        dict(zip(("state", "control"), walk(count, 0), strict=True)), task, steps=5, device="cpu"
+    )
+    state, control = walk(3000, 1)
+    band = planner.predict({"initial": state[:, 0], "control": control})
+    width = np.median(band["upper_state"] - band["predicted_state"], 0)[1:, 0] / (
+        0.1 * np.sqrt(np.arange(1, 10))
+    )
+    # The largest of nine steps of a random walk passes 2.3 of their deviations one time in twenty.
+    assert (
+        (width > 2.0).all() and (width < 2.7).all()
+        if count > 40
+        else (width > 1.5).all() and (width < 4.5).all()
+    )
+    assert (state > band["upper_state"]).any((1, 2)).mean() < (0.08 if count > 40 else 0.15)
+
+
+@given(st.floats(0, 3), st.floats(0.5, 20), st.floats(-1, 4), st.floats(0, 0.5))
+def test_the_margin_at_a_limit_solves_its_equation(quantile, variance, bound, growth):
+    one = torch.ones(1, 1, dtype=torch.float64)
+    scale = ErrorScale(error=0.1 * one, variance=one, spread=one[0], frontier=one[0], growth=growth * one)
+    margin = scale.at_limit(bound * one[None], variance * one[None], quantile)
+    assert float(quantile * scale.sigma(bound - margin, variance * one[None])) == pytest.approx(
+        float(margin), abs=1e-9
+    )

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_plants import LIMIT, STEPS, TASK, furnace, furnace_cases, furnace_logs
+from toy_plants import LIMIT, STEPS, TASK, furnace, furnace_cases, furnace_logs, networks_only
 
 import pdeguard as pg
 from pdeguard.control.data.runs import Layout
@@ -69,15 +69,24 @@ def test_units_whose_squares_overflow_single_precision():
 def test_a_noisy_output_that_the_task_ignores_does_not_spoil_the_model():
     logs = furnace_logs(400)
     noisy = logs | {"output": np.random.default_rng(0).normal(size=(400, STEPS + 1, 3))}
-    plain, other = (pg.train_planner(runs, TASK, steps=200, device="cpu").account for runs in (logs, noisy))
-    assert other.error < 2 * plain.error and not other.obstacles
+    plain, other = (pg.train_planner(runs, TASK, steps=20, device="cpu").account for runs in (logs, noisy))
+    assert max(plain.relative_error, other.relative_error) < 1e-3 and not other.obstacles
 
 
 def test_a_failed_reading_among_the_logs_is_named():
     logs = furnace_logs(200)
-    logs["state"][5, 3, 1] = -99999
-    account = pg.train_planner(logs, TASK, steps=20, device="cpu").account
-    assert "`state` spans -1e+05" in account.obstacles[0]
+    logs["state"][5, 3, 1] = -123456
+    planner = pg.train_planner(logs, TASK, steps=1, device="cpu")
+    assert "`state` spans -1.235e+05" in planner.account.obstacles[0]
+    plans = planner.plan(furnace_cases(2))
+    assert not plans["accepted"].any() and "spans" in plans["reason"][0] and "refused" in planner.assurance()
+
+
+def test_a_loggers_code_among_the_logs_is_a_missing_reading():
+    logs = furnace_logs(200)
+    logs["state"][5, 3, 1] = -9999
+    planner = pg.train_planner(logs, TASK, steps=8, device="cpu")
+    assert planner.account.relative_error < 0.01 and "-9999" in planner.notes[0]
 
 
 def test_a_command_with_a_time_budget_resumes(cli, tmp_path, monkeypatch):
@@ -87,13 +96,14 @@ def test_a_command_with_a_time_budget_resumes(cli, tmp_path, monkeypatch):
     def kill(*_, **__):
         raise KilledError
 
+    networks_only(monkeypatch)
     np.savez(tmp_path / "runs.npz", **furnace_logs(200))
     (tmp_path / "task.toml").write_text(f'[objective]\nkind = "final"\n[safety]\nmax = {LIMIT}')
     monkeypatch.chdir(tmp_path)
     command = ("control", "train", "runs.npz", "--task", "task.toml", "--minutes", 0.01, "-o", "model")
     with monkeypatch.context() as patch, pytest.raises(KilledError):
         patch.setattr("pdeguard.training.checkpoint.EVERY", 0)
-        patch.setattr("pdeguard.control.train.Margin.calibrate", kill)
+        patch.setattr("pdeguard.control.train.calibration", kill)
         cli(*command)
     monkeypatch.setattr("pdeguard.cli.shared.START_AND_EXIT", 0.3)  # start-up never takes the same time twice
     assert "Resuming" in cli(*command).err

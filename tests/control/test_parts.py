@@ -3,16 +3,10 @@ import pytest
 import torch
 from scipy.optimize import minimize, rosen
 from scipy.stats import binomtest
-from toy_plants import TASK, furnace_logs, furnace_planner
 
 from pdeguard.conformal.failure import failure_bound
-from pdeguard.control.data.cases import Cases
-from pdeguard.control.data.logs import Logs
-from pdeguard.control.data.runs import Runs
 from pdeguard.control.models.codec import Codec
 from pdeguard.control.optimize.lbfgs import minimise
-from pdeguard.control.safety.margin import Hindcast, Margin
-from pdeguard.training.loop import seeded
 
 
 def test_compression_keeps_small_quantities_beside_large_ones():
@@ -50,27 +44,3 @@ def test_batched_bfgs_finds_what_scipy_finds():
 def test_the_failure_bound_is_clopper_pearson(failures, trials):
     exact = binomtest(failures, trials, alternative="less").proportion_ci(0.95).high
     assert failure_bound(failures, trials) == pytest.approx(exact, rel=1e-8)
-
-
-def test_a_series_is_split_by_time_with_a_gap():
-    start = np.random.default_rng(0).permutation(400) * 60.0
-    with seeded(0):
-        training, first, second = (start[part.rows] for part in Logs.of(furnace_logs(400)).split(start, 0.99))
-    assert training.max() + 120 == first.min() and first.max() + 120 == second.min()
-    assert len(second) >= 99
-
-
-def test_the_margin_covers_whole_runs_under_its_own_tilt_over_repeated_draws():
-    model = furnace_planner().model
-    criteria = model.recalibrated(model.task.of(TASK | {"margin": {"coverage": 0.9}})).criteria
-    runs = Runs.of(furnace_logs(8000, seed=5))
-    pool = Hindcast.of(runs.chunks(), model.surrogate, criteria)
-    situation = model.surrogate.situate(Cases.from_logs(runs, criteria))
-    worst = (runs.state - model.surrogate.predict(situation, runs.control).runs.state)[:, 1:].amax((1, 2))
-    random, misses = np.random.default_rng(0), []
-    for _ in range(200):
-        order = torch.from_numpy(random.permutation(len(pool)))
-        margin, fresh = Margin.calibrate(pool[order[:60]], pool[order[60:260]], criteria), pool[order[260:]]
-        missed = worst[order[260:]] > margin.width(fresh.doubt)[:, 0]
-        misses.append(np.average(missed, weights=margin.weights(fresh, criteria)))
-    assert 0.06 < np.mean(misses) <= 0.1 + 2 * np.std(misses) / 200**0.5

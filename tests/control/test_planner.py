@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 from toy_plants import (
@@ -7,6 +5,7 @@ from toy_plants import (
     LIMIT,
     STEPS,
     TASK,
+    diffusion_planner,
     furnace,
     furnace_cases,
     furnace_logs,
@@ -15,42 +14,52 @@ from toy_plants import (
 )
 
 import pdeguard as pg
-from pdeguard.control.settings import METHODS
+from pdeguard.control import storage
 
 
 def cost(state, cases):
     return ((state[:, -1] - cases["target"]) ** 2).mean()
 
 
-@pytest.mark.parametrize(("method", "share"), [("default", 0.002), ("safediffcon", 0.02)])
-def test_plans_reach_the_target_and_stay_safe_in_replay(method, share):
+@pytest.mark.parametrize(("trained", "share"), [(furnace_planner, 0.002), (diffusion_planner, 0.02)])
+def test_plans_reach_the_target_and_stay_safe_in_replay(trained, share):
     cases = furnace_cases(60)
-    planner = furnace_planner().using(**vars(METHODS[method].settings))
-    before = planner.model.fingerprint()
+    planner = trained()
+    before = storage.fingerprint(planner.model)
     plans = planner.plan(cases)
     state = furnace(cases["initial"], plans["best_effort"])
     assert plans["accepted"].sum() >= 57 and state[plans["accepted"]].max() <= LIMIT
     assert cost(state, cases) < share * cost(furnace(cases["initial"], 0 * plans["best_effort"]), cases)
     assert (np.abs(plans["best_effort"]) <= TASK["control"]["max"]).all()
     np.testing.assert_allclose(plans["predicted_state"], state, atol=1.0)
-    assert planner.model.fingerprint() == before
+    assert storage.fingerprint(planner.model) == before
 
 
-def test_the_search_keeps_some_room_with_no_margin():
-    cases, planner = furnace_cases(8), furnace_planner()
-    wide = copy.deepcopy(planner)
-    wide.model.margin.cushion.zero_()  # as a margin that is wide enough has it
-    usual, bare = (one.plan(cases)["predicted_cost"] for one in (planner, wide.using(margin_scale=0.0)))
-    assert bare.mean() < 1.5 * usual.mean()
+@pytest.mark.parametrize("trained", [furnace_planner, diffusion_planner])
+def test_plans_with_no_margin_still_end_inside_the_limit(trained):
+    cases = furnace_cases(4) | {"target": np.full((4, 3), LIMIT + 5)}
+    plans = trained().using(margin_scale=0.0, tuning=0, refinement=30).plan(cases)
+    assert plans["accepted"].all() and (plans["margin"] == 0).all()
+    assert LIMIT - 1 < plans["predicted_state"].max((1, 2)).min() <= plans["predicted_state"].max() < LIMIT
 
 
-def test_a_plan_does_not_depend_on_its_batch():
-    cases, planner = furnace_cases(9), furnace_planner()
+@pytest.mark.parametrize("trained", [furnace_planner, diffusion_planner])
+def test_a_plan_does_not_depend_on_its_batch(trained):
+    cases, planner = furnace_cases(9), trained().using(tuning=0, refinement=50)
     together = planner.plan(cases)["control"]
     alone = planner.plan({name: array[[7, 2]] for name, array in cases.items()})["control"]
     assert np.abs((alone - together[[7, 2]]) / TASK["control"]["max"]).max() < 2e-3
     assert np.array_equal(planner.plan(cases)["control"], together)
-    assert not np.array_equal(planner.plan(cases, seed=1)["control"], together)
+
+
+def test_the_seed_changes_the_samples():
+    planner, cases = diffusion_planner().using(tuning=0), furnace_cases(2)
+    assert not np.array_equal(planner.plan(cases, seed=1)["best_effort"], planner.plan(cases)["best_effort"])
+
+
+def test_a_planner_with_no_diffusion_model_needs_refinement():
+    with pytest.raises(pg.InputError, match="no diffusion model"):
+        furnace_planner().using(refinement=0).plan(furnace_cases(1))
 
 
 def test_refusals_say_why_and_cannot_be_applied():
@@ -92,13 +101,29 @@ def test_a_new_limit_and_coverage_need_no_training():
     plans = replayed(pg.calibrate(planner, TASK | {"safety": {"max": 630}}).plan(cases))
     assert plans["accepted"].all() and 627 < plans["state"].max() <= 630
     assert pg.calibrate(planner, coverage=0.8).model.margin.quantile < planner.model.margin.quantile
-    with pytest.raises(pg.InputError, match="at least 999 calibration runs, and there are 150"):
-        pg.calibrate(planner, coverage=0.999)
-    assert pg.calibrate(
-        planner, coverage=0.999, runs=furnace_logs(1500, seed=9)
-    ).model.margin.quantile.isfinite()
+    strict = pg.calibrate(planner, coverage=0.9999)
+    assert strict.model.margin.quantile > planner.model.margin.quantile and "Gaussian" in str(strict.account)
+    assert pg.calibrate(planner, runs=furnace_logs(200, seed=9)).account.held_out == 1200
     with pytest.raises(pg.InputError, match="Train a new model"):
         pg.calibrate(planner, TASK | {"objective": {"kind": "track"}})
+
+
+@pytest.mark.parametrize(
+    "change", [lambda runs: runs, lambda runs: runs[500:].round(5), lambda runs: runs[::-1].astype("f4")]
+)
+def test_the_training_logs_cannot_calibrate(change):
+    logs = furnace_logs(1000)
+    with pytest.raises(pg.InputError, match="trained or calibrated on"):
+        pg.calibrate(
+            furnace_planner(),
+            runs=logs | {"state": change(logs["state"]), "control": change(1e4 * logs["control"]) / 1e4},
+        )
+
+
+def test_nor_can_the_same_runs_twice():
+    once = pg.calibrate(furnace_planner(), runs=furnace_logs(100, seed=9))
+    with pytest.raises(pg.InputError, match="trained or calibrated on"):
+        pg.calibrate(once, runs=furnace_logs(100, seed=9))
 
 
 def test_rate_limits_start_from_the_control_in_force():

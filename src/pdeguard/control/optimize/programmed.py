@@ -10,7 +10,7 @@ from pdeguard.control.models.plant import Estimate
 from pdeguard.control.optimize.quadratic import Instance, Program
 
 ROUNDS = 10
-RELAXATION, OVERSHOOT = 0.6, 1.04  # a wider margin gives a plan that needs less, so whole steps would swing
+RELAXATION, OVERSHOOT = 0.6, 1.025  # a wider margin gives a plan that needs less, so whole steps would swing
 GROWTH = 2.0  # the most that a margin rises in one round, since a small retreat often calms the model
 
 
@@ -84,7 +84,7 @@ def programmed(
         before, needed = margins[pending], _margins(program, part, forecast)
         excess = program.margins(problem.constraints(forecast)[0], before.shape[1])
         # An accepted plan is done unless a margin that it leans on was much wider than it needed.
-        wasted = ((excess + 1.05 * before > 0) & (before > 1.15 * needed)).any((1, 2))
+        wasted = ((excess + 1.05 * before > 0) & (before > 1.08 * needed)).any((1, 2))
         after = np.minimum(before + RELAXATION * (OVERSHOOT * needed - before), GROWTH * before)
         margins[pending] = np.where(
             least[pending, None, None].isinf().cpu(), np.maximum(after, before), after

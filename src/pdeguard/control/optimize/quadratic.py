@@ -23,7 +23,7 @@ from pdeguard.control.optimize.quadratic_cost import Costs
 Array = np.ndarray
 
 HARD = 1e6  # the weight of a squared slack beside a typical J's 1
-CUSHION = 0.02, 1e-4  # of the margin and of the spread: room for that slack, and for what linearising misses
+CUSHION = 0.01, 1e-4  # of the margin and of the spread: room for that slack, and for what linearising misses
 NEAR = 0.3  # of a value's spread: limits further off than this join the QP only if its step would break them
 ROUNDS = 5  # of adding those
 STEP_LENGTHS = np.array([0, 1.0]), np.array([0, 0.5, 0.2, 0.05])  # the second are tried if the first fails

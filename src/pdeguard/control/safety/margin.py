@@ -3,7 +3,7 @@
     σ² = s² · max(1, v / v̄) + (ε / L) · g².
 
 s is that step and value's root-mean-square error out of fold, and L the value's spread in the logs.
-v is the model's own variance for this plan, and v̄ its usual one. A search is drawn to where a model is sure
+v is the model's own variance for this plan, and v̄ its geometric mean. A search is drawn to where a model is sure
 of itself, right or wrong, so a small v earns no discount.
 g is how far û lies past the peaks that the logs reach. The part ε of s that is the model's own, and not
 noise, can have a slope of about √(ε / L) (Landau's inequality), and is taken to keep it where nothing was
@@ -55,7 +55,7 @@ class ErrorScale(Fitted):
                 runs.map(lambda part: part.expand_as(runs.true).reshape(-1, 1, 1)),
                 weights.repeat_interleave(runs.true[0].numel()),
             )
-        usual = runs.variance.median(0).values
+        usual = torch.tensordot(weights / weights.sum(), runs.variance.double().log(), 1).exp().float()
         squares = (runs.true - runs.predicted).square() / (runs.variance / usual).clamp_min(1)
         counted = weights[:, None, None] * squares.isfinite()
         square = (counted * squares.nan_to_num()).sum(0) / counted.sum(0)

@@ -1,0 +1,233 @@
+"""The closed loop and the guard, on a noisy plant with a hidden state and dead time."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import minimize
+
+import pdeguard as pg
+from pdeguard.control.data.runs import Runs
+from pdeguard.control.optimize.quadratic import Program
+
+NOISE, LIMIT, H = 0.01, 1.5, 10
+TASK = {
+    "objective": {"kind": "track"},
+    "safety": {"max": LIMIT},
+    "control": {"min": -1, "max": 1},
+    "plant": {"horizon": H},
+}
+CASE = {"initial": np.zeros(1), "target": np.ones(1)}
+
+
+class Oven:
+    """An element heats the air a step after it is set, and only the air is read. The gain is 2."""
+
+    def __init__(self, seed=0):
+        self.random, self.element, self.air = np.random.default_rng(seed), 0.0, 0.0
+
+    def read(self):
+        return np.array([self.air + NOISE * self.random.normal()])
+
+    def apply(self, control, upset=0.0):
+        self.air, self.element = (
+            0.7 * self.air + 0.6 * self.element,
+            0.4 * self.element + 0.6 * (control[0] + upset),
+        )
+        return self.air
+
+
+@functools.cache
+def trained():
+    oven, control, state = Oven(), np.random.default_rng(1).uniform(-1, 1, (300, 1)).repeat(5, 0), []
+    for setting in [*control, [0]]:
+        state.append(oven.read())
+        oven.apply(setting)
+    return pg.train_planner({"state": [np.array(state)], "control": [control]}, TASK, steps=60, device="cpu")
+
+
+def with_task(**sections):
+    return pg.calibrate(trained(), TASK | sections)
+
+
+def run(controller, steps, oven=None, upset=0.0, read=Oven.read, **given):
+    oven, actions, air = oven or Oven(2), [], []
+    for _ in range(steps):
+        actions.append(controller.step(read(oven), **{name: make() for name, make in given.items()}))
+        air.append(oven.apply(actions[-1].best_effort, upset))
+    return np.array(air), actions
+
+
+def loop(planner=None, **case):
+    return pg.Controller(planner or trained(), CASE | case, recede=True)
+
+
+def test_it_settles_with_no_offset_under_a_lasting_upset():
+    air, actions = run(loop(), 150, upset=0.3)
+    assert abs(air[50:].mean() - 1) < NOISE and air[50:].std() < 3 * NOISE
+    assert all(action.accepted and not action.note for action in actions[50:])
+
+
+def test_it_says_when_the_margin_holds_it_back_and_keeps_the_limit():
+    air, actions = run(loop(target=[2.0]), 200)
+    assert air.max() <= LIMIT and air[50:].mean() > LIMIT - 10 * NOISE
+    assert np.mean([action.accepted for action in actions]) > 0.95
+    assert np.mean(["holds the plan back" in action.note for action in actions[50:]]) > 0.9
+    assert all(NOISE < action.margin < 20 * NOISE for action in actions[70:])
+
+
+def test_the_margin_widens_when_the_plant_grows_rougher():
+    controller, random = loop(target=[2.0]), np.random.default_rng(0)
+    calm = run(controller, 80, oven := Oven(2))[1][-1].margin
+    rough = run(controller, 80, oven, read=lambda oven: oven.read() + 5 * NOISE * random.normal())[1]
+    assert np.median([action.margin for action in rough[40:]]) > 2 * calm
+
+
+def test_it_coasts_over_a_lost_reading_and_falls_back_when_they_stay_lost():
+    run(controller := loop(), 30, oven := Oven(2))
+    air, actions = run(controller, 25, oven, read=lambda _: [np.nan])
+    assert actions[0].accepted and "coasting" in actions[0].note
+    last = max(i for i, action in enumerate(actions) if action.accepted)
+    assert "no reading" in actions[last + 1].reason and np.isnan(actions[-1].control).all()
+    np.testing.assert_array_equal(
+        [action.best_effort for action in actions[last : last + H]], actions[last].plan
+    )
+    assert np.abs(air - 1).max() < 0.2 and run(controller, 3, oven)[1][-1].accepted
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [
+        ({"state": [1.0, 2.0]}, "shape"),
+        ({"state": "hot"}, "not an array"),
+        ({"state": [274.15]}, "units"),
+        ({"target": [np.nan]}, "`target` is NaN"),
+        ({"applied": [np.inf]}, "`applied`"),
+        ({"proposed": [[1, 2]]}, "`proposed`"),
+    ],
+)
+def test_bad_input_gets_a_reason_and_the_rest_of_the_last_plan(given, reason):
+    before = run(controller := loop(), 30, oven := Oven(2))[1][-1]
+    action = controller.step(**{"state": oven.read()} | given)
+    assert not action.accepted and reason in action.reason and action.best_effort == before.plan[1]
+    oven.apply(action.best_effort)
+    air, actions = run(controller, 10, oven)
+    assert actions[0].accepted and np.abs(air - 1).max() < 0.1
+
+
+def test_it_recovers_from_past_the_limit():
+    oven = Oven(2)
+    oven.air, oven.element = 1.8, 0.9
+    air, actions = run(loop(initial=oven.read(), target=[1.8]), 12, oven)
+    assert "starts unsafe" in actions[0].reason and (air[3:] < LIMIT).all() and actions[-1].accepted
+
+
+def test_it_is_restored_in_mid_run_with_the_same_moves(tmp_path):
+    run(controller := loop(target=np.linspace(0, 1, 40)[:, None]), 15, upset=0.2)
+    controller.save(tmp_path / "loop.npz")
+    restored = pg.Controller.load(trained(), tmp_path / "loop.npz")
+    first, second = (run(one, 5, Oven(3))[0] for one in (controller, restored))
+    np.testing.assert_array_equal(first, second)
+    with pytest.raises(pg.InputError, match="not a controller of this planner"):
+        pg.Controller.load(pg.calibrate(trained(), coverage=0.9), tmp_path / "loop.npz")
+
+
+def test_a_deadline_that_has_passed_leaves_the_last_plan():
+    controller = pg.Controller(trained(), CASE, recede=True, deadline=1e-9)
+    first, second = controller.step([0.0]), controller.step([0.0], target=[-1.0])
+    np.testing.assert_allclose(second.plan[:-1], first.plan[1:], atol=1e-12)
+
+
+def test_what_it_remembers_does_not_grow(tmp_path):
+    controller, oven = loop(), Oven(2)
+    for name in ("early", "late"):
+        run(controller, 100, oven)
+        controller.save(tmp_path / f"{name}.npz")
+    assert (tmp_path / "early.npz").stat().st_size == (tmp_path / "late.npz").stat().st_size
+
+
+def test_the_guard_stops_reckless_moves_and_passes_safe_ones_as_they_are():
+    air, actions = run(loop(), 80, proposed=lambda: [1.0])
+    assert air[30:].mean() > LIMIT - 0.2 and air.max() <= LIMIT and "was changed" in actions[-1].note
+    safe = iter(np.random.default_rng(0).uniform(-0.6, 0.6, (2, 60, 1))[0])
+    moves = []
+    actions = run(loop(), 60, proposed=lambda: moves.append(next(safe)) or moves[-1])[1]
+    np.testing.assert_array_equal([action.control for action in actions], moves)
+
+
+def test_limits_follow_a_schedule_and_prices_move_the_heating():
+    schedule = [1.2] * 12 + [0.4] * 12
+    air, _ = run(loop(with_task(safety={"max": schedule}), target=[2.0]), 72)
+    assert (air <= schedule * 3).all() and air[24:36].max() > 1.0
+    priced = with_task(objective={"kind": "track", "price": [0.0] * 12 + [2.0] * 12})
+    air, _ = run(loop(priced), 48)
+    assert air[28:34].mean() > 0.95 and air[40:46].mean() < 0.6
+
+
+def test_a_band_and_a_price_on_moves_calm_the_control():
+    def travel(**objective):
+        planner = with_task(objective={"kind": "track"} | objective)
+        air, actions = run(loop(planner, current_control=[0.0]), 90)
+        assert np.abs(air[40:] - 1).max() < objective.get("band", 0) + 0.06
+        return np.abs(np.diff([action.best_effort[0] for action in actions[40:]])).sum()
+
+    assert max(travel(move=3.0), travel(band=0.2)) < travel() / 2
+
+
+OBJECTIVES = [
+    {"kind": "track", "effort": 0.3, "move": 0.5},
+    {"kind": "track", "band": 0.2, "price": list(np.linspace(0, 1, 13))},
+    {"kind": "final", "band": 0.1},
+    {"kind": "raise", "at": "every", "effort": 2.0},
+    {"kind": "lower", "of": "control", "move": 1.0},
+]
+
+
+@given(st.sampled_from(OBJECTIVES), st.integers(0, 99))
+def test_the_programs_cost_is_the_tasks(objective, seed):
+    model, random = trained().model, np.random.default_rng(seed)
+    criteria = type(model.criteria)(pg.Task.of(TASK | {"objective": objective}), model.plant.layout)
+    problem = type(problem := model.problem(trained().settings))(**vars(problem) | {"criteria": criteria})
+    program = Program(problem, model.plant.dynamics.box)
+    program.costs.smoothing = 0.0
+    w, z, target = random.random((2, H, 1)), random.normal(size=(2, H, 1)), random.normal(size=(H + 1, 1))
+    follows = criteria.objective.follows
+    wanted = {"track": target[1:], "final": target[-1:], None: None}[follows]
+    costs = program.costs.of(H, wanted, np.array([0.3]), seed)(w, z) * program.problem.scale.size.item()
+    state = model.plant.coding.state.decode(
+        torch.tensor(np.pad(z, ((0, 0), (1, 0), (0, 0)))).float(), torch.float64
+    )
+    aim = torch.tensor(target[None] if follows == "track" else target[-1:])
+    runs = Runs(
+        state,
+        torch.tensor(2 * w - 1),
+        state[..., :0],
+        state[:, 1:, :0],
+        aim,
+        torch.full((2, 1), 0.3),
+        torch.tensor([seed] * 2),
+    )
+    assert np.diff(costs) == pytest.approx(np.diff(criteria.cost(runs)), abs=1e-5)
+
+
+def test_a_plan_is_what_a_general_solver_finds():
+    planner = with_task(
+        objective={"kind": "track", "effort": 0.05}, control={"min": -1, "max": 1, "rate": 0.4}
+    )
+    case = {"initial": [[0.0]], "current_control": [[0.0]]}
+    plans = planner.plan(case | {"target": [[1.0]]})
+    zero, *units = planner.predict(
+        {"initial": np.zeros((H + 1, 1)), "control": np.eye(H + 1, H, -1)[..., None] / 2}
+    )["predicted_state"][:, 1:, 0]
+    response, change = 2 * (np.array(units) - zero).T, np.eye(H) - np.eye(H, k=-1)
+    limits = {"type": "ineq", "fun": lambda u: 0.4 + np.r_[change @ u, -change @ u]}
+    best = minimize(
+        lambda u: np.mean((zero + response @ u - 1) ** 2 + 0.05 * u**2),
+        np.zeros(H),
+        bounds=[(-1, 1)] * H,
+        constraints=limits,
+    )
+    assert plans["predicted_cost"][0] == pytest.approx(best.fun, rel=0.02)

@@ -1,0 +1,166 @@
+"""The compiled loops against formulas and finite differences, and a user's own module against its truth."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.signal import lfilter
+from torch import nn
+
+import pdeguard as pg
+from pdeguard.control.models.dynamics import Coded
+from pdeguard.control.models.folds import FOLDS, Folds
+from pdeguard.control.models.parametric.least_squares import Regression
+from pdeguard.control.models.parametric.prediction_error import Batch, Descent, filter_start, with_units
+from pdeguard.control.models.parametric.stack import Stack
+
+DELAY = np.array([1, 0])
+
+
+def folds_of(seed, rows=300):
+    random = np.random.default_rng(seed)
+    v = random.normal(size=(rows, 2))
+    z = np.tanh(lfilter([0, 0.3, 0.2], [1, -0.7], v, axis=0)) + 0.02 * random.normal(size=v.shape)
+    return Folds(z, v, np.arange(rows), np.arange(rows - 12), 4, 8, 2, 4)
+
+
+@functools.cache
+def stack_of(seed):
+    folds = folds_of(seed)
+    start = with_units(filter_start(folds, DELAY, 1), folds, 3, np.random.default_rng(seed))
+    descent = Descent(start, Batch.of(folds, DELAY, False, None))
+    descent.step()
+    models = [
+        descent.result().members(np.zeros(FOLDS, int)),
+        Regression.of(folds, DELAY).polynomial(2, 2, DELAY, 3, 1),
+    ]
+    stack = Stack.of(models, np.array([0.4, 0.6]), folds)
+    return (
+        stack,
+        stack.estimate(Coded(torch.tensor(folds.z[None, :5]), torch.tensor(folds.v[None, :4]))),
+        folds.v[4:10] / 2,
+    )
+
+
+def test_each_arx_member_is_least_squares_on_the_rows_outside_its_fold():
+    folds = folds_of(0)
+    model, rows = Regression.of(folds, DELAY).arx(2, 1, DELAY), np.arange(1, 299)
+    features = np.c_[
+        folds.z[rows], folds.z[rows - 1], folds.v[rows - 1, 0], folds.v[rows, 1], np.ones(len(rows))
+    ]
+    for weights, excluded in zip(model.weights, folds.excluded[:, rows + 1], strict=True):
+        np.testing.assert_allclose(
+            weights.T, np.linalg.lstsq(features[~excluded], folds.z[rows + 1][~excluded])[0], atol=1e-3
+        )
+    assert all(
+        folds.excluded[fold, rows[5:]].all()
+        for fold, rows in zip(folds.fold, folds.rows(np.arange(288)), strict=True)
+    )
+
+
+@given(st.integers(0, 3), st.sampled_from([1, 2]))
+def test_sensitivities_and_the_adjoint_are_the_derivatives(seed, hold):
+    (stack, x, v), drift, directions = stack_of(seed), np.array([0.01, -0.02]), np.array([[1.0, 0.5]])
+    z, slopes = stack.linearised(x, v, drift, directions, hold)
+    moves = np.kron(np.eye(6 // hold).repeat(hold, 1), 1e-7 * directions).reshape(-1, 6, 2)
+    np.testing.assert_allclose(z, stack.mean(x, v[None], drift)[0], atol=1e-12)
+    np.testing.assert_allclose(
+        slopes, np.moveaxis(stack.mean(x, v + moves, drift) - z, 0, -1) / 1e-7, atol=1e-5
+    )
+    assert torch.autograd.gradcheck(
+        lambda v: stack.simulate(x, v).mean, torch.tensor(v[None], requires_grad=True)
+    )
+
+
+def test_multiple_shooting_is_right_to_first_order():
+    (stack, x, v), inputs = stack_of(0), (np.zeros(2), np.eye(2), 1)
+    single = Stack.of(stack.models[:1], np.ones(1), folds_of(0))
+    x = x[:, : FOLDS * single.models[0].opening.shape[2]]
+    z = single.linearised(x, v, *inputs)[0]
+    misses = [np.abs(single.linearised(x, v, *inputs, z + offset)[0] - z).max() for offset in (0.1, 0.01)]
+    assert 0 < misses[1] < misses[0] / 50
+
+
+def test_the_fits_jacobian_is_the_derivative_also_over_missing_readings():
+    folds = folds_of(1)
+    folds.z[::7, 0] = np.nan
+    start = with_units(filter_start(folds, DELAY, 1), folds, 2, np.random.default_rng(0))
+    descent = Descent(start, Batch.of(folds, DELAY, False, 2))
+    descent.step()
+    theta, weight = descent.theta, descent.batch.counted * 1.0
+    e, jacobian = descent._errors(theta, weight, len(theta))
+    for nudge in np.eye(len(theta)):
+        np.testing.assert_allclose(
+            (e - descent._errors(theta + 1e-7 * nudge, weight)[0]) / 1e-7, jacobian @ nudge, atol=1e-4
+        )
+
+
+class Tank(nn.Module):
+    def __init__(self, outflow=0.1, inflow=0.1):
+        super().__init__()
+        self.outflow, self.inflow = nn.Parameter(torch.tensor(outflow)), nn.Parameter(torch.tensor(inflow))
+
+    def forward(self, level, pump):
+        return level + self.inflow * pump - self.outflow * level.clamp_min(1e-3).sqrt()
+
+
+TASK = {"objective": {"kind": "track"}, "safety": {"max": 3.0}, "plant": {"horizon": 6}}
+
+
+def tank(level, pump, leak=0.0):
+    levels = [level]
+    for flow in pump.swapaxes(0, 1):
+        levels.append(levels[-1] + 0.3 * flow - 0.2 * np.sqrt(levels[-1]) - leak * levels[-1] * flow)
+    return np.stack(levels, 1)
+
+
+def tank_logs(leak=0.0):
+    random = np.random.default_rng(0)
+    pump = random.uniform(0.3, 2, (1, 60, 1)).repeat(8, 1)
+    return {
+        "state": tank(np.ones((1, 1)), pump, leak) + random.normal(0, 0.005, (1, 481, 1)),
+        "control": pump,
+    }
+
+
+def test_a_modules_parameters_are_fitted_reported_and_stored(tmp_path):
+    module = Tank()
+    planner = pg.train_planner(tank_logs(), TASK, tmp_path / "model", dynamics=module, steps=20, device="cpu")
+    assert planner.account.parameters == pytest.approx({"outflow": 0.2, "inflow": 0.3}, rel=0.02)
+    assert "outflow = 0.2" in str(planner.account) or "outflow = 0.19" in str(planner.account)
+    assert module.outflow.item() == pytest.approx(0.1)
+
+    with pytest.raises(pg.InputError, match="'Tank', version 1"):
+        pg.load_planner(tmp_path / "model")
+    loaded = pg.load_planner(tmp_path / "model", dynamics=Tank(5.0, 5.0), device="cpu")
+    plans = loaded.using(refinement=15).plan({"initial": [[2.7]], "target": [[3.5]]})
+    assert loaded.fingerprint == planner.fingerprint
+    assert 2.9 < tank(plans["initial"], plans["control"]).max() <= 3.0
+    action = pg.Controller(loaded.using(refinement=2), {"initial": [2.7], "target": [3.5]}).step([2.7])
+    assert action.accepted and 2.9 < tank(np.array([[2.7]]), action.plan[None]).max() <= 3.0
+
+
+def test_a_frozen_module_is_kept_and_what_it_misses_is_learned():
+    module = pg.named("tank", version=3)(Tank(0.2, 0.3).requires_grad_(False))
+    account = pg.train_planner(tank_logs(leak=0.03), TASK, dynamics=module, steps=5, device="cpu").account
+    assert (
+        "tank module with a learned correction" in account.model
+        and not account.parameters
+        and account.error < 0.02
+    )
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.Linear(3, 1), "must return the next state"),
+        (lambda level, pump: level[:, 0], r"returned shape"),
+        ("tank", "torch module"),
+    ],
+)
+def test_a_module_that_does_not_fit_the_plant_is_named(module, message):
+    with pytest.raises(pg.InputError, match=message):
+        pg.train_planner(tank_logs(), TASK, dynamics=module, steps=1, device="cpu")
