@@ -146,10 +146,10 @@ class Logs:
 
     def check_size(self) -> None:
         """Refuse logs too short to cross-validate a model on."""
-        independent, fewest = self.shares.sum(), 3 if self.series else 2 * FEWEST_WINDOWS
+        independent, fewest = self.shares.sum(), 2 if self.series else 2 * FEWEST_WINDOWS
         if independent < fewest or len(self) < FEWEST_WINDOWS:
             raise InputError(
-                f"The logs hold {independent:.2g} runs as long as a plan, and checking a model "
+                f"The logs hold {math.floor(10 * independent) / 10:g} runs as long as a plan, and checking a model "
                 f"needs {fewest}. "
                 "Log more, or shorten [plant] horizon."
             )
