@@ -43,7 +43,7 @@ def equation_5(mean, covariance, rows, total, noise=0.0):
 
 
 def quadratic_program(mean, covariance, rows, total, lower=-np.inf, upper=np.inf, falling=False, below=None):
-    """The most probable u with rows @ u = total, within bounds, never rising if `falling`, and below @ u ≤ 0."""
+    """The most probable u with rows @ u = total, in bounds, never rising if `falling`, below @ u ≤ 0."""
     n, rows = len(mean), np.atleast_2d(rows)
     below = np.diff(np.eye(n), axis=0)[: n * falling] if below is None else below
     sides = np.vstack([-np.eye(n), np.eye(n), below])

@@ -146,11 +146,11 @@ def test_a_modules_parameters_are_fitted_reported_and_stored(tmp_path):
 def test_a_frozen_module_is_kept_and_what_it_misses_is_learned():
     module = pg.named("tank", version=3)(Tank(0.2, 0.3).requires_grad_(False))
     account = pg.train_planner(tank_logs(leak=0.03), TASK, dynamics=module, steps=5, device="cpu").account
-    assert (
-        "tank module with a learned correction" in account.model
-        and not account.parameters
-        and account.error < 0.02
-    )
+    assert "tank module with a learned correction" in account.model and not account.parameters
+    level, pump = (tank_logs(leak=0.03)[name][0] for name in ("state", "control"))
+    starts = np.arange(len(pump) - 6)[:, None]
+    uncorrected = tank(level[starts[:, 0]], pump[starts + np.arange(6)]) - level[starts + np.arange(7)]
+    assert account.error < 0.25 * np.sqrt(np.mean(uncorrected[:, 1:] ** 2))
 
 
 @pytest.mark.parametrize(

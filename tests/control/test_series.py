@@ -100,7 +100,8 @@ def test_feedback_is_found_and_does_not_bias_the_response(law, substeps):
         logged(5000, law, upset=0.04, noise=0.003, substeps=substeps), 10, plant={"horizon": H, "history": 6}
     )
     assert planner.account.feedback and planner.model.plant.layout.substeps == substeps
-    np.testing.assert_allclose(step_response(planner, 6), TRUE_RESPONSE, atol=0.3)
+    # A tight loop hides the slow response most, so the tolerance grows with it.
+    np.testing.assert_allclose(step_response(planner, 6), TRUE_RESPONSE, rtol=0.3, atol=0.05)
 
 
 def test_open_loop_logs_are_seldom_taken_for_feedback():

@@ -64,7 +64,7 @@ class Model:
         return self.criteria.task
 
     def counted_history(self, steps: int) -> int:
-        """The history that a margin is calibrated for, where a case brings so many steps: no more than those."""
+        """The history that a margin is calibrated for, where a case brings so many steps: at most those."""
         enough = min(self.plant.layout.history, self.plant.memory)
         if steps >= enough:
             return self.plant.layout.history

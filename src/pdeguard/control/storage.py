@@ -106,17 +106,19 @@ def restore(stored: store.Stored, functions: Sequence[Function], device: torch.d
         dynamics = Physics.restore(
             group("dynamics"), Function(**config["module"]).among(functions), layout, coding
         )
+    elif kind is Stack:
+        dynamics = Stack.restore(group("dynamics", "cpu"))
     else:
-        dynamics = (
-            Stack.restore(group("dynamics", "cpu")) if kind is Stack else kind(**group("dynamics")).eval()
-        )  # type: ignore[attr-defined]
+        dynamics = kind(**group("dynamics")).eval()  # type: ignore[attr-defined]
     criteria, plant = (
         Criteria(task, layout),
         PlantModel(layout, coding, dynamics, group("clock")["times"]).conserving(task.budget),
     )
     diffusion = None
     if group("diffusion.denoiser"):
-        denoisers = {name: Denoiser(**group(f"diffusion.{name}")) for name in ("denoiser", "pretrained")}
+        denoisers: dict = {
+            name: Denoiser(**group(f"diffusion.{name}")) for name in ("denoiser", "pretrained")
+        }
         diffusion = Diffusion(**codecs("diffusion", "known", "target", "remainder"), **denoisers)
 
     if version < 3:  # the networks are kept, and their two held-out splits give the margin
@@ -128,7 +130,9 @@ def restore(stored: store.Stored, functions: Sequence[Function], device: torch.d
         support = Support(reconstruction_error=old.pop("lost"), **old)
         margin, scale, _ = calibration(held_out.pieces(), plant, criteria)
         findings = Findings(
-            False, obstacles_of(held_out, plant, criteria, support), task.table and task.table.interval
+            False,
+            obstacles_of(held_out, plant, criteria, support),
+            task.table.interval if task.table else None,
         )
         marks = distinctive(marks_of(runs, support.state, support.control))
         origin = store.digest(

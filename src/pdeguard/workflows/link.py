@@ -81,7 +81,7 @@ class Link:
 
     def steps(self, steps: int | None) -> int:
         """The steps of an episode: those asked for, or else the environment's own time limit."""
-        limit = self.env.spec and self.env.spec.max_episode_steps
+        limit = (self.env.spec.max_episode_steps or 0) if self.env.spec else 0
         if steps is None and not limit:
             raise InputError("This environment states no time limit. Give `steps` for each episode.")
         if steps is not None and limit and steps > limit:

@@ -86,7 +86,7 @@ class Logs:
 
     @classmethod
     def like(cls, arrays: Mapping[str, Any], layout: Layout, shorter: bool = False) -> "Logs":
-        """More logs of a plant, cut as its first were, or with a `shorter` history if they cannot spare that."""
+        """More logs of a plant, cut as its first were, or with a `shorter` history if they lack that."""
         require(arrays, ["state", "control"], "RUNS")
         history = layout.history
         if shorter and len(arrays["control"]):
@@ -149,9 +149,8 @@ class Logs:
         independent, fewest = self.shares.sum(), 2 if self.series else 2 * FEWEST_WINDOWS
         if independent < fewest or len(self) < FEWEST_WINDOWS:
             raise InputError(
-                f"The logs hold {math.floor(10 * independent) / 10:g} runs as long as a plan, and checking a model "
-                f"needs {fewest}. "
-                "Log more, or shorten [plant] horizon."
+                f"The logs hold {math.floor(10 * independent) / 10:g} runs as long as a plan, and checking "
+                f"a model needs {fewest}. Log more, or shorten [plant] horizon."
             )
 
     def spaced(self, most: int) -> np.ndarray:
@@ -218,7 +217,7 @@ def logs_of(
 
 
 def _joined(files: Sequence[PathLike], table: Columns | None) -> Mapping[str, Any]:
-    """The experiments of several files, at the first one's interval, and at their own rate if they share it."""
+    """Several files' experiments, at the first one's interval, and at their own rate if they share it."""
     if not files:
         raise InputError("Give at least one file of logs.")
     parts = [read_logs(files[0], table)]

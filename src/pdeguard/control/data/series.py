@@ -1,4 +1,4 @@
-"""Logs of any length as one sequence of rows: a series, experiments of unequal length, or windows of either."""
+"""Logs of any length as one sequence of rows: a series, unequal experiments, or windows of either."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -117,7 +117,7 @@ def overlaps(arrays: Mapping[str, Any], adjacent: bool) -> dict[int, tuple[int, 
     a run that begins where the one before it in time ended counts too.
     """
     state, control = (_signature(arrays[name]) for name in ("state", "control"))
-    steps = state[:, :-1] + np.pi * state[:, 1:] + np.e * control
+    steps = state[:, :-1] + np.pi * state[:, 1:] + np.sqrt(2) * control
     heads: dict[float, list[int]] = {}
     for i, head in enumerate(steps[:, 0].tolist()):
         heads.setdefault(head, []).append(i)
@@ -156,7 +156,7 @@ def stitched(arrays: Mapping[str, Any], carried: dict[int, tuple[int, int]]) -> 
 
 
 def interpolated(values: torch.Tensor) -> torch.Tensor:
-    """(runs, frames, ...) with each NaN on the line between its neighbours in time, or 0 where it has none."""
+    """(runs, frames, ...) with each NaN on the line between its neighbours in time, or 0 if it has none."""
     if not (missing := values.isnan()).any():
         return values
     count = values.shape[1]

@@ -114,7 +114,7 @@ class Coding:
 
 
 def fits_program(criteria: Criteria, coding: Coding) -> bool:
-    """Whether a plan has few enough values for a dense QP, each free of the others, and no Python function."""
+    """Whether a plan has few enough values for a dense QP, all independent, and no Python function."""
     layout, apart = criteria.layout, bool(((coding.control.basis != 0).sum(0) == 1).all())
     return (
         criteria.quadratic

@@ -21,7 +21,7 @@ NUDGE = 0.02  # of a direction, for finite differences: well above single precis
 
 @dataclass(frozen=True)
 class Coded(Batch):
-    """Runs as codes, or the part of them up to now: `z` has one more step than `v`, and NaN for no reading."""
+    """Runs as codes, or their part up to now: `z` has one more step than `v`, and NaN for no reading."""
 
     z: Tensor
     v: Tensor

@@ -34,7 +34,7 @@ def under_feedback(regression: Regression, lags: int) -> bool:
     acting, width = np.r_[folds.age[1:] > 0, False], regression.z.shape[1] + folds.v.shape[1]
     while lags > 1 and ((folds.age >= lags) & acting).sum() < 4 * lags * width:
         lags //= 2
-    spans = list(2 ** np.arange(int(np.log2(folds.horizon)) + 1))
+    spans = [2**power for power in range(int(np.log2(folds.horizon)) + 1)]
     tests = [(folds.age >= lags, lags, spans), *((folds.age == age, age, [1]) for age in (1, 2))]
     scores = [
         score

@@ -74,7 +74,7 @@ class Physics(Dynamics):
     def unknowns(self) -> dict[str, Tensor]:
         """The module's parameters that are ours to fit."""
         module = self.function.call
-        free = (
+        free: dict[str, Tensor] = (
             {name: p for name, p in module.named_parameters() if p.requires_grad}
             if isinstance(module, nn.Module)
             else {}
@@ -281,7 +281,7 @@ class Physics(Dynamics):
         seen: Tensor | None = None,
         push: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Predictions and the last state (z, b), following the readings `seen` for as long as there are any."""
+        """Predictions and the last state (z, b), following the readings `seen` while there are any."""
         (z, b), v, predictions = x.chunk(2, 1), v.double(), [x[:, :0, None].expand(-1, -1, x.shape[1] // 2)]
         gain, learning, decay = self.observer
         for t in range(v.shape[1]):
@@ -319,9 +319,10 @@ class Physics(Dynamics):
             if self.layout.size(name)
         )
         try:
-            state = (
-                functional_call(module, self._named(theta), arguments) if len(theta) else module(*arguments)
-            )  # type: ignore[arg-type]
+            if isinstance(module, nn.Module) and len(theta):
+                state = functional_call(module, self._named(theta), arguments)
+            else:
+                state = module(*arguments)
         except (TypeError, RuntimeError, IndexError) as error:
             state = error
         if not isinstance(state, Tensor) or state.shape != arguments[0].shape:

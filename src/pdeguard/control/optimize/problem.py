@@ -128,7 +128,8 @@ class PlanningProblem:
 
         hardening · STIFFNESS · (Σ relu(g / L)² + straying) + λ Σ relu(1 + (g − a) / (ROOM a))²
         """
-        hard, soft = self._straying(estimate, forecast), 0.0
+        hard = self._straying(estimate, forecast)
+        soft = torch.zeros_like(hard)
         for excess, aim, usual, size in self._aims(forecast):
             past = excess + aim
             hard = hard + (past.relu() / size).square().sum((1, 2)) / past.shape[2]
@@ -136,7 +137,7 @@ class PlanningProblem:
         return hardening * STIFFNESS * hard + LEAN * self.scale.resolution * soft
 
     def _aims(self, forecast: Forecast) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """For each side: û − limit, how far inside the limit to aim, the usual aim, and the values' spread."""
+        """For each side: û − limit, how far inside it to aim, the usual aim, and the values' spread."""
         for side, scale, (slope, rest, size) in zip(
             self.criteria.sides, self.margin.scales, self._aim_terms, strict=True
         ):

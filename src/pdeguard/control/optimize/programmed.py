@@ -33,8 +33,8 @@ def instances(program: Program, estimate: Estimate, margins: np.ndarray) -> list
     )
     drift = np.zeros(len(program.matrix))
     return [
-        Instance(x, given, drift, margin, *known, int(phase or 0))
-        for x, given, margin, *known, phase in parts
+        Instance(x, given, drift, margin, wanted, current, int(phase or 0))
+        for x, given, margin, wanted, current, phase in parts
     ]
 
 

@@ -86,8 +86,8 @@ class Program:
         readouts = [self._readout(side.watched) for side in sides]  # type: ignore[arg-type]
         spreads = [
             *problem.margin.size.tolist(),
-            *(float(plant.decoder.spread(side.watched)) for side in criteria.preferred),
-        ]  # type: ignore[arg-type]
+            *(float(plant.decoder.spread(side.watched)) for side in criteria.preferred),  # type: ignore[arg-type]
+        ]
         counts, width = [len(offset) for _, offset in readouts], np.tile((reach[1] - reach[0]) / 4 + 1e-9, 2)
         self.limited, self.spread = (
             sum(counts[: len(criteria.sides)]),
@@ -276,7 +276,7 @@ class _Search:
         return w
 
     def explored(self, w: Array, z: Array, random: np.random.Generator) -> Array | None:
-        """A better plan than w, among some that depart from it in a few blocks of time, by little or by much."""
+        """A better plan than w, among some that depart from it in a few blocks of time, near or far."""
         dynamics, (steps, m) = self.program.dynamics, w.shape
         if (
             not (dynamics.compiled and self.in_time())

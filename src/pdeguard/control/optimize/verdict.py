@@ -35,11 +35,11 @@ def verdict(
             )
     accepted = np.array([not reason for reason in reasons])
     best_effort = runs.control.cpu().numpy()
-    control = best_effort.copy()
-    control[~accepted] = np.nan
+    released = best_effort.copy()
+    released[~accepted] = np.nan
     outputs = {"predicted_output": runs.output.cpu().numpy()} if runs.output.numel() else {}
     return {
-        "control": control,
+        "control": released,
         "best_effort": best_effort,
         "accepted": accepted,
         "reason": np.array(reasons),

@@ -61,7 +61,7 @@ class LoopMargin:
         return self._quantile(adapted) * max(1, adapted.square / 2) ** 0.5 * error
 
     def after(self, errors: Array, adapted: Adaptation) -> Adaptation:
-        """Given the limited values' errors (toward their limits) in one step, NaN where they were not read."""
+        """Given the limited values' errors (toward their limits) in one step, NaN where unread."""
         if not len(scaled := (errors / self.error[self.substeps - 1])[np.isfinite(errors)]):
             return adapted
         missed = scaled.max() > self._quantile(adapted)

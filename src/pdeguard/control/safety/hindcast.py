@@ -89,16 +89,10 @@ class Hindcast:
             fine = piece.runs.to(plant.device).between(layout.history * layout.substeps)
             true = criteria.with_own_target(fine.coarsened(layout.substeps).map(interpolated))
             for parts, side in zip(watched, sides, strict=True):
-                values = (
-                    side.values(fine if isinstance(side.watched, Selection) else true),
-                    side.values(forecast),
-                )
-                parts.append(
-                    Watched(
-                        *(side.sign * part.double() for part in values),
-                        forecast.variance(side.watched, side.final),
-                    )
-                )
+                seen = side.values(fine if isinstance(side.watched, Selection) else true).double()
+                expected = side.values(forecast).double()
+                variance = forecast.variance(side.watched, side.final)
+                parts.append(Watched(side.sign * seen, side.sign * expected, variance))
             own, other = (
                 replace(forecast, start=replace(forecast.start, target=target))
                 for target in (

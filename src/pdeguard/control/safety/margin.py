@@ -3,8 +3,8 @@
     σ² = s² · max(1, v / v̄) + (ε / L) · g².
 
 s is that step and value's root-mean-square error out of fold, and L the value's spread in the logs.
-v is the model's own variance for this plan, and v̄ its geometric mean. A search is drawn to where a model is sure
-of itself, right or wrong, so a small v earns no discount.
+v is the model's own variance for this plan, and v̄ its geometric mean. A search is drawn to where a model is
+sure of itself, right or wrong, so a small v earns no discount.
 g is how far û lies past the peaks that the logs reach. The part ε of s that is the model's own, and not
 noise, can have a slope of about √(ε / L) (Landau's inequality), and is taken to keep it where nothing was
 measured.
@@ -47,7 +47,7 @@ class ErrorScale(Fitted):
     def fit(
         cls, runs: Watched, weights: Tensor, coverage: float, own_share: float, pooled: bool
     ) -> "ErrorScale":
-        """`pooled` gives all values one scale, as for a Python score, whose values change with the horizon."""
+        """`pooled` gives all values one scale, as for a Python score, which changes with the horizon."""
         peaks = runs.true.nan_to_num(-torch.inf).amax(1)
         if pooled:
             peaks = peaks.amax(1, keepdim=True)
@@ -193,7 +193,7 @@ class Margin:
 
 
 def _looks(errors: list[Tensor], share: Tensor) -> float:
-    """The independent looks at s that one horizon of overlapping windows gives: more, the sooner errors fade."""
+    """The independent looks at s in one horizon of overlapping windows: more, the sooner errors fade."""
     if share.min() == 1:
         return 1.0
     paths = max(errors, key=lambda error: error.shape[1]).nan_to_num().mean(2)

@@ -198,7 +198,7 @@ class Task(Section):
     @property
     def horizon(self) -> int | None:
         """The steps in a plan, where the task states them."""
-        stated = {self.plant.horizon, self.table and self.table.window} - {None}
+        stated = {self.plant.horizon, self.table.window if self.table else None} - {None}
         if len(stated) > 1:
             raise InputError(f"[plant] horizon and [table] window differ: {stated}. Give one of them.")
         return stated.pop() if stated else None

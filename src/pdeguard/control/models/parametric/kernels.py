@@ -39,7 +39,7 @@ def _roll(
 ) -> None:
     """Step `state` in place, observing the readings z for as long as there are any, and then adding `push`.
 
-    `out` gets the predictions, and unless they are empty, `slopes` gets ∂x⁻ / ∂ξ and `units_at` (1, a) at each step.
+    `out` gets the predictions. Unless empty, `slopes` gets ∂x⁻ / ∂ξ and `units_at` (1, a) at each step.
     """
     all_weights, all_project, all_gain, terms, delay, lags, taps, smooth, bounds = model
     weights, project, gain = all_weights[member], all_project[member], all_gain[member]

@@ -194,7 +194,7 @@ def _best_ridge(
 
 
 def _opened(model: StateSpace, folds: Folds) -> StateSpace:
-    """The model with what came before a first reading estimated from it, so that its first errors are least."""
+    """The model with what came before a first reading estimated from it, for the least first errors."""
     windows, steps = folds.spaced(500), min(model.memory, folds.history + folds.horizon)
     z, v = folds.cut(windows)
     z, v, r, m = z[:, : steps + 1], v[:, :steps], z.shape[2], v.shape[2]
@@ -203,7 +203,8 @@ def _opened(model: StateSpace, folds: Folds) -> StateSpace:
     parts = (both[folds.fold[windows] == fold] for fold in range(FOLDS))
     left = np.stack([part[:, : r + 1].T @ part for part in parts])
     kept_sums, ridges = left.sum(0) - left, len(z) * RIDGES[2::2, None, None] * np.eye(r + 1)
-    offsets = _best_ridge(*np.split(kept_sums, [r + 1], 2), *np.split(left, [r + 1], 2), ridges)
+    (gram, moment), (left_gram, left_moment) = np.split(kept_sums, [r + 1], 2), np.split(left, [r + 1], 2)
+    offsets = _best_ridge(gram, moment, left_gram, left_moment, ridges)
     # How each unlogged value moves each of those predictions, through the linear part.
     lags, size, weights = model.lags, model.opening.shape[2], model.weights.mean(0)
     kept, effect = (size - lags * r) // m, np.zeros((steps, r, size))
@@ -214,10 +215,9 @@ def _opened(model: StateSpace, folds: Folds) -> StateSpace:
         effect[t][:, lags * r + (kept + t - model.delay[c] - tap) * m + c] = weights[
             :, lags * r + tap * m + c
         ]
-    effect = effect.reshape(-1, size)
-    shift = np.linalg.solve(
-        effect.T @ effect + 1e-6 * np.eye(size), effect.T @ offsets.swapaxes(1, 2)
-    ).swapaxes(1, 2)
+    design = effect.reshape(-1, size)
+    normal = design.T @ design + 1e-6 * np.eye(size)
+    shift = np.linalg.solve(normal, design.T @ offsets.swapaxes(1, 2)).swapaxes(1, 2)
     return replace(model, opening=model.opening + shift)
 
 

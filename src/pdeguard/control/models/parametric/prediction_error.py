@@ -149,7 +149,7 @@ class Descent:
         self.squares = np.square(self._errors(self.theta, batch.counted * 1.0)[0])
 
     def step(self) -> None:
-        """Errors are weighted by their usual size at that step of a window, and never far above the median's."""
+        """Errors are weighted by their usual size at that step of a window, never far above the median's."""
         variance = self.squares.sum(0) / self.batch.counted.sum(0).clip(1)
         weight = self.batch.counted / np.sqrt(variance + np.median(variance, 0) + 1e-14)
         e, jacobian = self._errors(self.theta, weight, len(self.theta))
@@ -170,7 +170,7 @@ class Descent:
         self.settled = True
 
     def information(self) -> float:
-        """The Bayesian information criterion, counting a window's later half, once the observer has settled."""
+        """The Bayesian information criterion, on a window's later half, once the observer has settled."""
         counted = self.batch.counted[:, self.squares.shape[1] // 2 :].sum((0, 1)).clip(1)
         variance = self.squares[:, self.squares.shape[1] // 2 :].sum((0, 1)) / counted + 1e-13
         n, r = self.model.gain.shape[1:]
@@ -267,9 +267,8 @@ def cross_validated(
     def joined() -> StateSpace:
         results = [descent.result() for descent in descents]
         names = ("weights", "project", "gain", "opening")
-        return replace(
-            results[0], **{name: np.concatenate([getattr(one, name) for one in results]) for name in names}
-        )
+        members: dict = {name: np.concatenate([getattr(one, name) for one in results]) for name in names}
+        return replace(results[0], **members)
 
     best, least, waited = joined(), np.inf, 0
     for _ in range(MOST_STEPS):

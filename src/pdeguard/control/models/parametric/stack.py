@@ -211,7 +211,7 @@ class _Rollouts(torch.autograd.Function):
         return torch.from_numpy(kernels.rollouts(model.arrays, paths, states.copy(), inputs, unread, push))
 
     @staticmethod
-    def backward(context: Any, cotangent: Tensor) -> tuple:  # type: ignore[override]
+    def backward(context: Any, cotangent: Tensor) -> tuple:
         gradient = kernels.gradient(*context.call, _array(cotangent))
         return torch.from_numpy(gradient).to(context.like), None, None, None, None
 

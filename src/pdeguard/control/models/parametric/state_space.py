@@ -94,7 +94,7 @@ class StateSpace:
         return kernels.rollouts(self.arrays, paths, states, np.ascontiguousarray(v), later, still), states
 
     def errors(self, folds: Folds, one_step: bool, windows: Array | None = None) -> Array:
-        """Out-of-fold errors (windows, horizon, r), of a free run or of each step alone; 0 with no reading."""
+        """Out-of-fold errors (windows, horizon, r), of a free run or of each step alone; 0 if unread."""
         windows = folds.scored if windows is None else windows
         z, v = folds.cut(windows)
         member = folds.fold[windows] * (len(self.weights) == FOLDS)
