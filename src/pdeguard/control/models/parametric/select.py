@@ -207,8 +207,7 @@ class Selection:
             later = replace(folds, history=folds.history + (folds.horizon - steps) // 2, horizon=steps)
             errors = [model.errors(later, False, folds.scored) * self.scale for model in self.models]
         if not self.observable:
-            # A loop takes a field far from the logs, where more lags and more terms hold worst. So this is
-            # the
+            # A loop takes a field far from the logs, where more lags and more terms hold worst. So take the
             # smallest model that reads no more than a case brings, and is about as good on a typical run.
             pairs = zip(self.models, errors, self.scores, strict=True)
             typical = {
