@@ -38,8 +38,7 @@ class Action:
         reason: Why the step was not accepted.
         plan: The best effort for all the steps ahead, (steps, ...).
         predicted_state: Under that plan, (steps + 1, ...).
-        margin, slack: The margin of the tightest limit, and how far inside that the plan is predicted to
-            stay.
+        margin, slack: The tightest limit's margin, and how far inside that the plan is predicted to stay.
         note: Says when a margin holds the plan back, a reading was lost, or a proposed control was changed.
     """
 
@@ -77,10 +76,8 @@ class Controller:
         planner: Its model, task and margin are used. No certificate of its open-loop plans covers the loop.
         case: The arrays of CASES without the first axis. `target` and `disturbance` may be of any length, and
             their last values hold from then on.
-        recede: Whether the horizon stays whole, to run without end. Otherwise it shrinks toward the case's
-            last step.
-        deadline: Seconds for each step. The search stops in time, or after its first iteration if that takes
-            longer.
+        recede: Whether the horizon stays whole, to run without end, or shrinks toward the case's last step.
+        deadline: Seconds for each step. The search stops in time, but always makes its first iteration.
         seed: For the search's random numbers.
     """
 

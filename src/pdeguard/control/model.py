@@ -117,9 +117,7 @@ class Model:
         return recur(self.marks, marks)
 
     def recalibrated(self, task: Task, more: Logs | None = None) -> "Model":
-        """The same model of the plant under new limits or a new coverage, with `more` calibration runs if
-        given.
-        """
+        """The same plant under new limits or a new coverage, with any `more` calibration runs."""
         aims = ("of", "channels", "region", "reduce", "follows")
         layout = self.plant.layout
         if (

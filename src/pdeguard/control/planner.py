@@ -102,8 +102,7 @@ class Planner:
         """PLANS for CASES. A plan depends on its case, the planner and the seed, and not on the other cases.
 
         Arguments:
-            cases: A file, or arrays in physical units: `initial` (cases, ...), and whatever else the task
-                needs.
+            cases: A file, or arrays in physical units: `initial` (cases, ...), and all that the task needs.
             seed: For the random numbers of the search.
             run: Maps a function over batches of the cases, and may do so on other machines.
         """
@@ -134,8 +133,7 @@ class Planner:
         return {name: as_array(array) for name, array in cases.items() if name not in REPLACED} | plans
 
     def predict(self, cases: Source) -> Arrays:
-        """PREDICTION: the response to your own controls, with a band whose edges each hold at the task's
-        coverage.
+        """PREDICTION: the response to your own controls, with a band at the task's coverage on each edge.
 
         Arguments:
             cases: CASES with a `control` (cases, steps, ...) of any length, and no need of a target.
@@ -205,9 +203,7 @@ class Planner:
     def _propose(
         self, problem: PlanningProblem, estimate: Estimate, randoms: list[np.random.Generator]
     ) -> Tensor:
-        """The code of each case's best start: a sample, a join of logged controls, or else the mean logged
-        control.
-        """
+        """The code of each case's best start: a sample, a join of logged controls, or else their mean."""
         settings, plant = self.settings, problem.plant
         if not (settings.proposals and problem.diffusion):
             return estimate.given.new_zeros(len(estimate), plant.layout.steps, plant.coding.control.rank)

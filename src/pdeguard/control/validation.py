@@ -106,8 +106,7 @@ class Validation:
 
     Attributes:
         windows: The stretches of the logs that were predicted. They overlap in a series.
-        error, arx_error, hold_error: Of the model, of ARX on the same training logs, and of holding the last
-            reading.
+        error, arx_error, hold_error: Of the model, of ARX on the same logs, and of holding the last value.
         coverage: What each edge of the band should hold with over a whole horizon.
         upper_missed, lower_missed: The share of the windows that pass that edge at some step and value.
         half_width: The band's mean.
@@ -117,8 +116,7 @@ class Validation:
         errors: For "model", "ARX" and "hold", the error (steps, values) along the horizon.
         examples: A few windows: `measured` (windows, history + steps + 1, values), `control`, and
             `predicted`, `lower` and `upper` (windows, steps + 1, values).
-        step_responses: (controls, steps + 1, values), the change per unit of each control, from those
-            windows.
+        step_responses: (controls, steps + 1, values), from those windows, per unit of each control.
     """
 
     windows: int

@@ -114,9 +114,7 @@ class Signals:
         return control
 
     def believed(self, readings: Array, expected: Array, faults: list[str]) -> Array:
-        """Without any that lies outside the logs, and further from what was `expected` than their whole
-        range.
-        """
+        """Without any that lies outside the logs, and further from the `expected` than their range."""
         low, high = self._logged
         wild = self._outside(readings) & (np.abs(readings - expected) > high - low)
         if wild.any():

@@ -42,8 +42,7 @@ class Logs:
     ) -> "Logs":
         """RUNS as windows, with `substeps` frames to a step.
 
-        With no `horizon`, runs of one length are each a window. A `history` of None is what the logs can
-        spare.
+        With no `horizon`, runs of one length are each a window. With no `history`, take what logs can spare.
         """
         require(arrays, ["state", "control"], "RUNS")
         logged = int(arrays.get("substeps", 1))

@@ -47,8 +47,7 @@ class Coding:
             fit = functools.partial(Codec.fit, rows, most=most, extremes=ranges[name], moments=moments)
             if not few:
                 return fit(lost=2e-6)
-            # Actuators that only moved together must stay together, and descent wants long plans
-            # decorrelated.
+            # Actuators that only moved together must stay so, and descent wants long plans decorrelated.
             apart, together = fit(lost=0.0, rotate=False), fit(lost=0.0)
             joined = together.rank < apart.rank or apart.rank * layout.steps > SHORT_PLAN
             return together if name == "control" and joined else apart
@@ -72,8 +71,7 @@ class Coding:
         return Coding(**{name: part.to(device) for name, part in vars(self).items()})
 
     def encode(self, runs: Runs, history: int) -> Coded:
-        """A missing reading is NaN, but in the first frame or in a field, which are filled in from later
-        ones.
+        """A missing reading is NaN, except in the first frame or a field, where later ones fill it.
 
         Outputs that were never measured are estimated. Without a history, so are the first frame's.
         """

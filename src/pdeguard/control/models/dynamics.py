@@ -94,11 +94,9 @@ class Dynamics(ABC):
         hold: int,
         nominal: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """z, and ∂z / ∂w (steps, r, steps / hold · q) where each row of w moves `hold` rows of v by w ·
-        directions.
+        """z, and ∂z / ∂w (steps, r, steps / hold · q) where a row of w moves `hold` rows of v by w · directions.
 
-        A kind that can, takes both along the `nominal` readings, from which an unstable plant's own run would
-        stray.
+        Where it can, a model takes both along the `nominal` readings, since an unstable run would stray.
         """
         moves = np.kron(np.eye(len(v) // hold).repeat(hold, 1), NUDGE * directions).reshape(-1, *v.shape)
         z = self.mean(x, np.concatenate([v[None], v + moves]), drift)

@@ -117,9 +117,7 @@ class Observer:
         )
 
     def code(self, readings: Array, expected: Array) -> tuple[Array, Array]:
-        """The code of readings that may be NaN, with the `expected` code's in their place, and where it was
-        read.
-        """
+        """The code of readings, with the `expected` in place of any NaN, and where it was read."""
         missing, count = np.isnan(readings), len(self.codecs["state"].mean)
         if missing.any():
             readings = np.where(missing, self.readings(expected), readings)

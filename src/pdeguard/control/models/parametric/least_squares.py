@@ -48,9 +48,7 @@ class Regression:
         return regression
 
     def orders(self, delay: Array, lags: int | None = None) -> list[int]:
-        """The numbers of taps that the history allows and the logs can determine, with as many `lags` by
-        default.
-        """
+        """The numbers of taps that the history allows and the logs determine. `lags` defaults to as many."""
         r, m, rows = self.z.shape[1], len(delay), int((self.folds.age > 0).sum())
         longest = self.folds.longest + 1 - int(delay.max())
         fitting = (

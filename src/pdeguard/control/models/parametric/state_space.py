@@ -104,9 +104,7 @@ class StateSpace:
         return np.nan_to_num(z[:, 1:] - predicted)[:, folds.history :]
 
     def step_responses(self, controls: int, steps: int) -> Array:
-        """(members, steps, r, controls): the slope of z as each control is raised and held, at the mean
-        state.
-        """
+        """(members, steps, r, controls): the step response of z to each control, at the mean state."""
         r, m = self.gain.shape[2], len(self.delay)
         inputs = np.zeros((steps, m)), np.zeros((0, r)), np.zeros((1, r)), np.eye(controls, m), steps
         responses = np.zeros((len(self.weights), steps, r, 1 + controls))
