@@ -188,6 +188,8 @@ class Controller:
             float(solution.slack[frame, value]),
         )
         objections = signals.objections(readings, memory.upcoming.phase)
+        if loop.solver.out_of_reach(in_force):
+            objections.append("the control now in force is more than one step's rate outside its range")
         if not (solution.slack >= -TOLERATED * case.margin).all():
             objections.append(
                 f"no plan inside the margin: the best found misses {side.label} by {-slack:.3g}, counting "

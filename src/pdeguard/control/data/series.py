@@ -54,7 +54,7 @@ class Series:
         return Runs.of(arrays, missing=True)
 
     def windows(self, steps: int) -> tuple[Arrays, np.ndarray]:
-        """Views (rows − steps, frames, ...) of every window, and the first rows of those in one experiment."""
+        """Views (rows − steps, frames, ...) of every window, and the first row of each in one experiment."""
         views = {}
         for name, array in self.arrays.items():
             view = np.moveaxis(np.lib.stride_tricks.sliding_window_view(array, steps + 1, 0), -1, 1)

@@ -94,7 +94,7 @@ class Dynamics(ABC):
         hold: int,
         nominal: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """z, and ∂z / ∂w (steps, r, steps / hold · q) where a row of w moves `hold` rows of v by w · directions.
+        """z, and ∂z / ∂w (steps, r, steps / hold · q) where w moves `hold` rows of v by w · directions.
 
         Where it can, a model takes both along the `nominal` readings, since an unstable run would stray.
         """

@@ -10,6 +10,7 @@ FOLDS = 5
 # Student's t with so few degrees of freedom adds to a 99% interval.
 JACKKNIFE = (FOLDS - 1) * (4.60 / 2.58) ** 2
 SCORED_VALUES = 2**19  # in the windows that candidates are compared on
+FAINT = 2e-3  # an amplitude, beside the largest, that a control's rounding in a log could explain
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,19 @@ class Folds:
         """The windows that candidates are compared on."""
         length = self.history + self.horizon
         return self.spaced(np.clip(SCORED_VALUES // (length * self.z.shape[1]), 100, 1000))
+
+    @cached_property
+    def excitation(self) -> float:
+        """The order of persistent excitation of the richest control: 3 for one sine, and inf if it is full.
+
+        A model of higher order can recite such logs from their own past, in every fold alike.
+        """
+        lags, orders = self.longest + 1, []
+        rows = self.transitions(self.longest, 4000)
+        for control in self.v.T[: self.controls] if len(rows) > lags else ():
+            power = np.linalg.svdvals(np.c_[self.lagged(control[:, None], rows, lags), np.ones(len(rows))])
+            orders.append(int((power > FAINT * power[0]).sum()))
+        return max(orders) if orders and max(orders) < lags else np.inf
 
     def spaced(self, most: int) -> np.ndarray:
         """At most so many windows, spread evenly."""

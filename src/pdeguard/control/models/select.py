@@ -31,13 +31,8 @@ from pdeguard.training.budget import Budget
 
 PLENTIFUL = 60  # independent windows, from which networks and diffusion can learn
 SAMPLE_VALUES, SAMPLE_ROWS = 2**25, 100_000  # of whole runs, for the parametric models
-SHARES = (
-    0.05,
-    0.5,
-)  # of the time for the parametric models, where networks may follow: on a large plant, and a small
-NONLINEAR = (
-    0.5  # the share of a series' error that must be due to its curves, for a network to be worth a try
-)
+SHARES = 0.05, 0.5  # of the time for parametric models, if networks may follow: on a large plant, and a small
+NONLINEAR = 0.5  # the share of a series' error that its curves must cause, for a network to be worth a try
 NETWORK_WINS = 0.7  # its error beside the parametric models', which plan far faster
 LOOP_BEARS = 0.5  # a rollout's error, beside the logs' spread, that feedback makes up for
 JOB = "Identifying the plant"
@@ -102,20 +97,12 @@ def identify(
             _error(dynamics, checked, layout.history, torch.from_numpy(fold[steering]), selection.one_step)
             for dynamics in (network, stack)
         )
-
         if own < NETWORK_WINS * parametric:
-            return chosen(
-                network,
-                np.r_[steering, final],
-                [],
-                quick if not obstacles and parametric < LOOP_BEARS else None,
-            )
-    return chosen(
-        stack,
-        np.arange(len(logs)),
-        obstacles,
-        None if quick is None or quick.models == stack.models else quick,
-    )
+            quick = quick if not obstacles and parametric < LOOP_BEARS else None
+            # What feedback hides from one model, it hides from all.
+            return chosen(network, np.r_[steering, final], obstacles if selection.one_step else [], quick)
+    quick = None if quick is None or quick.models == stack.models else quick
+    return chosen(stack, np.arange(len(logs)), obstacles, quick)
 
 
 def reference_of(windows: Runs, plant: PlantModel) -> Stack:
@@ -183,10 +170,8 @@ def _clock(folds: Folds, coding: Coding) -> Tensor:
     """Inputs (steps, 6) that tell the time, for a plant that changes with it. For any other, (1, 0)."""
     steps = folds.history + folds.horizon
     waves = torch.cos(torch.pi * torch.arange(1, 7) * (torch.arange(steps)[:, None] + 0.5) / steps) / 3**0.5
-    lags, errors = (
-        min(2, steps),
-        [],
-    )  # two lags and products, so that neither memory nor a curve passes for a clock
+    # Two lags and products, so that neither memory nor a curve passes for a clock.
+    lags, errors = min(2, steps), []
     for timed in (folds, _with_clock(folds, waves)):
         regression, delay = Regression(timed, timed.held), np.zeros(timed.v.shape[1], int)
         models = [regression.arx(lags, lags, delay)]

@@ -1,7 +1,6 @@
-"""One step of a closed loop: improve the last plan, or keep another controller's move if that leaves a safe
-one.
-"""
+"""One step of a closed loop: improve the last plan, or keep a proposed move if that leaves a safe one."""
 
+import time
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,10 +20,8 @@ from pdeguard.control.safety.support import STRAYS
 
 Array = np.ndarray
 
-ITERATIONS, SETTLED = (
-    3,
-    0.25,
-)  # a step under this share of the range is the last: the next sample takes another
+ITERATIONS = 3
+SETTLED = 0.25  # a step under this share of the range is the last: the next sample takes another
 DESCENT_STEPS, HARDENING = 6, 3.0
 TOLERATED = 0.5  # of the margin, which is there to be used up by what feedback then corrects
 
@@ -73,7 +70,7 @@ class Receding:
                 return solution, bool(self.program.novelty(solution.z) <= STRAYS)
             if (checked := self._checked(self._estimate(case, present), case, solution.control))[1]:
                 return checked
-        return self._descended(case, present, start)
+        return self._descended(case, present, start, deadline)
 
     def _programmed(
         self,
@@ -129,12 +126,21 @@ class Receding:
         now = None if in_force is None else torch.from_numpy(in_force)[None].to(actuators.low)
         return actuators.project(torch.from_numpy(control)[None].to(actuators.low), now)[0].cpu().numpy()
 
+    def out_of_reach(self, in_force: Array | None) -> bool:
+        """Whether no move from this control keeps both the rate and the range."""
+        actuators = self.problem.actuators
+        if in_force is None or not len(actuators.rate):
+            return False
+        return bool(actuators.out_of_reach(torch.from_numpy(in_force)[None].to(actuators.low)).any())
+
     @cached_property
     def _range(self) -> tuple[Array, Array]:
         return self.problem.actuators.low.cpu().numpy(), self.problem.actuators.high.cpu().numpy()
 
     @torch.no_grad()
-    def _descended(self, case: Instance, present: Present, start: Array) -> tuple[Solution, bool]:
+    def _descended(
+        self, case: Instance, present: Present, start: Array, deadline: float
+    ) -> tuple[Solution, bool]:
         estimate, codec = self._estimate(case, present), self.problem.plant.coding.control
         problem, cost = self._with_margin(case), None
         if case.proposed is not None:
@@ -160,6 +166,8 @@ class Receding:
             ):
                 return kept
             if (found := self._checked(estimate, case, control))[0].slack.min() >= 0:
+                break
+            if time.perf_counter() > deadline:
                 break
         return found
 

@@ -1,11 +1,12 @@
 """The closed loop's margin, which covers only what feedback cannot correct in time:
 
-    margin at step k = Q · c · max(1, recent) · s[min(k, reaction) + lost].
+    margin at step k = Q · c · √max(1, recent / 2) · s[min(k, reaction) + lost].
 
-s is the open-loop error out of fold, `reaction` the first step by which the controls can outweigh it, and
-`lost` the steps since the last reading. Q is the Gaussian quantile for a miss in α = (1 − coverage) / 5 of
-the steps. `recent` follows the last few errors, and c holds the long-run share of misses to α while the plant
-drifts: log c moves by γ (miss − α), as in adaptive conformal inference (Gibbs and Candès, 2021).
+s is the open-loop error out of fold, with as much of the past as is known. `reaction` is the first step by
+which the controls can outweigh it, and `lost` the steps since the last reading.
+Q is the Gaussian quantile for a miss in α = (1 − coverage) / 5 of the steps. `recent` is the mean of the last
+few (error / s)², and c holds the long-run share of misses to α while the plant drifts:
+log c moves by γ (miss − α), as in adaptive conformal inference (Gibbs and Candès, 2021).
 """
 
 from dataclasses import dataclass
