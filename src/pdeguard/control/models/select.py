@@ -99,8 +99,9 @@ def identify(
         )
         if own < NETWORK_WINS * parametric:
             quick = quick if not obstacles and parametric < LOOP_BEARS else None
-            # What feedback hides from one model, it hides from all.
-            return chosen(network, np.r_[steering, final], obstacles if selection.one_step else [], quick)
+            # What feedback hides of an actuator, it hides from any model. A field always has faint modes.
+            obstacles = obstacles if selection.one_step and small else []
+            return chosen(network, np.r_[steering, final], obstacles, quick)
     quick = None if quick is None or quick.models == stack.models else quick
     return chosen(stack, np.arange(len(logs)), obstacles, quick)
 

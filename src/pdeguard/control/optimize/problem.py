@@ -29,10 +29,7 @@ from pdeguard.control.task.criteria import Criteria
 # at this many margins, and by at least this share of the values' spread.
 AIM, CUSHION = 1.3, 0.004
 STIFFNESS = 10.0  # the weight of those penalties beside a typical J's 1
-ROOM, LEAN = (
-    1.3,
-    3.0,
-)  # it aims this many times as far where that costs under so many errors of the predicted J
+ROOM, LEAN = 1.3, 3.0  # it aims this many times as far where that costs under so many errors of predicted J
 
 
 class CostScale(Fitted):

@@ -29,10 +29,7 @@ ROUNDS = 5  # of adding those
 STEP_LENGTHS = np.array([0, 1.0]), np.array([0, 0.5, 0.2, 0.05])  # the second are tried if the first fails
 CLOSE = 0.05  # a move of the codes over the first steps, whose square is too small to matter
 FAR = 0.05  # a plan whose J is more than this share of a typical run's may lie in a poor basin
-SAMPLED_WORK, MOST_SAMPLES = (
-    600_000,
-    96,
-)  # multiplications, and other plans tried, in one look for a better one
+SAMPLED_WORK, MOST_SAMPLES = 600_000, 96  # multiplications, and plans tried, in one look for a better one
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,8 @@ from pdeguard.control.optimize.lbfgs import value_and_gradient
 from pdeguard.control.optimize.problem import PlanningProblem
 from pdeguard.control.proposals.diffusion import Denoiser, Diffusion
 
-TUNING_STEPS, TUNING_RATE, TUNING_TIME = (
-    10,
-    0.03,
-    0.5,
-)  # at the last denoising step instead, fine-tuning raises J
+TUNING_STEPS, TUNING_RATE = 10, 0.03
+TUNING_TIME = 0.5  # at the last denoising step instead, fine-tuning raises J
 
 
 @dataclass(frozen=True)

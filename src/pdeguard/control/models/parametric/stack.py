@@ -20,9 +20,7 @@ from pdeguard.control.models.parametric.state_space import StateSpace
 
 Array = np.ndarray
 
-NOISY = (
-    2 * FOLDS
-)  # rollouts with logged errors. Every run gets the same ones, so ratios of variances are smooth
+NOISY = 2 * FOLDS  # rollouts with logged errors. All runs get the same, so ratios of variances are smooth
 LEEWAY = 0.25  # of a value's logged range, past which a run counts as novel
 
 
