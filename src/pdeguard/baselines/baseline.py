@@ -44,7 +44,8 @@ class Lessons:
 
     @cached_property
     def runs(self) -> Demonstrations:
-        return Demonstrations.join([self._compress(chunk) for chunk in Logs.of(self.logs).chunks()])
+        logs = Logs.of(self.logs)
+        return Demonstrations.join([self._compress(chunk) for chunk in logs[logs.rows.argsort()].chunks()])
 
     @torch.no_grad()
     def _compress(self, runs: Runs) -> Demonstrations:
