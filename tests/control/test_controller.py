@@ -125,6 +125,15 @@ def test_it_recovers_from_past_the_limit():
     assert "starts unsafe" in actions[0].reason and (air[3:] < LIMIT).all() and actions[-1].accepted
 
 
+def test_a_control_in_force_that_cannot_reach_the_range_is_refused():
+    planner = with_task(control={"min": -0.5, "max": 0.5, "rate": 0.2})
+    near, far = (
+        pg.Controller(planner, CASE | {"current_control": [now]}).step(np.zeros(1)) for now in (0.6, 0.9)
+    )
+    assert near.accepted and 0.4 <= near.control[0] + 1e-6 <= 0.5 + 2e-6
+    assert not far.accepted and "now in force" in far.reason
+
+
 def test_it_is_restored_in_mid_run_with_the_same_moves(tmp_path):
     run(controller := loop(target=np.linspace(0, 1, 40)[:, None]), 15, upset=0.2)
     controller.save(tmp_path / "loop.npz")

@@ -12,6 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import lfilter
+from toy_plants import networks_only
 
 import pdeguard as pg
 from pdeguard.control.data.series import Series, interpolated, overlaps, stitched
@@ -108,9 +109,21 @@ def test_open_loop_logs_are_seldom_taken_for_feedback():
     assert sum(train(logged(400, seed=seed), 1).account.feedback for seed in range(6)) <= 1
 
 
-def test_a_loop_with_nothing_of_its_own_refuses_plans_and_names_a_test():
+def test_logs_of_one_sine_get_no_model_that_could_recite_them():
+    phase = iter(range(800))
+    runs = logged(800, lambda y, _: 0.6 * np.sin(0.2 * next(phase)), upset=0.002)
+    planner = train(runs, 5, plant={"horizon": H, "history": 20})
+    assert max(model.lags for model in planner.model.plant.dynamics.models) <= 3
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_a_loop_with_nothing_of_its_own_refuses_plans_and_names_a_test(network, monkeypatch):
+    if network:
+        networks_only(monkeypatch)
+        monkeypatch.setattr("pdeguard.control.models.select.NONLINEAR", -1)
     planner = train(logged(2000, lambda y, _: -2 * y), 5)
     plans = planner.plan({"initial": [[0.0]], "target": [[0.05]]})
+    assert ("network" in planner.account.model) == network
     assert not plans["accepted"][0] and "Log a test" in plans["reason"][0]
 
 
