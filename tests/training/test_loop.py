@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from toy_plants import TASK, furnace_logs
+from toy_plants import TASK, furnace_logs, networks_only
 
 import pdeguard as pg
 from pdeguard.progress import listening
@@ -52,6 +52,7 @@ def test_divergence_fails_loudly():
 @pytest.mark.parametrize("killed_at", [3, 25, 58])
 def test_interrupted_training_resumes_to_the_very_same_model(tmp_path, monkeypatch, killed_at):
     monkeypatch.setattr(checkpoint, "EVERY", 0.0)
+    networks_only(monkeypatch)
     logs, steps = furnace_logs(200), []
 
     def train(folder, limit=None):
@@ -73,6 +74,7 @@ def test_interrupted_training_resumes_to_the_very_same_model(tmp_path, monkeypat
 
 def test_a_checkpoint_of_other_logs_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "EVERY", 0.0)
+    networks_only(monkeypatch)
 
     def stop(job, _):
         if job.startswith("Reweighting"):
@@ -87,10 +89,12 @@ def test_a_checkpoint_of_other_logs_is_not_used(tmp_path, monkeypatch):
     assert again.fingerprint == fresh.fingerprint
 
 
-def test_two_processes_under_torchrun_train_one_model(tmp_path):
+def test_two_processes_under_torchrun_train_one_model(tmp_path, monkeypatch):
+    networks_only(monkeypatch)
     (tmp_path / "job.py").write_text(
         f"import os, sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n"
-        "import pdeguard as pg, toy_plants as toy\n"
+        "import pdeguard as pg, pytest, toy_plants as toy\n"
+        "toy.networks_only(pytest.MonkeyPatch())\n"
         "planner = pg.train_planner(toy.furnace_logs(300), toy.TASK, 'model', steps=60, device='cpu')\n"
         "open('rank' + os.environ['RANK'], 'w').write(planner.fingerprint)\n"
     )
