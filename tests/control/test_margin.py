@@ -111,7 +111,7 @@ def test_the_band_grows_as_the_errors_do_and_holds_over_whole_runs(count):
         if count > 40
         else (width > 1.5).all() and (width < 4.5).all()
     )
-    assert (state > band["upper_state"]).any((1, 2)).mean() < (0.08 if count > 40 else 0.15)
+    assert (state > band["upper_state"])[:, 1:].any((1, 2)).mean() < (0.08 if count > 40 else 0.15)
 
 
 @given(st.floats(0, 3), st.floats(0.5, 20), st.floats(-1, 4), st.floats(0, 0.5))

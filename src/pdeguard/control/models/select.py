@@ -272,9 +272,10 @@ def _open_questions(selection: Selection, stack: Stack, coding: Coding, criteria
         for share, model in zip(stack.shares, stack.models, strict=True)
     )
     moves = coding.control.spread.cpu().numpy()
-    open_ = unidentified(
-        selection.regression, selection.whitest, selection.one_step, np.sqrt(np.square(errors).mean(0)), moves
-    )
+    # On clean logs of a nonlinear plant the whitest model may be unstable, so open loop takes the best.
+    best, _ = selection.best(lambda model: not (len(model.terms) or model.observes))
+    arx, error = selection.whitest if selection.one_step else best, np.sqrt(np.square(errors).mean(0))
+    open_ = unidentified(selection.regression, arx, selection.one_step, error, moves)
     if not open_.any():
         return []
     names = getattr(criteria.task.table, "control", None) or [
