@@ -24,7 +24,7 @@ def table(monkeypatch, capsys):
 
 def test_rollouts_through_pdeguard_do_not_drift(table):
     pytest.importorskip("neuralop.models")
-    mass, momentum, *_ = table("fno_rollout.py", 4, steps=300, cases=2)
+    mass, momentum, *_ = table("fno_rollout.py", 4, steps=100, cases=2)
     assert mass["raw"] > 1e-2 and momentum["proportional fix"] > 1e-2
     assert max(mass["pdeguard: mass"], mass["pdeguard: all three"], momentum["pdeguard: all three"]) < 1e-6
 

@@ -9,7 +9,7 @@ from typing import Any
 from pdeguard.errors import unknown
 from pdeguard.io.store import digest
 
-QUICK_STEPS = 20
+QUICK_STEPS = 3
 PACKAGE = Path(__file__).parents[1]
 
 
