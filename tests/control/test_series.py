@@ -127,6 +127,13 @@ def test_a_loop_with_nothing_of_its_own_refuses_plans_and_names_a_test(network, 
     assert not plans["accepted"][0] and "Log a test" in plans["reason"][0]
 
 
+def test_answers_to_readings_that_the_log_lost_are_no_moves_of_the_controls_own():
+    for law, refused in ((lambda y, _: -2 * y, True), (lambda y, wanted: 2 * (0.2 * wanted - y), False)):
+        runs = logged(4000, law, noise=0.03)
+        runs["state"][0, 1:][np.random.default_rng(0).random(4000) < 0.1] = np.nan
+        assert bool(train(runs, 1).account.obstacles) == refused
+
+
 def test_an_upset_that_lasts_a_run_and_that_the_operator_offsets():
     random = np.random.default_rng(0)
     upset, state = random.normal(size=(400, 1)), [random.normal(size=(400, 1))]

@@ -12,6 +12,7 @@ from scipy.ndimage import uniform_filter1d
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
+from pdeguard.control.models.folds import Folds
 from pdeguard.control.models.parametric.least_squares import Regression
 from pdeguard.control.models.parametric.state_space import StateSpace
 
@@ -22,6 +23,7 @@ TESTED = 6  # leading readings and controls
 # A response's standard deviation beside its size. In open loop the margin grows with it, so only a response
 # that is all but unknown is refused. Under feedback the noise depends on it too: three must not reach zero.
 TOO_UNCERTAIN = 2, 1 / 3
+OWN_SHARE = 0.1  # of a control's moves, up to which rounding in the log may be all that it has of its own
 DRAWS, SMALL = 32, 1e-3  # from the posterior, scaled down so that they measure its spread to first order
 
 
@@ -99,5 +101,20 @@ def unidentified(
     )
     size = np.sqrt(np.square(responses[0]).sum(1).mean(0))
     spread = np.sqrt(np.square(responses[1:] - responses[0]).sum(2).mean((0, 1))) / SMALL
+    uncertain = ~(spread < TOO_UNCERTAIN[feedback] * np.maximum(size, np.sqrt(error.shape[1])))
+    return uncertain | _determined(folds) if feedback and np.isnan(folds.z).any() else uncertain
 
-    return ~(spread < TOO_UNCERTAIN[feedback] * np.maximum(size, np.sqrt(error.shape[1])))
+
+def _determined(folds: Folds) -> Array:
+    """For each control, whether the readings leave almost none of its moves unexplained, where all were read.
+
+    A loop may have answered a reading that the log lost, and that answer would pass for a move of its own.
+    """
+    for lags in (4, 2):
+        rows = folds.transitions(lags, 20_000)
+        readings, earlier = folds.lagged(folds.z, rows, lags), folds.lagged(folds.v, rows - 1, lags - 1)
+        features = np.c_[readings, earlier, folds.v[rows, folds.controls :], np.ones(len(rows))]
+        if (read := np.isfinite(readings).all(1)).sum() >= 4 * features.shape[1]:
+            moves = (folds.v[rows] - folds.v[rows - 1])[read, : folds.controls]
+            return _residuals(features[read], moves).std(0) < OWN_SHARE * moves.std(0)
+    return np.zeros(folds.controls, bool)

@@ -50,7 +50,7 @@ class Regression:
     def orders(self, delay: Array, lags: int | None = None) -> list[int]:
         """The numbers of taps that the history allows and the logs determine. `lags` defaults to as many."""
         r, m, rows = self.z.shape[1], len(delay), int((self.folds.age > 0).sum())
-        longest = int(min(self.folds.longest + 1 - delay.max(), self.folds.excitation))
+        longest = self.folds.longest + 1 - int(delay.max())
         fitting = (
             taps
             for taps in sorted({*ORDERS, min(longest, ORDERS[-1])})

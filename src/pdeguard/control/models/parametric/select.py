@@ -95,9 +95,10 @@ class Selection:
             self.models.append(model)
             errors = (self.weighted(model) * self._handicap(model) ** 0.5).astype(np.float32)
             self.errors.append(errors)
-            # None counts as better than exact, and one that the user's knowledge rules out is never chosen.
+            # None counts as better than exact. The user's knowledge or the logs' excitation may rule one out.
             floor = EXACT * np.square(self.scale).mean()
-            self.scores.append(max(float(np.square(errors).mean()), floor) if self.admits(model) else np.inf)
+            allowed = model.lags <= self.folds.excitation and self.admits(model)
+            self.scores.append(max(float(np.square(errors).mean()), floor) if allowed else np.inf)
 
     def _handicap(self, model: StateSpace) -> float:
         """What a nonlinear model must win by: Akaike's factor for its further parameters, and a little more.
