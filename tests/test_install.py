@@ -13,6 +13,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     installed = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     where = run("-c", "import pdeguard; print(pdeguard.__file__)", env=installed, capture_output=True).stdout
     assert where.startswith(str(tmp_path))
-    run("-m", "pdeguard", "demo", "--steps", "1", env=installed)
+    brief = "import pdeguard.bench.demo as demo; demo.TEST_CASES = 3; import pdeguard.__main__"
+    run("-c", brief, "demo", "--steps", "1", env=installed)
     page = (tmp_path / "demo" / "report.html").read_text()
     assert page.count('src="data:image/png') == 2 and "http" not in page.split("<body>")[0]

@@ -50,7 +50,7 @@ def demo(
 
     # The first test cases come from the first piece of their stream, which holds their logged runs too.
     drawn = plant.record(plant.piece, np.random.default_rng([seed, CASES, 0]))
-    logged = drawn["state"][plant.instructive(drawn)]
+    logged = drawn["state"][plant.instructive(drawn)][:TEST_CASES]
     shown = int(np.abs(logged).max((1, 2)).argmax())
     verdict = "accepted" if trial.replay["accepted"][shown] else "refused, so this is its best effort"
     story = (
