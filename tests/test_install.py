@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     def run(*arguments, **options):
         return subprocess.run([sys.executable, *arguments], check=True, cwd=tmp_path, text=True, **options)

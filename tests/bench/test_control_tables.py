@@ -30,7 +30,9 @@ TABLES = {
 BURGERS = Criteria(Task.of(BurgersBenchmark.plant.task()), Layout((128,), (128,), (0,), (0,), steps=10))
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize(
+    "name", ["burgers", *(pytest.param(name, marks=pytest.mark.slow) for name in ("tokamak", "smoke"))]
+)
 def test_a_quick_table_tries_every_method(name, cli, tmp_path, request):
     if name == "tokamak":
         request.getfixturevalue("kstar")

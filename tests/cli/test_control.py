@@ -28,6 +28,7 @@ def in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_burgers_from_logs_to_a_certificate(cli):
     assert cli("simulate", "burgers", "-n", 400, "-o", "runs.h5").status == 0
     assert cli("simulate", "burgers", "-n", 4, "--cases", "-o", "cases.npz").status == 0

@@ -98,6 +98,7 @@ def test_a_long_run_is_tracked_on_some_channels(tmp_path):
     assert np.nanmax(np.abs(furnace(plans["initial"], plans["control"]) - target)) < 1.5
 
 
+@pytest.mark.slow
 def test_a_hidden_state_gets_a_recurrent_model_that_survives_saving(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "pdeguard.control.models.neural.fit.RACE_SHARES", (0.3, 0.3)
