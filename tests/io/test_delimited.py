@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdeguard.errors import InputError
-from pdeguard.io.tables.files import read_table, write_table
+from pdeguard.io.tables.formats import read_table, write_table
 
 CLEAN = "tag,Temp °C,flow\nA,1.5,-2e-3\nB,1234.25,\n"
 SAVED = {

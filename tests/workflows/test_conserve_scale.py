@@ -15,7 +15,7 @@ from gridded import assert_held, globe, globe_area
 
 import pdeguard as pg
 from pdeguard.io.gridded import blocks
-from pdeguard.labelled.lazy.stream import Stream
+from pdeguard.labelled.lazy.file_stream import Stream
 from pdeguard.progress import listening
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -105,7 +105,7 @@ def test_a_failed_write_leaves_the_old_output(tmp_path, small_blocks, suffix, fa
 
 KILLED = """
 import os, sys, pdeguard as pg
-from pdeguard.labelled.lazy.stream import Stream
+from pdeguard.labelled.lazy.file_stream import Stream
 write = Stream._write
 Stream._write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), 9))
 pg.conserve_file(*sys.argv[1:])

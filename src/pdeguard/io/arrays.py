@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from pdeguard.errors import InputError
 from pdeguard.io.atomic import PathLike, check_output, replacing
-from pdeguard.io.headers import check_netcdf, npz_headers
+from pdeguard.io.truncation import check_netcdf, npz_headers
 
 Arrays = dict[str, np.ndarray]
 

@@ -101,7 +101,7 @@ def write_plans(path: PathLike, arrays: Arrays, columns: Columns | None = None) 
         return
 
     from pdeguard.io.tables.cases import to_columns
-    from pdeguard.io.tables.files import write_table
+    from pdeguard.io.tables.formats import write_table
 
     write_table(path, to_columns(arrays, columns or Columns()))
 
@@ -145,8 +145,8 @@ def _read(path: PathLike, columns: Columns) -> Arrays:
         return layout.read_ordered(path, columns)
 
     from pdeguard.io.tables.cases import from_table
-    from pdeguard.io.tables.files import read_table
-    from pdeguard.io.tables.spelling import all_numbers
+    from pdeguard.io.tables.decimals import all_numbers
+    from pdeguard.io.tables.formats import read_table
 
     table = read_table(path, columns.decimal, columns.sheet)
     if all_numbers(table.names) and not all(name in table for name in columns.state):

@@ -89,7 +89,7 @@ def _open(path: PathLike, columns: Columns) -> "Log | Arrays":
         if not _holds_vectors(arrays, columns):
             return _checked(_from_arrays(arrays, path), path)
 
-    from pdeguard.io.tables.files import read_table, table_of_vectors
+    from pdeguard.io.tables.formats import read_table, table_of_vectors
     from pdeguard.io.tables.logs import Log
 
     table = (

@@ -86,7 +86,7 @@ def integrated(law: Any, field: Labels, values: Any) -> Dims:
 
 def role(field: Any, dim: Hashable) -> str | None:
     """What a dimension of a DataArray stands for."""
-    from .grid.labels import role_of
+    from .grid.coordinates import role_of
 
     return role_of(dim, field.coords.variables[dim]) if dim in field.coords else role_of_name(str(dim))
 

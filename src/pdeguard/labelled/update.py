@@ -41,7 +41,7 @@ def conserve_labelled(prior: Array, like: Any, laws: Sequence[Law]) -> Array:
         return conservation.conserve(moved, *on_present_values(placed, field))
 
     if _stays_lazy(prior, like, placed):
-        from .lazy.graph import LazyUpdate
+        from .lazy.dask_graph import LazyUpdate
 
         span = max(law.span(like.data.transpose(axes)) for law in placed)
         variance = (

@@ -7,12 +7,12 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
+from pdeguard.io.gridded.blockwise import read_whole
 from pdeguard.io.gridded.names import VERTICAL
+from pdeguard.labelled.grid.coordinates import title
 from pdeguard.labelled.grid.domain import Domain
-from pdeguard.labelled.grid.labels import title
 from pdeguard.labelled.grid.sizes.areas import in_degrees, is_geographic
-from pdeguard.labelled.grid.sizes.lines import has_positions
-from pdeguard.labelled.lazy.arrays import read_whole
+from pdeguard.labelled.grid.sizes.widths import has_positions
 from pdeguard.report.drift import Maps
 from pdeguard.report.page import AFTER
 

@@ -19,17 +19,17 @@ from pdeguard.conservation import Bounds, Integral
 from pdeguard.errors import InputError
 from pdeguard.io.atomic import PathLike, replacing
 from pdeguard.io.gridded.blocks import MOST_CELLS, Index, check_count
+from pdeguard.io.gridded.blockwise import blockwise
 from pdeguard.io.gridded.dataset import find, renamed
 from pdeguard.io.gridded.layouts import is_shared, is_zarr, open_file, rewriting, set_attribute
-from pdeguard.io.gridded.paths import check_destination, check_spares, input_files
+from pdeguard.io.gridded.paths import check_copy, check_spares, input_files
 from pdeguard.io.gridded.stored import Stored
 from pdeguard.labelled.grid.axes import laid_on
 from pdeguard.labelled.grid.domain import Domain
-from pdeguard.labelled.grid.options import Options, as_array
-from pdeguard.labelled.lazy.arrays import blockwise
-from pdeguard.labelled.lazy.stream import WEIGHTS, Stream
+from pdeguard.labelled.grid.options import GridOptions, as_array
+from pdeguard.labelled.lazy.block import FIELD, VARIANCE
+from pdeguard.labelled.lazy.file_stream import WEIGHTS, Stream
 from pdeguard.labelled.lazy.tally import Tally, measure
-from pdeguard.labelled.lazy.update import FIELD, VARIANCE
 from pdeguard.report.drift import Drift
 from pdeguard.training.device import choose_device
 from pdeguard.workflows import totals
@@ -101,8 +101,8 @@ def conserve_file(
     if gaps not in (None, *totals.GAPS):
         raise InputError(f"--gaps is 'skip' or 'empty', and not {gaps!r}.")
     sources, is_run = input_files(path)
-    check_destination(output, sources, report, folder=is_run)
-    options = Options(dims, over, time, periodic, points, weights, density, mask)
+    check_copy(output, sources, report, folder=is_run)
+    options = GridOptions(dims, over, time, periodic, points, weights, density, mask)
     request = _Request(options, var, total, (lower, upper), variance, _marker(missing), scheduler, device)
     opened: Callable[[Path], AbstractContextManager[list[_Job]]] = partial(
         request.open, timed=len(sources) == 1
@@ -144,7 +144,7 @@ def conserve_file(
 class _Request:
     """What was asked. `marker` is NaN where the user says that there is none."""
 
-    options: Options
+    options: GridOptions
     var: str | Sequence[str] | None
     total: str | float
     limits: tuple[float | None, float | None]
@@ -207,7 +207,7 @@ class _Job:
             arrays, domain.space, self.stored.chunks, partial(fan_out, scheduler=request.scheduler), shared
         )
 
-    def survey(self) -> totals.Series:
+    def survey(self) -> totals.Slices:
         domain, grid = self.domain, self.domain.grid
         given = totals.given_totals(self.total, domain)
         tally = measure(self.stream(self.stored), self.stored.name, "Measuring")
@@ -218,7 +218,7 @@ class _Job:
                 "--missing none."
             )
         cells = tuple(grid.field.sizes[dim] for dim in domain.space)
-        return totals.Series(
+        return totals.Slices(
             str(grid), domain.batch, domain.time, totals.times_of(grid, domain.time), cells, tally, *given
         )
 
@@ -245,7 +245,7 @@ class _Job:
             ends_now = np.fmin.reduce(extremes, None), np.fmax.reduce(extremes, None)
             set_attribute(output, "actual_range", np.array(ends_now, self.stored.variable.dtype))
 
-    def verify(self, written: Stored, part: totals.Series, *, mapped: bool) -> Drift:
+    def verify(self, written: Stored, part: totals.Slices, *, mapped: bool) -> Drift:
         """The drift of the copy, as it reads back."""
         stored, domain, target, maps = self.stored, self.domain, part.target, None
         assert target is not None
@@ -284,7 +284,7 @@ class _Job:
 
 
 def _rewrite(
-    source: Path, scratch: Path, copy: Path, jobs: list[_Job], parts: Sequence[totals.Series], *, mapped: bool
+    source: Path, scratch: Path, copy: Path, jobs: list[_Job], parts: Sequence[totals.Slices], *, mapped: bool
 ) -> list[Drift]:
     """Write the corrected copy of one file, and check it."""
     draft = scratch / f"{copy.name}.draft{source.suffix}"
@@ -300,7 +300,7 @@ def _rewrite(
     return drifts
 
 
-def _as_one(run: totals.Series, aim: tuple[np.ndarray, str], drifts: Sequence[Drift]) -> Drift:
+def _as_one(run: totals.Slices, aim: tuple[np.ndarray, str], drifts: Sequence[Drift]) -> Drift:
     """The drift of a field over all the files, with the maps of the one that drifted most."""
     (target, source), worst = aim, max(drifts, key=lambda drift: drift.drift_before)
     notes, after = [*dict.fromkeys(note for drift in drifts for note in drift.notes)], worst.after

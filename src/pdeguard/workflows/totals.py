@@ -9,14 +9,14 @@ import numpy as np
 import xarray as xr
 
 from pdeguard.errors import InputError
+from pdeguard.io.gridded.blockwise import read_whole
 from pdeguard.io.gridded.dataset import find
 from pdeguard.io.gridded.names import VERTICAL
 from pdeguard.io.gridded.stored import Contents, Stored
 from pdeguard.labelled.grid.axes import laid_on, listed
+from pdeguard.labelled.grid.coordinates import Grid, is_numeric, role_of, text, title
 from pdeguard.labelled.grid.domain import Domain
-from pdeguard.labelled.grid.labels import Grid, is_numeric, role_of, text, title
 from pdeguard.labelled.grid.options import as_array
-from pdeguard.labelled.lazy.arrays import read_whole
 from pdeguard.labelled.lazy.tally import Tally
 
 Total = xr.DataArray | float | None  # None stands for the total at the first time
@@ -27,7 +27,7 @@ _SECOND = np.timedelta64(1, "s")
 
 
 @dataclass(frozen=True)
-class Series:
+class Slices:
     """The slices of a field, as they were measured.
 
     Attributes:
@@ -109,7 +109,7 @@ def times_of(grid: Grid, time: Hashable | None) -> np.ndarray | None:
     return values
 
 
-def joined(parts: Sequence[Series]) -> Series:
+def joined(parts: Sequence[Slices]) -> Slices:
     """The slices of several files as one run, along their time axis or else along a new first one."""
     first = parts[0]
     if len(parts) == 1:
@@ -138,7 +138,7 @@ def joined(parts: Sequence[Series]) -> Series:
     )
 
 
-def apart(target: np.ndarray, whole: Series, parts: Sequence[Series]) -> list[Series]:
+def apart(target: np.ndarray, whole: Slices, parts: Sequence[Slices]) -> list[Slices]:
     """The files of a run, each with its share of the run's targets."""
     if len(parts) == 1:
         return [replace(whole, target=target)]
@@ -151,23 +151,23 @@ def apart(target: np.ndarray, whole: Series, parts: Sequence[Series]) -> list[Se
     ]
 
 
-def targets(series: Series, gaps: str | None) -> tuple[np.ndarray, str]:
+def targets(slices: Slices, gaps: str | None) -> tuple[np.ndarray, str]:
     """The target of each slice, and in words where it came from. It is NaN for one that is skipped."""
-    tally, target, source = series.tally, series.target, series.source
+    tally, target, source = slices.tally, slices.target, slices.source
     if np.isnan(tally.total).all():
-        raise InputError(f"Every value of {series.name} is missing. Choose another variable with --var.")
-    skipped = np.zeros(tally.total.shape, bool) if gaps == "empty" else _has_own_gaps(series)
+        raise InputError(f"Every value of {slices.name} is missing. Choose another variable with --var.")
+    skipped = np.zeros(tally.total.shape, bool) if gaps == "empty" else _has_own_gaps(slices)
     if skipped.any() and gaps is None:
-        place = ", ".join(f"{dim} {k}" for dim, k in zip(series.dims, np.argwhere(skipped)[0], strict=True))
+        place = ", ".join(f"{dim} {k}" for dim, k in zip(slices.dims, np.argwhere(skipped)[0], strict=True))
         raise InputError(
-            f"In {skipped.sum():,} slices, first at {place}, {series.name} lacks values that it has at "
+            f"In {skipped.sum():,} slices, first at {place}, {slices.name} lacks values that it has at "
             "other times. Correcting those would spread the gaps over good values. Say --gaps skip to "
             "leave them as they are, or --gaps empty if a missing cell holds nothing, as at the edge of ice."
         )
     if target is None:
-        first = 0 if series.times is None else int(series.times.argmin())
-        target = np.take(np.where(skipped, np.nan, tally.total), [first], series.dims.index(series.time))
-        source = f"that at the first {series.time}"
+        first = 0 if slices.times is None else int(slices.times.argmin())
+        target = np.take(np.where(skipped, np.nan, tally.total), [first], slices.dims.index(slices.time))
+        source = f"that at the first {slices.time}"
         source += (
             f", {np.nanmin(target):.12g}"
             if np.fmin.reduce(target, None) == np.fmax.reduce(target, None)
@@ -175,24 +175,24 @@ def targets(series: Series, gaps: str | None) -> tuple[np.ndarray, str]:
         )
     if (lacking := ~np.isfinite(target) & ~np.isnan(tally.total) & ~skipped).any():
         raise InputError(
-            f"The total ({source}) is missing for {lacking.sum():,} slices of {series.name} that have "
+            f"The total ({source}) is missing for {lacking.sum():,} slices of {slices.name} that have "
             "values. Give --total a number, or a variable with no gaps."
         )
     return np.where(skipped, np.nan, target), source
 
 
-def _has_own_gaps(series: Series) -> np.ndarray:
+def _has_own_gaps(slices: Slices) -> np.ndarray:
     """The slices whose gaps are not those of the fullest one along time. Empty ones do not count."""
-    tally = series.tally
-    if series.time is None:
+    tally = slices.tally
+    if slices.time is None:
         return np.zeros(tally.total.shape, bool)
-    axis, filled = series.dims.index(series.time), ~np.isnan(tally.total)
+    axis, filled = slices.dims.index(slices.time), ~np.isnan(tally.total)
     fullest = np.where(filled, tally.gaps, np.inf).argmin(axis, keepdims=True)
     gaps, pattern = (np.take_along_axis(one, fullest, axis) for one in (tally.gaps, tally.pattern))
     return filled & ((tally.gaps != gaps) | ~np.isclose(tally.pattern, pattern, rtol=1e-12, atol=0))
 
 
-def _with_time_axis(part: Series) -> Series:
+def _with_time_axis(part: Slices) -> Slices:
     target = None if part.target is None else part.target[None]
     return replace(part, dims=("file", *part.dims), time="file", tally=part.tally.stacked(), target=target)
 

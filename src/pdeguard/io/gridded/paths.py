@@ -27,9 +27,7 @@ def input_files(given: PathLike | Sequence[PathLike]) -> tuple[list[Path], bool]
     return paths, len(named) > 1 or not Path(named[0]).exists()
 
 
-def check_destination(
-    output: PathLike, sources: Sequence[Path], report: PathLike | None, *, folder: bool
-) -> None:
+def check_copy(output: PathLike, sources: Sequence[Path], report: PathLike | None, *, folder: bool) -> None:
     """Refuse an output, or a report, that cannot be written without harm. A run's output is a `folder`."""
     check_spares(output, report, sources)
     if folder:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from pdeguard.errors import InputError
-from pdeguard.io.tables import spelling
+from pdeguard.io.tables import decimals
 from pdeguard.io.tables.table import Table
 
 TOTAL = r"(grand |sub-? ?)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt\w*|ergebnis|итого|合计|合計)"
@@ -28,7 +28,7 @@ def case_rows(table: Table) -> Table:
     if "case" in table and not table.text("case")[0] and _is_wordy(table, 0):
         table = table.without([0])
     texts = [column for column in table.columns if column.type in (pa.string(), pa.large_string())]
-    rows = np.flatnonzero(np.any([spelling.matches(cells, rf"(?i)^{TOTAL}:?$") for cells in texts], 0))
+    rows = np.flatnonzero(np.any([decimals.matches(cells, rf"(?i)^{TOTAL}:?$") for cells in texts], 0))
     rest = table.without(rows.tolist())
     if len(rows):
         stated = np.array([_numbers(table, name)[rows[-1]] for name in table.names])
@@ -45,7 +45,7 @@ def _is_wordy(table: Table, row: int) -> bool:
     """Whether a row, which is not the only one, has words and no number or date. A unit may be 1/s."""
     cells = table.row(row)
     numbered = any(re.match(r"[-+−.,]*\d(?!/[^\W\d])", cell) for cell in cells)
-    return len(table) > 1 and not numbered and not spelling.all_numbers(cells)
+    return len(table) > 1 and not numbered and not decimals.all_numbers(cells)
 
 
 def _is_statistic(table: Table, row: int, first: int) -> bool:
@@ -61,7 +61,7 @@ def _refusing_sums(table: Table) -> Table:
         return table
     shown = False
     for name, last in zip(table.names, table.row(-1), strict=True):
-        if spelling.all_numbers([last]) and np.isfinite((values := _numbers(table, name))[-1]):
+        if decimals.all_numbers([last]) and np.isfinite((values := _numbers(table, name))[-1]):
             if not np.isclose(values[-1], np.nansum(values[:-1]), ROUNDING, 0):
                 return table
             shown |= bool(np.count_nonzero(np.nan_to_num(values[:-1])) > 2)

@@ -20,7 +20,7 @@ from pdeguard.io.tables.annotations import case_rows
 from pdeguard.io.tables.table import Table
 
 
-class Block(NamedTuple):
+class ColumnGroup(NamedTuple):
     """Where an array lies in the table: its columns are `prefix` and the names of `role`."""
 
     array: str
@@ -29,25 +29,25 @@ class Block(NamedTuple):
     span: Literal["case", "frames", "steps", "past"]  # no step axis; 0 to steps; 0 to steps - 1; before 0
 
 
-BLOCKS = (
-    Block("control", "", "control", "steps"),
-    Block("disturbance", "", "disturbance", "steps"),
-    Block("state", "", "state", "frames"),
-    Block("output", "", "output", "frames"),
-    *(Block(f"history_{role}", "", role, "past") for role in ROLES),
+GROUPS = (
+    ColumnGroup("control", "", "control", "steps"),
+    ColumnGroup("disturbance", "", "disturbance", "steps"),
+    ColumnGroup("state", "", "state", "frames"),
+    ColumnGroup("output", "", "output", "frames"),
+    *(ColumnGroup(f"history_{role}", "", role, "past") for role in ROLES),
     *(
-        Block(f"{kind}_{role}", f"{kind}_", role, "frames")
+        ColumnGroup(f"{kind}_{role}", f"{kind}_", role, "frames")
         for kind in ("predicted", "lower", "upper")
         for role in ("state", "output")
     ),
-    Block("best_effort", "best_effort_", "control", "steps"),
-    Block("initial", "initial_", "state", "case"),
-    Block("initial_output", "initial_", "output", "case"),
-    Block("current_control", "current_", "control", "case"),
-    Block("target", "target_", "state", "case"),
-    Block("target", "track_", "state", "frames"),
-    Block("target_output", "target_", "output", "case"),
-    Block("target_output", "track_", "output", "frames"),
+    ColumnGroup("best_effort", "best_effort_", "control", "steps"),
+    ColumnGroup("initial", "initial_", "state", "case"),
+    ColumnGroup("initial_output", "initial_", "output", "case"),
+    ColumnGroup("current_control", "current_", "control", "case"),
+    ColumnGroup("target", "target_", "state", "case"),
+    ColumnGroup("target", "track_", "state", "frames"),
+    ColumnGroup("target_output", "target_", "output", "case"),
+    ColumnGroup("target_output", "track_", "output", "frames"),
 )
 MEASURED = {"state": "initial", "output": "initial_output"}
 TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -60,8 +60,8 @@ def to_columns(arrays: Arrays, columns: Columns) -> Arrays:
     labels = arrays.pop("case", np.arange(count))
     if len({str(label).strip() for label in labels} - {""}) < count:
         raise InputError("A table needs a different label for each case. Correct `case`, or write .npz.")
-    blocks = [block for block in BLOCKS if block.array in arrays and _fits(block, arrays)]
-    lengths = [(block.span, arrays[block.array].shape[1]) for block in blocks if block.span != "case"]
+    groups = [group for group in GROUPS if group.array in arrays and _fits(group, arrays)]
+    lengths = [(group.span, arrays[group.array].shape[1]) for group in groups if group.span != "case"]
     past = max((length for span, length in lengths if span == "past"), default=0)
     steps = max((length - (span == "frames") for span, length in lengths if span != "past"), default=0)
     step = np.arange(-past, steps + 1)
@@ -72,23 +72,23 @@ def to_columns(arrays: Arrays, columns: Columns) -> Arrays:
     table.append((columns.step, np.tile(step, count)))
     if "plan_id" in arrays:
         table.append(("steps", np.full(count * len(step), steps)))
-        for block in BLOCKS:
-            if block.array in MEASURED.keys() - arrays.keys() and MEASURED[block.array] in arrays:
-                arrays[block.array] = np.full_like(arrays[MEASURED[block.array]][:, None], np.nan, float)
-                blocks = sorted([*blocks, block], key=BLOCKS.index)
+        for group in GROUPS:
+            if group.array in MEASURED.keys() - arrays.keys() and MEASURED[group.array] in arrays:
+                arrays[group.array] = np.full_like(arrays[MEASURED[group.array]][:, None], np.nan, float)
+                groups = sorted([*groups, group], key=GROUPS.index)
     for name, array in arrays.items():
-        if name not in {block.array for block in BLOCKS}:
+        if name not in {group.array for group in GROUPS}:
             flat = array.reshape(count, -1).repeat(len(step), 0)
             table += zip(signals.numbered(name, array.shape[1:]), flat.T, strict=True)
 
     grids: dict[tuple[str, ...], np.ndarray] = {}
-    for block in blocks:
-        array = arrays[block.array]
-        if block.span == "case":
+    for group in groups:
+        array = arrays[group.array]
+        if group.span == "case":
             array = array[:, None].repeat(len(step), 1)
-        names = _names(block, columns, array.shape[2:])
+        names = _names(group, columns, array.shape[2:])
         grid = grids.setdefault(names, np.full((count, len(step), len(names)), np.nan))
-        first = {"case": 0, "past": past - array.shape[1]}.get(block.span, past)
+        first = {"case": 0, "past": past - array.shape[1]}.get(group.span, past)
         grid[:, first : first + array.shape[1]] = array.reshape(*array.shape[:2], -1)
     for names, grid in grids.items():
         table += zip(names, grid.reshape(-1, len(names)).T, strict=True)
@@ -109,29 +109,29 @@ def from_table(table: Table, columns: Columns) -> Arrays:
     step = _whole(table, columns.step) if columns.step in table else np.zeros(len(table), int)
     signals.refuse_repeats(table, index, step, labels, "case")
 
-    found = {(b.prefix, b.role): None for b in BLOCKS}
+    found = {(g.prefix, g.role): None for g in GROUPS}
     cells = {
         (prefix, role): signals.read_block(table, columns, role, prefix, step < 0) for prefix, role in found
     }
-    values = {block: v for block in BLOCKS if (v := cells[block.prefix, block.role]) is not None}
+    values = {group: v for group in GROUPS if (v := cells[group.prefix, group.role]) is not None}
     past, steps = max(-step.min(), 0), _count_steps(table, columns, step, values)
     width = sum(array[0].size for array in values.values())
     check_size(table.path, 8 * len(labels) * (int(past) + int(steps) + 1) * width)
 
     arrays = _case_columns(table, columns, labels, index) | ({"case": labels} if label else {})
-    for block, rows in values.items():
-        if block.span == "case":
-            array = _per_case(table, rows, labels, index, f"{block.prefix}...")
+    for group, rows in values.items():
+        if group.span == "case":
+            array = _per_case(table, rows, labels, index, f"{group.prefix}...")
         else:
             grid = np.full((len(labels), past + steps + 1, *rows.shape[1:]), np.nan)
             grid[index, past + step] = rows
             array = grid[
-                :, {"past": slice(past), "steps": slice(past, -1), "frames": slice(past, None)}[block.span]
+                :, {"past": slice(past), "steps": slice(past, -1), "frames": slice(past, None)}[group.span]
             ]
-        if array.size and (block.span != "past" or not np.isnan(array).all()):
-            if block.array in arrays:
+        if array.size and (group.span != "past" or not np.isnan(array).all()):
+            if group.array in arrays:
                 raise InputError(f"{table.path} has both `target_` and `track_` columns. Keep one kind.")
-            arrays[block.array] = array
+            arrays[group.array] = array
     for measured, initial in MEASURED.items():
         _join_first_frame(arrays, measured, initial)
     if "initial" not in arrays:
@@ -151,22 +151,22 @@ def from_table(table: Table, columns: Columns) -> Arrays:
     return {name: array[whole] for name, array in arrays.items()}
 
 
-def _fits(block: Block, arrays: Arrays) -> bool:
-    """Whether a target is what the block holds: a whole run has one axis more than a state."""
-    if not block.array.startswith("target"):
+def _fits(group: ColumnGroup, arrays: Arrays) -> bool:
+    """Whether a target is what the group holds: a whole run has one axis more than a state."""
+    if not group.array.startswith("target"):
         return True
-    state_axes = arrays["initial"].ndim if block.role == "state" else 2
-    return (arrays[block.array].ndim > state_axes) == (block.span == "frames")
+    state_axes = arrays["initial"].ndim if group.role == "state" else 2
+    return (arrays[group.array].ndim > state_axes) == (group.span == "frames")
 
 
-def _names(block: Block, columns: Columns, shape: tuple[int, ...]) -> tuple[str, ...]:
-    names = columns.names(block.role)
+def _names(group: ColumnGroup, columns: Columns, shape: tuple[int, ...]) -> tuple[str, ...]:
+    names = columns.names(group.role)
     if names and shape != (len(names),):
         raise InputError(
-            f"[table] names {len(names)} {block.role} columns, and one step of `{block.array}` has shape "
+            f"[table] names {len(names)} {group.role} columns, and one step of `{group.array}` has shape "
             f"{shape}. Correct the names, or write .npz."
         )
-    return tuple(block.prefix + name for name in names or signals.numbered(block.role, shape))
+    return tuple(group.prefix + name for name in names or signals.numbered(group.role, shape))
 
 
 def _whole(table: Table, name: str) -> np.ndarray:
@@ -175,14 +175,16 @@ def _whole(table: Table, name: str) -> np.ndarray:
     return values.astype(int)
 
 
-def _count_steps(table: Table, columns: Columns, step: np.ndarray, values: dict[Block, np.ndarray]) -> int:
+def _count_steps(
+    table: Table, columns: Columns, step: np.ndarray, values: dict[ColumnGroup, np.ndarray]
+) -> int:
     """As the plans state it; else up to the last state or target, or through the last control or forecast."""
     if "steps" in table:
         steps = _whole(table, "steps").max()
         table.refuse(step > steps, columns.step, f"lies past the plan's {steps} steps", "Remove the row.")
         return max(steps, 0)
     last = max(step.max(), 0)
-    spans = {block.span for block, rows in values.items() if not np.isnan(rows[step == last]).all()}
+    spans = {group.span for group, rows in values.items() if not np.isnan(rows[step == last]).all()}
     return last + ("steps" in spans and (last == 0 or "frames" not in spans))
 
 
@@ -213,12 +215,12 @@ def _case_columns(table: Table, columns: Columns, labels: np.ndarray, index: np.
         table.refuse(np.isnan(truth), name, "is neither true nor false")
         arrays[name] = _per_case(table, truth, labels, index, name).astype(bool)
     taken = {"", "case", "steps", columns.run, columns.step, *arrays}
-    taken |= {block.prefix + name for block in BLOCKS for name in (block.role, *columns.names(block.role))}
+    taken |= {group.prefix + name for group in GROUPS for name in (group.role, *columns.names(group.role))}
     others = set(map(key, table.names)) - set(map(key, taken))
     for base in sorted({re.sub(r"(_[0-9]+)+$", "", name) for name in others} - set(map(key, taken))):
         with suppress(InputError):  # a column of the user's own, such as remarks
             rows = signals.read_numbered(table, base)
-            if rows is not None and base not in {block.array for block in BLOCKS}:
+            if rows is not None and base not in {group.array for group in GROUPS}:
                 arrays[base] = _per_case(table, rows, labels, index, base)
     return arrays
 

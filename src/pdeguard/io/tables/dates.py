@@ -12,7 +12,7 @@ from pandas.tseries.api import guess_datetime_format
 
 from pdeguard.errors import InputError
 from pdeguard.io.columns import Columns
-from pdeguard.io.tables.spelling import all_numbers
+from pdeguard.io.tables.decimals import all_numbers
 from pdeguard.io.tables.table import Table
 
 TIME_OF_DAY = r"^(\d+:\d\d:\d\d(\.\d+)?)?$"

@@ -22,8 +22,8 @@ import pyarrow.compute as pc
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import check_size
+from pdeguard.io.tables.decimals import all_numbers
 from pdeguard.io.tables.encoding import decode
-from pdeguard.io.tables.spelling import all_numbers
 from pdeguard.io.tables.table import FORMULA, Table
 
 Edit = tuple[int, int, float]  # a line, a column and the number to write there

@@ -10,7 +10,7 @@ import pandas as pd
 from pdeguard.errors import InputError
 from pdeguard.io.columns import Columns, key
 from pdeguard.io.sentinels import declared_bad
-from pdeguard.io.tables.spelling import BLANK
+from pdeguard.io.tables.decimals import BLANK
 from pdeguard.io.tables.table import Table
 
 

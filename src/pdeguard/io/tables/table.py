@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from pdeguard.errors import InputError
 from pdeguard.io.columns import key
-from pdeguard.io.tables import spelling
+from pdeguard.io.tables import decimals
 
 FORMULA = r"[=+\-@\t\r']"  # a spreadsheet may run text that starts so, unless an apostrophe comes first
 
@@ -112,7 +112,7 @@ class Table:
 
     def matches(self, name: str, pattern: str) -> np.ndarray:
         """Which cells of a column match a regular expression."""
-        return spelling.matches(self.cells(name), pattern)
+        return decimals.matches(self.cells(name), pattern)
 
     def numbers(self, name: str, *, strict: bool = True) -> np.ndarray:
         """A column as float64. An empty cell is NaN, and so is other text unless `strict`."""
@@ -124,13 +124,13 @@ class Table:
             with suppress(pa.ArrowInvalid):  # plain numbers need no closer look
                 cells = self.cells(name)
                 plain = pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.float64())
-                if self.decimal or "." in spelling.decimal_marks(cells[:1000]) or not _has(cells, "."):
+                if self.decimal or "." in decimals.decimal_marks(cells[:1000]) or not _has(cells, "."):
                     self._parsed[name] = np.array(plain)
         if name not in self._parsed:
-            self._parsed[name] = spelling.parse(self.cells(name), self.decimal or self._decimal_mark(name))
+            self._parsed[name] = decimals.parse(self.cells(name), self.decimal or self._decimal_mark(name))
         values = self._parsed[name].copy()
         if strict and np.isnan(values).any():
-            self.refuse(np.isnan(values) & ~self.matches(name, spelling.BLANK), name, "is not a number")
+            self.refuse(np.isnan(values) & ~self.matches(name, decimals.BLANK), name, "is not a number")
         return values
 
     def decimal_marks(self) -> list[str]:
@@ -174,12 +174,12 @@ class Table:
         if wanted and set(wanted) <= set(positions):
             cells = [self.names[int(name)] for name in wanted]
             labelled = "step" in self or "case" in self or "time" in self or "run" in self
-            return not labelled and any(cell and spelling.all_numbers([cell]) for cell in cells)
-        return spelling.all_numbers(self.names) and not (wanted and all(name in self for name in wanted))
+            return not labelled and any(cell and decimals.all_numbers([cell]) for cell in cells)
+        return decimals.all_numbers(self.names) and not (wanted and all(name in self for name in wanted))
 
     def _proofs(self, position: int) -> dict[str, int]:
         if position not in self._proved:
-            self._proved[position] = spelling.decimal_marks(_as_text(self.columns[position]))
+            self._proved[position] = decimals.decimal_marks(_as_text(self.columns[position]))
         return self._proved[position]
 
     def _decimal_mark(self, name: str) -> str:
@@ -190,11 +190,11 @@ class Table:
             self.refuse(wrong, name, "has another decimal mark than the cells above", "Use one mark.")
         if proofs:
             return next(iter(proofs))
-        unclear = spelling.matches(cells, r"^\D?\d+[.,]\d\d\d(\D|$)")
+        unclear = decimals.matches(cells, r"^\D?\d+[.,]\d\d\d(\D|$)")
         if unclear.any() and len(self._marks) == 1:
             return next(iter(self._marks))
         if self.separator != ";" and not (unclear.any() and self._marks):
-            unclear &= spelling.matches(cells, ",")
+            unclear &= decimals.matches(cells, ",")
         setting = ', or set `decimal` to "." or ","' if self.has_settings else ""
         remedy = f"Save the table with decimal points and commas between cells{setting}."
         self.refuse(unclear, name, "may hold decimals or thousands", remedy)

@@ -10,7 +10,7 @@ from pdeguard.errors import InputError, unknown
 from pdeguard.io.gridded.dataset import renamed
 from pdeguard.io.gridded.names import HORIZONTAL, TEMPORAL
 
-from .labels import Grid, is_numeric, is_unnamed, title
+from .coordinates import Grid, is_numeric, is_unnamed, title
 
 
 def axis_named(grid: Grid, name: str) -> Any:

@@ -35,9 +35,9 @@ def cell_weights(
     """
     if not hasattr(data, "coords"):
         raise InputError(f"`cell_weights` reads an xarray object, but got {type(data).__name__}.")
-    from .options import Options, as_contents
+    from .options import GridOptions, as_contents
 
-    options = Options(
+    options = GridOptions(
         over=over, periodic=periodic, points=points, weights=weights, density=density, mask=mask
     )
     with ExitStack() as files:
@@ -52,7 +52,7 @@ def cell_weights(
 def _labelled(domain: Any, like: Any) -> Any:
     import xarray as xr
 
-    from pdeguard.labelled.lazy.arrays import blockwise
+    from pdeguard.io.gridded.blockwise import blockwise
 
     sizes = domain.weights.sizes
     if domain.mask:

@@ -13,11 +13,11 @@ from pdeguard.io.gridded.blocks import MOST_CELLS, MOST_SLICES, MOST_VALUES, che
 from pdeguard.io.gridded.dataset import assemble
 from pdeguard.io.gridded.names import AREA_NAMES, VERTICAL
 
-from . import axes, unnamed
-from .labels import Grid, is_numeric, is_unnamed, title
+from . import axes, unnamed_axes
+from .coordinates import Grid, is_numeric, is_unnamed, title
+from .grid_files import from_beside, with_grid_file
 from .masks import Mask, supplied_mask
-from .models import with_conventions
-from .other_files import from_beside, with_grid_file
+from .model_conventions import with_conventions
 from .sizes import Weights, levels, measures
 from .weights import area_fraction, equal_weights, find_weights, multiplied, stored_weights
 
@@ -137,12 +137,12 @@ def _with_names(grid: Grid, hints: Hints, given: xr.DataArray | None, total: xr.
         }
         grid = Grid(assemble(kept, grid.dataset.attrs), grid.name)
     if is_unnamed(grid.field):
-        grid = unnamed.with_flat_coordinates(grid)
+        grid = unnamed_axes.with_flat_coordinates(grid)
     if hints.dims:
-        return unnamed.with_dims(grid, hints.dims)
+        return unnamed_axes.with_dims(grid, hints.dims)
     if is_unnamed(grid.field) and not (hints.over and set(hints.over) <= set(grid.dims)):
-        on_space = (given, measures.stated_measure(grid), unnamed.positions_of_cells(grid))
-        return unnamed.guess_dims(grid, next((one for one in on_space if one is not None), None), total)
+        on_space = (given, measures.stated_measure(grid), unnamed_axes.positions_of_cells(grid))
+        return unnamed_axes.guess_dims(grid, next((one for one in on_space if one is not None), None), total)
     return grid
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pdeguard.labelled.lazy.arrays import blockwise
+from pdeguard.io.gridded.blockwise import blockwise
 
 from .axes import placements
-from .labels import Grid, is_numeric, is_unnamed, text, title
+from .coordinates import Grid, is_numeric, is_unnamed, text, title
 
 _SAMPLES = 8  # slices in which one side of a mask must be blank
 _WET = re.compile(r"wet(_[cuve])?|mask_(rho|u|v|psi)|maskc")

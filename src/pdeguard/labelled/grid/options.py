@@ -15,14 +15,14 @@ from pdeguard.io.gridded.dataset import REFERENCES, find, lookup, open_dataset
 from pdeguard.io.gridded.layouts import open_file
 from pdeguard.io.gridded.stored import ROOT, UNNAMED, Contents, Stored
 
+from .coordinates import Grid
 from .domain import Domain, Hints, find_domain
-from .fields import as_weights, only_field
-from .labels import Grid
-from .other_files import check_same_axes
+from .field_choice import as_weights, only_field
+from .grid_files import check_same_axes
 
 
 @dataclass(frozen=True)
-class Options:
+class GridOptions:
     """The options of `conserve_file` that describe the grid, as it describes them."""
 
     dims: str | Sequence[str] = ()
@@ -80,7 +80,7 @@ class Options:
                 if isinstance(meant, xr.Dataset):
                     return meant
                 name = meant.encoding["path"]
-            (chosen,) = Options().choose_fields(other, name or _lone(other))
+            (chosen,) = GridOptions().choose_fields(other, name or _lone(other))
             array = _from_other_file(grid, other, chosen)
             if isinstance(given, xr.DataArray):
                 array.name = array.encoding["path"] = given.name or "the given array"

@@ -15,17 +15,17 @@ import numpy as np
 import xarray as xr
 
 from pdeguard.errors import InputError
+from pdeguard.io.gridded.blockwise import blockwise, read_whole
 from pdeguard.io.gridded.dataset import assemble
 from pdeguard.io.gridded.names import HORIZONTAL, VERTICAL, is_of_mesh
 from pdeguard.io.gridded.stored import POINTS
-from pdeguard.labelled.lazy.arrays import blockwise, read_whole
 
 from . import units
 from .axes import laid_on_space, listed
-from .labels import Grid, text, title
-from .methods import portion, summed_axes
-from .other_files import from_beside
-from .sizes import EARTH_RADIUS, Weights, areas, levels, lines, measures, meshes, projections
+from .cell_methods import portion, summed_axes
+from .coordinates import Grid, text, title
+from .grid_files import from_beside
+from .sizes import EARTH_RADIUS, Weights, areas, levels, measures, meshes, projections, widths
 
 SPHERE = 4 * math.pi * EARTH_RADIUS**2
 _OVERLAP = 1.03  # spheres: the halo of a coarse ocean model adds about 1%
@@ -70,7 +70,7 @@ def find_weights(
         layer = levels.thickness(grid, dim) if grid.roles[dim] in VERTICAL else None
         if layer is None:
             _check_has_geometry(grid, dim, left, points)
-        factors.append(layer or lines.along(grid, dim, points.get(dim), space))
+        factors.append(layer or widths.along(grid, dim, points.get(dim), space))
     if measure is None and left and (absent := measures.measure_names(grid.field)):
         factors[-1] = replace(
             factors[-1], source=f"{factors[-1].source} (cell_measures names `{absent[0]}`, which is not here)"
@@ -176,7 +176,7 @@ def _rows_of_latitude(pair: Any) -> Weights | None:
     if pair[0].ndim != 1 or not areas.is_geographic(pair):
         return None
     rows, row, counts = np.unique(read_whole(pair[0]), return_inverse=True, return_counts=True)
-    bands = lines.gaussian_weights(areas.in_degrees(pair[0], rows))
+    bands = widths.gaussian_weights(areas.in_degrees(pair[0], rows))
     east = np.exp(1j * np.deg2rad(areas.in_degrees(pair[1], read_whole(pair[1]).astype(np.float64))))
     if bands is None or np.abs(np.bincount(row, east.real) + 1j * np.bincount(row, east.imag)).max() > 0.1:
         return None
@@ -216,11 +216,11 @@ def _check_has_geometry(grid: Grid, dim: Hashable, space: Sequence[Hashable], po
     field, role, positions = grid.field, grid.roles[dim], grid.coordinate(dim)
     if role in VERTICAL or field.sizes[dim] == 1 or (positions is not None and text(positions, POINTS)):
         return
-    bare = not lines.has_positions(grid, dim)
+    bare = not widths.has_positions(grid, dim)
     if bare and (points.get(dim) == "periodic" or grid.get(f"d{dim}", "dx") is not None):
         return
     named = text(field, "grid_mapping").replace(":", " ").split()[:1] if role == "plane" else []
-    if bare or (role in ("plane", None) and positions is not None and lines.is_numbering(positions)):
+    if bare or (role in ("plane", None) and positions is not None and widths.is_numbering(positions)):
         named += [
             *measures.measure_names(field),
             *f"{text(field, 'mesh')} {text(field, 'coordinates')}".split(),

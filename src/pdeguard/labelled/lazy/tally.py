@@ -10,8 +10,8 @@ import numpy as np
 from pdeguard.errors import InputError
 from pdeguard.labelled.missing import undeclared_code
 
-from .stream import WEIGHTS, Stream
-from .update import FIELD, Block
+from .block import FIELD, Block
+from .file_stream import WEIGHTS, Stream
 
 _PER_SLICE = ("total", "magnitude", "extent", "gaps", "pattern")
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, so they tell cells apart

@@ -15,11 +15,11 @@ from pdeguard.io.columns import key as plain
 from pdeguard.io.gridded.names import HORIZONTAL, MEASURE_NAMES, TEMPORAL, role_of_name
 from pdeguard.io.gridded.stored import Contents, Stored
 from pdeguard.io.tables.delimited import Edit, write_copy
-from pdeguard.io.tables.files import read_table
+from pdeguard.io.tables.formats import read_table
 from pdeguard.io.tables.table import Table
 
-from .long import Key, arrange, find_keys, holds_numbers
-from .wide import find_series, with_header
+from .csv_long import KeyAxis, arrange, find_keys, holds_numbers
+from .csv_wide import find_wide_fields, with_header
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,11 @@ class _Cells:
 @contextmanager
 def read(path: Path) -> Iterator[Contents]:
     stored = with_header(replace(read_table(path), has_settings=False))
-    series, table = find_series(stored), _with_distinct_names(stored)
+    series, table = find_wide_fields(stored), _with_distinct_names(stored)
     spread = {column for field in series for column in field.columns}
     single = {name: column for column, name in enumerate(table.names) if column not in spread}
     candidates = [name for name in single if not series or role_of_name(name) or single[name] == 0]
-    keys = find_keys(table, candidates) or [Key("time" if series else "row", np.arange(len(table)), [])]
+    keys = find_keys(table, candidates) or [KeyAxis("time" if series else "row", np.arange(len(table)), [])]
     rows, dims = arrange(keys), tuple(key.name for key in keys)
 
     titles = {stored.names[k]: k for k in single.values()}

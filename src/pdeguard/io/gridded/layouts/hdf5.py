@@ -14,14 +14,14 @@ from pdeguard.io.arrays import HDF5_WRITING
 from pdeguard.io.decode import attributes, hdf5_datasets
 from pdeguard.io.gridded.stored import ALIAS, ROOT, SCALE_OF, Contents, Stored
 
-from . import pdebench, well
+from . import hdf5_pdebench, hdf5_well
 
 
 @contextmanager
 def read(path: Path) -> Iterator[Contents]:
     with h5py.File(path, "r") as file:
         contents = datasets(file)
-        yield well.label(contents, file) if well.matches(file) else pdebench.label(contents)
+        yield hdf5_well.label(contents, file) if hdf5_well.matches(file) else hdf5_pdebench.label(contents)
 
 
 @contextmanager
@@ -30,8 +30,8 @@ def rewrite(path: Path, draft: Path, fields: Sequence[Stored]) -> Iterator[list[
     with h5py.File(path, "r") as source, h5py.File(draft, "r+", **HDF5_WRITING) as file:
         _anchor_links(source, file, set())
         yield [
-            pdebench.Stack([_writable(source, file, field, part.name) for part in field.data.parts])
-            if isinstance(field.data, pdebench.Stack)
+            hdf5_pdebench.Stack([_writable(source, file, field, part.name) for part in field.data.parts])
+            if isinstance(field.data, hdf5_pdebench.Stack)
             else _writable(source, file, field, field.name)
             for field in fields
         ]

@@ -12,7 +12,7 @@ import netCDF4
 from pdeguard.io.decode import attributes, netcdf_variables
 from pdeguard.io.gridded.blocks import MOST_VALUES, blocks, check_count
 from pdeguard.io.gridded.stored import ROOT, Contents, Stored
-from pdeguard.io.headers import check_netcdf
+from pdeguard.io.truncation import check_netcdf
 
 
 @contextmanager

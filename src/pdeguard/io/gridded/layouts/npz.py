@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from pdeguard.io.arrays import check_size
 from pdeguard.io.gridded.stored import Contents, Stored
-from pdeguard.io.headers import NpyHeader, npz_headers
+from pdeguard.io.truncation import NpyHeader, npz_headers
 
 from .npy import NpyArray
 

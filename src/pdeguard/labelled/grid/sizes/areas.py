@@ -11,9 +11,9 @@ import numpy as np
 import xarray as xr
 
 from pdeguard.errors import InputError
-from pdeguard.labelled.grid.labels import Grid, Pair, role_of, text, title
+from pdeguard.io.gridded.blockwise import read_whole
+from pdeguard.labelled.grid.coordinates import Grid, Pair, role_of, text, title
 from pdeguard.labelled.grid.units import product
-from pdeguard.labelled.lazy.arrays import read_whole
 
 from . import EARTH_RADIUS, Weights, polygons
 

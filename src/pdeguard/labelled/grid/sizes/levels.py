@@ -15,11 +15,11 @@ import xarray as xr
 
 from pdeguard.conservation import grids
 from pdeguard.errors import InputError
+from pdeguard.io.gridded.blockwise import blockwise, read_whole
 from pdeguard.io.gridded.dataset import renamed
-from pdeguard.labelled.grid.labels import Grid, terms, text, title
-from pdeguard.labelled.grid.models import at_cells
+from pdeguard.labelled.grid.coordinates import Grid, terms, text, title
+from pdeguard.labelled.grid.model_conventions import at_cells
 from pdeguard.labelled.grid.units import LENGTHS, PRESSURES, length_power
-from pdeguard.labelled.lazy.arrays import blockwise, read_whole
 
 from . import Weights
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pdeguard.io.gridded.blockwise import blockwise
 from pdeguard.io.gridded.names import MEASURE_NAMES, TEMPORAL, role_of_name
-from pdeguard.labelled.grid.labels import Grid, is_numeric, is_unnamed, terms, text, title
-from pdeguard.labelled.grid.models import at_cells
-from pdeguard.labelled.lazy.arrays import blockwise
+from pdeguard.labelled.grid.coordinates import Grid, is_numeric, is_unnamed, terms, text, title
+from pdeguard.labelled.grid.model_conventions import at_cells
 
 from . import Weights
 

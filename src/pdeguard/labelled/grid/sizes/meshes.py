@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 
 from pdeguard.errors import InputError
-from pdeguard.labelled.grid.labels import Grid, Pair, role_of, text, title
-from pdeguard.labelled.lazy.arrays import read_whole
+from pdeguard.io.gridded.blockwise import read_whole
+from pdeguard.labelled.grid.coordinates import Grid, Pair, role_of, text, title
 
 from . import EARTH_RADIUS, Weights, polygons
 from .areas import as_areas, is_geographic, vectors

@@ -7,12 +7,12 @@ import numpy as np
 import xarray as xr
 
 from pdeguard.errors import InputError
-from pdeguard.labelled.grid.labels import Grid, text, title
+from pdeguard.io.gridded.blockwise import read_whole
+from pdeguard.labelled.grid.coordinates import Grid, text, title
 from pdeguard.labelled.grid.units import LENGTHS
-from pdeguard.labelled.lazy.arrays import read_whole
 
 from . import EARTH_RADIUS, Weights
-from .lines import along
+from .widths import along
 
 
 def from_projection(grid: Grid) -> Weights | None:

@@ -10,11 +10,11 @@ import xarray as xr
 
 from pdeguard.io.gridded import blocks
 from pdeguard.io.gridded.blocks import Index
+from pdeguard.io.gridded.blockwise import read_block
 from pdeguard.io.gridded.layouts import require_shared
 from pdeguard.progress import announce
 
-from .arrays import read_block
-from .update import FIELD, Block, BlockUpdate, Key
+from .block import FIELD, Block, BlockUpdate, Key
 
 WEIGHTS, TOTAL = (0, "weights"), (0, "total")
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from pdeguard.io.gridded.names import HORIZONTAL, VERTICAL
 
-from .labels import Grid, text
+from .coordinates import Grid, text
 from .units import is_amount, length_power
 
 _CLAUSE = re.compile(r"((?:\w+:\s*)+)(\w+)(?:\s+where\s+(\w+)(?:\s+over\s+(\w+)\b(?!:))?)?")

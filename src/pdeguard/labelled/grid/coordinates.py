@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 from cf_xarray.criteria import coordinate_criteria
 
+from pdeguard.io.gridded.blockwise import read_whole
 from pdeguard.io.gridded.names import HORIZONTAL, TEMPORAL, VERTICAL, Role, is_made_up, role_of_name
-from pdeguard.labelled.lazy.arrays import read_whole
 
 from .units import LENGTHS, PRESSURES
 

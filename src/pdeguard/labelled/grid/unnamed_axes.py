@@ -9,13 +9,13 @@ import numpy as np
 import xarray as xr
 
 from pdeguard.errors import InputError
+from pdeguard.io.gridded.blockwise import read_whole
 from pdeguard.io.gridded.dataset import assemble, renamed
 from pdeguard.io.gridded.names import HORIZONTAL, TEMPORAL, Role, role_of_name
 from pdeguard.io.gridded.stored import SCALE_OF
-from pdeguard.labelled.lazy.arrays import read_whole
 
 from .axes import placements
-from .labels import Grid, is_numeric, is_unnamed, role_of
+from .coordinates import Grid, is_numeric, is_unnamed, role_of
 
 _MOST_CHANNELS = 4
 _MOST_AXES = 8

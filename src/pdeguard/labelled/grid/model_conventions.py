@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pdeguard.io.gridded.blockwise import blockwise, read_whole
 from pdeguard.io.gridded.dataset import assemble, renamed
-from pdeguard.labelled.lazy.arrays import blockwise, read_whole
 
-from .labels import Grid, is_numeric, text
+from .coordinates import Grid, is_numeric, text
 
 _STAGGERED = re.compile("_(rho|u|v|psi|stag)$")
 

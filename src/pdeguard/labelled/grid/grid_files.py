@@ -9,13 +9,13 @@ import numpy as np
 import xarray as xr
 
 from pdeguard.errors import InputError
+from pdeguard.io.gridded.blockwise import read_whole
 from pdeguard.io.gridded.dataset import assemble, open_dataset, renamed
 from pdeguard.io.gridded.layouts import open_file
 from pdeguard.io.gridded.names import HORIZONTAL, TEMPORAL, VERTICAL, is_of_mesh, role_of_name
-from pdeguard.labelled.lazy.arrays import read_whole
 
 from .axes import placements
-from .labels import Grid, is_numeric, role_of, text
+from .coordinates import Grid, is_numeric, role_of, text
 from .sizes import meshes
 
 _IDENTITY = ("source_id", "model_id", "grid_label")  # attributes by which CMIP tells one grid from another

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pdeguard.errors import InputError
 from pdeguard.io.gridded.names import HORIZONTAL, TEMPORAL, role_of_name
 from pdeguard.io.gridded.stored import POINTS, UNNAMED, Stored
-from pdeguard.io.tables import spelling
+from pdeguard.io.tables import decimals
 from pdeguard.io.tables.dates import in_time_order
 from pdeguard.io.tables.table import Table
 
@@ -19,7 +19,7 @@ _DATED = re.compile(r"\d{4}-\d\d$|\d+([-/.])\w+\1\d+")
 
 
 @dataclass(frozen=True)
-class Series:
+class WideField:
     """A field's name, the positions of its columns, and the axis that runs across them."""
 
     name: str
@@ -27,7 +27,7 @@ class Series:
     axis: Stored
 
 
-def find_series(table: Table) -> list[Series]:
+def find_wide_fields(table: Table) -> list[WideField]:
     """Each run of columns whose names differ only in a number, or are dates."""
     if dated := _dated_series(table):
         return [dated]
@@ -49,23 +49,23 @@ def find_series(table: Table) -> list[Series]:
         numbers_cells = role_of_name(axis) == "plane" and points[0] in (0, 1) and (np.diff(points) == 1).all()
         axis, attrs = ("cell", {POINTS: "cells"}) if numbers_cells else (axis, {})
         name = prefix if prefix and not role_of_name(prefix) else UNNAMED
-        series.append(Series(name, [*numbers], Stored(axis, points, (axis,), attrs)))
+        series.append(WideField(name, [*numbers], Stored(axis, points, (axis,), attrs)))
     for one in series:
         _refuse_strays(table, one, {column for other in series for column in other.columns})
     return series
 
 
-def _dated_series(table: Table) -> Series | None:
+def _dated_series(table: Table) -> WideField | None:
     columns = [position for position, name in enumerate(table.names) if _DATED.match(name)]
     seconds = in_time_order([table.names[k] for k in columns], table.path) if len(columns) > 1 else None
     if seconds is None:
         return None
-    series = Series(UNNAMED, columns, Stored("time", seconds, ("time",)))
+    series = WideField(UNNAMED, columns, Stored("time", seconds, ("time",)))
     _refuse_strays(table, series, set(columns))
     return series
 
 
-def _refuse_strays(table: Table, series: Series, taken: set[int]) -> None:
+def _refuse_strays(table: Table, series: WideField, taken: set[int]) -> None:
     """A column whose heading is garbled would be left out of the total."""
     first, last = series.columns[0], series.columns[-1]
     for position in range(max(first - 1, 0), min(last + 2, len(table.names))):
@@ -85,8 +85,8 @@ def _refuse_strays(table: Table, series: Series, taken: set[int]) -> None:
 
 def with_header(table: Table) -> Table:
     """The table with its first line as a row of values, if it is a matrix that has no header."""
-    indexed = not table.names[0] and spelling.matches(table.columns[0], ".").all()  # as pandas writes one
-    if indexed or not spelling.all_numbers(table.names):
+    indexed = not table.names[0] and decimals.matches(table.columns[0], ".").all()  # as pandas writes one
+    if indexed or not decimals.all_numbers(table.names):
         return table
     cells = [
         pa.array([name, *column.to_pylist()]) for name, column in zip(table.names, table.columns, strict=True)

@@ -9,7 +9,7 @@ import pandas as pd
 from pdeguard.errors import InputError
 from pdeguard.io.gridded.names import TEMPORAL, role_of_name
 from pdeguard.io.gridded.stored import Stored
-from pdeguard.io.tables import spelling
+from pdeguard.io.tables import decimals
 from pdeguard.io.tables.dates import in_time_order
 from pdeguard.io.tables.table import Table
 
@@ -19,7 +19,7 @@ _SPARSEST = 4  # grid points for each row, beyond which the rows are not on a gr
 
 
 @dataclass(frozen=True)
-class Key:
+class KeyAxis:
     """An axis of the grid: each row's place along it, and the coordinates of those places."""
 
     name: str
@@ -35,13 +35,13 @@ def holds_numbers(table: Table, name: str) -> bool:
     """Whether a column is one of numbers, if perhaps with a few faults."""
     return bool(
         2 * np.isfinite(table.numbers(name, strict=False)).sum()
-        > (~table.matches(name, spelling.BLANK)).sum()
+        > (~table.matches(name, decimals.BLANK)).sum()
     )
 
 
-def find_keys(table: Table, names: list[str]) -> list[Key]:
+def find_keys(table: Table, names: list[str]) -> list[KeyAxis]:
     """The fewest of the columns `names` that tell all rows apart. Those named like an axis go first."""
-    keys: list[Key] = []
+    keys: list[KeyAxis] = []
     for name in sorted(names, key=lambda name: _PRIORITY.index(role_of_name(name))):
         role, found = role_of_name(name), _count(keys)
         places = [key for key in keys if role_of_name(key.name) in _POSITION]
@@ -65,21 +65,21 @@ def find_keys(table: Table, names: list[str]) -> list[Key]:
     return _merge_scattered(table, keys)
 
 
-def arrange(keys: list[Key]) -> np.ndarray:
+def arrange(keys: list[KeyAxis]) -> np.ndarray:
     """The row at each point of the grid, or -1 where there is none."""
     rows = np.full([key.size for key in keys], -1)
     rows[tuple(key.codes for key in keys)] = np.arange(len(keys[0].codes))
     return rows
 
 
-def _key(table: Table, name: str, *, strict: bool) -> Key:
+def _key(table: Table, name: str, *, strict: bool) -> KeyAxis:
     if holds_numbers(table, name):
         values = table.numbers(name, strict=strict)
         table.refuse(~np.isfinite(values) & strict, name, "gives the row no place on the grid")
     else:
         values = _dates(table, name)
     codes, points = pd.factorize(values, sort=values.dtype.kind == "f", use_na_sentinel=False)
-    return Key(name, codes, [Stored(name, np.asarray(points), (name,))])
+    return KeyAxis(name, codes, [Stored(name, np.asarray(points), (name,))])
 
 
 def _dates(table: Table, name: str) -> np.ndarray:
@@ -93,7 +93,7 @@ def _dates(table: Table, name: str) -> np.ndarray:
     return table.text(name) if seconds is None else seconds[codes]
 
 
-def _joint(keys: list[Key]) -> np.ndarray:
+def _joint(keys: list[KeyAxis]) -> np.ndarray:
     """One code for each combination of the keys."""
     joint = np.zeros(1, int)
     for key in keys:
@@ -101,18 +101,20 @@ def _joint(keys: list[Key]) -> np.ndarray:
     return joint
 
 
-def _count(keys: list[Key]) -> int:
+def _count(keys: list[KeyAxis]) -> int:
     return int(_joint(keys).max()) + 1
 
 
-def _merge_scattered(table: Table, keys: list[Key]) -> list[Key]:
+def _merge_scattered(table: Table, keys: list[KeyAxis]) -> list[KeyAxis]:
     """Points that do not fill a grid of their coordinates become one axis of cells."""
     places = [key for key in keys if role_of_name(key.name) in _POSITION]
     if len(places) > 1 and math.prod(key.size for key in places) > _SPARSEST * _count(places):
         codes = _joint(places)
         rows = np.unique(codes, return_index=True)[1]
         where = [Stored(key.name, key.coordinates[0].data[key.codes[rows]], ("cell",)) for key in places]
-        keys = [key for key in keys if role_of_name(key.name) not in _POSITION] + [Key("cell", codes, where)]
+        keys = [key for key in keys if role_of_name(key.name) not in _POSITION] + [
+            KeyAxis("cell", codes, where)
+        ]
     if (points := math.prod(key.size for key in keys)) > _SPARSEST * len(table):
         raise InputError(
             f"The {len(table):,} rows of {table.path} fill little of the {points:,} combinations of "

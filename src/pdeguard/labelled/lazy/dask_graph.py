@@ -26,7 +26,7 @@ from pdeguard.labelled.deferred import held
 from pdeguard.labelled.missing import first_gaps
 from pdeguard.labelled.placing import arrays_of
 
-from .update import FIELD, FIRST_GAPS, VARIANCE, Block, BlockUpdate, Key
+from .block import FIELD, FIRST_GAPS, VARIANCE, Block, BlockUpdate, Key
 
 
 class LazyUpdate:

@@ -13,11 +13,11 @@ import xarray as xr
 
 from pdeguard.conservation import grids
 from pdeguard.errors import InputError
+from pdeguard.io.gridded.blockwise import read_whole
 from pdeguard.io.gridded.names import is_of_mesh
 from pdeguard.io.gridded.stored import POINTS
-from pdeguard.labelled.grid.labels import Grid, is_numeric, role_of, text, title
-from pdeguard.labelled.grid.methods import method_along
-from pdeguard.labelled.lazy.arrays import read_whole
+from pdeguard.labelled.grid.cell_methods import method_along
+from pdeguard.labelled.grid.coordinates import Grid, is_numeric, role_of, text, title
 
 from . import EARTH_RADIUS, Weights
 from .areas import in_degrees

@@ -11,7 +11,7 @@ from pdeguard.io.gridded.dataset import REFERENCES, assemble
 from pdeguard.io.gridded.names import AREA_NAMES, MEASURE_NAMES
 from pdeguard.io.gridded.stored import ALIAS, ROOT
 
-from .labels import Grid, is_numeric, is_unnamed, role_of, text
+from .coordinates import Grid, is_numeric, is_unnamed, role_of, text
 from .masks import is_mask
 from .sizes import measures
 from .units import is_amount, length_power
