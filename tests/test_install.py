@@ -19,4 +19,4 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     brief = "import pdeguard.bench.demo as demo; demo.TEST_CASES = 3; import pdeguard.__main__"
     run("-c", brief, "demo", "--steps", "1", env=installed)
     page = (tmp_path / "demo" / "report.html").read_text()
-    assert page.count('src="data:image/png') == 2 and "http" not in page.split("<body>")[0]
+    assert page.count('src="data:image/png') == 3 and "http" not in page.split("<body>")[0]

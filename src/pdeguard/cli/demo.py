@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pdeguard.cli.shared import Device, Minutes, Seed, Steps, print_table, progress_bars
+from pdeguard.cli.shared import Device, Minutes, Seed, Steps, print_grid, progress_bars
 
 
 def demo(
@@ -17,11 +17,11 @@ def demo(
     seed: Seed = 0,
     device: Device = "auto",
 ) -> None:
-    """Train a conserving Stefan model and a safe Burgers planner from nothing, and write a report."""
+    """Train a conserving field model, a planner and a controller from nothing, and write a report."""
     from pdeguard.bench.demo import REPORT, demo
 
     with progress_bars():
-        tables = demo(output, minutes=minutes, steps=steps, seed=seed, device=device)
-    for table in tables:
-        print_table(table)
+        results = demo(output, minutes=minutes, steps=steps, seed=seed, device=device)
+    for result in results:
+        print_grid(result.title, result.cells())
     print(f"Open {output / REPORT} in a browser.")

@@ -62,18 +62,22 @@ def after_imports(minutes: float | None, steps: int | None) -> Callable[[], floa
     return lambda: max(budget.seconds or 0, 1e-3) / 60
 
 
-def print_table(table: Table) -> None:
-    """Print a benchmark's figures and notes."""
-    from rich import box, console
-    from rich.table import Table as Grid
+def print_grid(title: str, cells: list[list[str]]) -> None:
+    """Print a table of text, whose first line is its header."""
+    from rich import box, console, table
 
     allow_any_text()
     screen = console.Console(markup=False, highlight=False)
     screen.width = screen.width if screen.is_terminal else 200
-    parts = [(comparison.title, comparison.cells()) for comparison in table.comparisons]
-    for title, (header, *lines) in [*parts, (table.title, table.cells())]:
-        grid = Grid(*header, title=title, box=box.SIMPLE_HEAD)
-        for line in lines:
-            grid.add_row(*line)
-        screen.print(grid)
-    screen.print(*table.notes, sep="\n", soft_wrap=True)
+    grid = table.Table(*cells[0], title=title, box=box.SIMPLE_HEAD)
+    for line in cells[1:]:
+        grid.add_row(*line)
+    screen.print(grid)
+
+
+def print_table(table: Table) -> None:
+    """Print a benchmark's figures and notes."""
+    for comparison in table.comparisons:
+        print_grid(comparison.title, comparison.cells())
+    print_grid(table.title, table.cells())
+    print(*table.notes, sep="\n")

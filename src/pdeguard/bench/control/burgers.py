@@ -1,15 +1,12 @@
 """SafeDiffCon's Burgers task."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from pdeguard.bench.control.benchmark import Benchmark, Group
 from pdeguard.bench.control.replays import Trial
-from pdeguard.bench.control.tables import NOTES as SHARED_NOTES
 from pdeguard.bench.control.tables import bench_control
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row, Table
-from pdeguard.control.planner import Planner
 from pdeguard.control.task.criteria import Criteria
 from pdeguard.io.arrays import Arrays
 from pdeguard.problems.burgers import LIMIT, Burgers
@@ -17,15 +14,14 @@ from pdeguard.problems.burgers import LIMIT, Burgers
 LOGS, COMPARED = 40_000, 500
 # For each method: its cases, and the targets for J, unsafe, refused and a plan's milliseconds.
 TARGETS = {"default": (1000, 1e-5, 2, 10, 30.0), "safediffcon": (300, 3e-4, 3, 6, None)}
-NOTES = [
-    SHARED_NOTES[0],
+NOTE = (
     "A case is the first and last frame of a fresh run that starts and ends safe but is unsafe between. "
-    "These are not the paper's 50 cases, whose rule was not published.",
-]
+    "These are not the paper's 50 cases, whose rule was not published."
+)
 
 
 class BurgersBenchmark(Benchmark):
-    name, title, notes = "burgers", "Safe control of Burgers' equation", (NOTES[1],)
+    name, title, notes = "burgers", "Safe control of Burgers' equation", (NOTE,)
     plant: Burgers = Burgers()
     sizes, quick_sizes = (LOGS, 1000), (300, 4)
     minutes: Mapping[str, float | None] = {"default": 4, "safediffcon": None}
@@ -70,11 +66,3 @@ class BurgersBenchmark(Benchmark):
 
 def bench_burgers(options: Options) -> Table:
     return bench_control(BurgersBenchmark(options.quick), options)
-
-
-def score_burgers(planner: Planner, cases: Arrays) -> tuple[list[Row], Trial]:
-    """The default planner's rows, and its whole replay."""
-    benchmark = BurgersBenchmark()
-    trial = Trial.of(planner, benchmark.plant, cases)
-    measured = replace(trial, replay=benchmark.measure(trial.replay, planner.model.criteria))
-    return benchmark.rows("default", measured, cases), trial
