@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint docs pictures
 
 demo: .venv/ready
 	$(BIN)/pdeguard demo
@@ -18,6 +18,13 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in build/site/index.html. Any warning is an error.
+docs: .venv/ready
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs build/site
+
+pictures: .venv/ready
+	REMAKE_PICTURES=1 $(BIN)/pytest tests/test_docs.py -k "examples_run and howto"
 
 # neuraloperator comes without its experiment trackers, which the example does not use.
 .venv/ready: pyproject.toml requirements/pinned.txt requirements/fno.txt
