@@ -2,8 +2,10 @@ import io
 import sys
 
 import pytest
+from rich.text import Text
+from typer.main import get_command
 
-from pdeguard.cli import main
+from pdeguard.cli import app, main
 from pdeguard.workflows import simulate
 
 
@@ -16,3 +18,13 @@ def test_output_redirected_on_windows_holds_any_text(monkeypatch):
         main(["simulate", "tanks", "-n", "1", "-o", "σ ≤ 1.npz"])
     redirected.flush()
     assert not stop.value.code and "σ ≤ 1.npz" in redirected.buffer.getvalue().decode()
+
+
+def test_no_help_loses_words_to_markup():
+    """Rich takes a word in brackets for a style, and drops it."""
+    commands, texts = [get_command(app)], []
+    for command in commands:
+        commands += getattr(command, "commands", {}).values()
+        texts += filter(None, [command.help, *(parameter.help for parameter in command.params)])
+    assert len(texts) > 100
+    assert [Text.from_markup(text).plain for text in texts] == texts

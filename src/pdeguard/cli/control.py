@@ -56,7 +56,7 @@ def validate(
     model: Folder,
     runs: Annotated[Path, typer.Argument(help="Logs that the model was not trained on.")],
     task: Annotated[
-        str | None, typer.Option(help="A task file whose [table] names these logs' columns.")
+        str | None, typer.Option(help="A task file whose table section names these logs' columns.")
     ] = None,
     as_json: Json = False,
     report: Report = None,
