@@ -74,7 +74,8 @@ def test_the_benchmark_scores_a_trained_model(folder):
 
 
 @pytest.mark.parametrize(("kind", "steps"), [("anp", 120), ("gp", 30), ("ensemble", 160)])
-def test_each_model_learns_a_users_solutions_in_any_units(tmp_path, kind, steps):
+def test_each_model_learns_a_users_solutions_in_any_units(tmp_path, monkeypatch, kind, steps):
+    monkeypatch.setattr("pdeguard.fields.train.CHECKS", 3)  # or scoring takes longer than so few steps
     solutions, contexts, truth = waves(t_unit=86_400, x_unit=1e5, u_unit=1e-12)
     train_field(solutions, tmp_path, model=kind, steps=steps)
     out = predict_field(tmp_path, contexts)
