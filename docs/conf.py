@@ -1,14 +1,18 @@
 """The manual as a site. Its pages are plain Markdown, which reads the same in the repository."""
 
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+from sphinx.ext.napoleon import Config, GoogleDocstring
+from sphinx.util.inspect import stringify_signature
+
 import pdeguard
 
 project, release = "pdeguard", pdeguard.__version__
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc"]
 
 myst_heading_anchors = 4
 highlight_language = "none"
@@ -17,8 +21,6 @@ smartquotes = False  # which would make a dash of an option's two hyphens
 default_role = "literal"
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
-napoleon_use_param = napoleon_use_rtype = False
-napoleon_custom_sections = [("Attributes", "params_style")]  # which lets one entry name several
 add_module_names = False
 toc_object_entries_show_parents = "hide"
 
@@ -26,6 +28,13 @@ html_theme = "furo"
 html_title = f"{project} {release}"
 html_static_path, html_css_files = ["site.css"], ["site.css"]
 html_copy_source = html_show_copyright = False
+
+# As parameters, several attributes can share one entry.
+SECTIONS = Config(
+    napoleon_use_param=False,
+    napoleon_use_rtype=False,
+    napoleon_custom_sections=[("Attributes", "params_style")],
+)
 
 
 def prepare_page(app, name, source):
@@ -40,13 +49,23 @@ def prepare_page(app, name, source):
     source[0] = re.sub(r'^```(\w+) title="(.+)"$', r"```{code-block} \1\n:caption: \2\n", text, flags=re.M)
 
 
-def escape_docstring(app, what, name, obj, options, lines):
-    """Backticks are a docstring's only markup, so (batch, *grid), |u| and run_*.nc are text."""
-    markup = re.compile(r"(`[^`]*`)|[*|]|_\b")
-    lines[:] = [markup.sub(lambda found: found[1] or f"\\{found[0]}", line) for line in lines]
-    lines[:] = [re.sub(r"`[A-Z]\w+\.\w+`", r":py:obj:\g<0>", line) for line in lines]  # a method is a link
+def convert_docstring(app, what, name, obj, options, lines):
+    """Backticks are a docstring's only markup, so (batch, *grid), |u| and run_*.nc are text.
+
+    Napoleon is not told what it documents, or it would take a property's words before a colon for a type.
+    """
+    text = re.sub(r"(`[^`]*`)|[*|]|_\b", lambda found: found[1] or f"\\{found[0]}", "\n".join(lines))
+    text = re.sub(r"`[A-Z]\w+\.\w+`", r":py:obj:\g<0>", text)  # a method's name is a link
+    lines[:] = GoogleDocstring(text.split("\n"), SECTIONS).lines()
+
+
+def constructor_signature(app, what, name, obj, options, signature, returns):
+    """Laws and priors inherit a `__new__` that takes anything, and autodoc would show that."""
+    if what == "class" and signature == "(*args, **kwargs)":
+        return stringify_signature(inspect.signature(obj), show_annotation=False), None
 
 
 def setup(app):
     app.connect("source-read", prepare_page)
-    app.connect("autodoc-process-docstring", escape_docstring, priority=100)  # before Napoleon adds markup
+    app.connect("autodoc-process-docstring", convert_docstring)
+    app.connect("autodoc-process-signature", constructor_signature)

@@ -25,7 +25,7 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
 
 
 def run_benchmark(name: str, *, report: PathLike | None = None, **options: Any) -> Table:
-    """Run one benchmark, with any of the keywords of `Options`."""
+    """Run one benchmark. `options` are those of `pdeguard bench` as keywords, with tuples for its lists."""
     from pdeguard.bench.options import Options
 
     if name not in BENCHMARKS:

@@ -66,6 +66,9 @@ def train_planner(
         steps: A number of steps instead, which makes training reproducible.
         seed: For the split of the logs and the networks' first weights.
         device: Such as "cpu" or "cuda". By default a GPU where there is one.
+
+    Returns:
+        The `Planner`. Print its `account` to see how well it learned.
     """
     chosen, task, where = method_named(method), _task(task), choose_device(device)
     # The minutes are left out, since a command passes on what start-up has left of them.
@@ -106,9 +109,12 @@ def load_planner(
 def predict(
     planner: Planner | PathLike, cases: Source, output: PathLike | None = None, *, device: str | None = None
 ) -> Arrays:
-    """PREDICTION for CASES that bring a `control`, written to `output` if it is given.
+    """Predict the response to your own controls, with a band. `Planner.predict` lists the arrays.
 
-    See `Planner.predict`.
+    Arguments:
+        planner: A planner, or its folder, which is then loaded on `device`.
+        cases: CASES that bring a `control` (cases, steps, ...).
+        output: A file in which to store the PREDICTION.
     """
     if output is not None:
         check_destination(check_output(output, *([] if isinstance(cases, Mapping) else [cases])), SUFFIXES)
@@ -130,8 +136,13 @@ def validate(
     """Compare a planner's model with RUNS that it was not trained on. See `Planner.validate`.
 
     Arguments:
+        planner: A planner, or its folder, which is then loaded on `device`.
+        runs: Logs of any length, in the form that training takes.
         task: Another task, of which only `[table]` is read, for a file whose columns have other names.
         report: An HTML page to write, with the comparison in pictures.
+
+    Returns:
+        A `Validation`, which prints as a summary.
     """
     if report is not None:
         check_page(report, *([] if isinstance(runs, Mapping) else [runs]))
@@ -154,9 +165,19 @@ def plan(
     device: str | None = None,
     scheduler: str | None = None,
 ) -> Arrays:
-    """PLANS for CASES, written to `output` if it is given. `report` is an HTML page that plots them.
+    """Plan the controls of each case, or refuse it.
 
-    With the address of a Dask `scheduler`, its workers share the cases.
+    Arguments:
+        planner: A planner, or its folder, which is then loaded on `device`.
+        cases: A CASES file or mapping, with `initial` (cases, ...) and any `target`, in physical units.
+        output: A file in which to store the result.
+        report: An HTML page to write, which plots the plans against their limits.
+        seed: For the random numbers of the search.
+        scheduler: A Dask scheduler's address, whose workers share the cases.
+
+    Returns:
+        PLANS, with the cases' own arrays. `control` (cases, steps, ...) is NaN where a case is not
+        `accepted`, and `reason` then says why. `best_effort` is always finite and in range.
     """
     inputs = [] if isinstance(cases, Mapping) else [cases]
     if output is not None:
@@ -187,8 +208,15 @@ def calibrate(
 ) -> Planner:
     """Work the margin out again for new limits, ranges or coverage, with no training.
 
-    `runs` adds calibration runs, which training must not have seen. A planner that is given as a folder is
-    saved there again, unless `output` names another. Its certificate lapses if anything changed.
+    Arguments:
+        planner: A planner, or its folder, which is then loaded on `device` and saved there again.
+        task: A task to replace its own.
+        output: Another folder in which to save the result.
+        coverage: How often the margin should hold, such as 0.99.
+        runs: Further logs to calibrate on, which training must not have seen.
+
+    Returns:
+        The new planner. Its certificate lapses if anything changed.
     """
     output = output or (None if isinstance(planner, Planner) else planner)
     if output is not None:
@@ -212,7 +240,10 @@ def certify(
 
     Given the EPISODES of a controller instead, bound the chance that an episode is.
 
-    The audit is entered in the planner's ledger, and saved if the planner is given as a folder.
+    Arguments:
+        planner: A planner, in whose ledger the audit is entered; or its folder, where that is also saved.
+        replay: A file or mapping. It holds the PLANS, and the true `state` (cases, steps + 1, ...).
+        confidence: The chance that this bound and all the model's others hold together.
     """
     folder = None if isinstance(planner, Planner) else planner
     source = "this replay" if isinstance(replay, Mapping) else Path(replay).name

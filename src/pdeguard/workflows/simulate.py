@@ -88,7 +88,7 @@ def replay(
         scheduler: A Dask scheduler's address, whose workers share the runs.
 
     Returns:
-        The plans with the true `state` (cases, steps + 1, ...) and any `output`: NaN for a refused case.
+        The plans with the true `state` (cases, steps + 1, ...) and any `output`, NaN for a refused case.
     """
     plant = plant_named(problem)
     if output is not None:
