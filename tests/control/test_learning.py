@@ -17,7 +17,7 @@ from toy_plants import (
 
 import pdeguard as pg
 from pdeguard.control.models.neural.recurrent import Recurrent
-from pdeguard.io import pieces
+from pdeguard.io import large_runs
 
 
 def train(runs, task, steps=300, **options):
@@ -29,7 +29,7 @@ def test_steps_make_training_reproducible_and_large_files_are_read_in_pieces(tmp
     networks_only(monkeypatch)
     with h5py.File(tmp_path / "runs.h5", "w") as file:
         file.update(logs)
-    monkeypatch.setattr(pieces, "LARGE", 0)
+    monkeypatch.setattr(large_runs, "LARGE", 0)
     planners = [train(logs, TASK, 20, seed=seed) for seed in (1, 0)]
     monkeypatch.setattr("pdeguard.workflows.control.logs_of", None)
     planners = [train(tmp_path / "runs.h5", TASK, 20), *reversed(planners)]

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdeguard.errors import InputError
+from pdeguard.io.tables.encoding import decode
 from pdeguard.io.tables.formats import read_table, write_table
 
 CLEAN = "tag,Temp °C,flow\nA,1.5,-2e-3\nB,1234.25,\n"
@@ -59,6 +60,17 @@ def test_unusable_tables_name_the_cause(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_table(tmp_path / "a.csv").numbers("x")
+
+
+@pytest.mark.parametrize("saved", ["utf-8", "\ufeffutf-8", "\ufeffutf-16-le", "\ufeffutf-16-be", "cp1252"])
+@pytest.mark.parametrize("name", ["±", "€ µ", "Größe"])
+def test_a_few_symbols_show_the_encoding_and_give_the_bytes_back(tmp_path, saved, name):
+    encoding = saved.lstrip("\ufeff")
+    data = f"{saved.removesuffix(encoding)}t;{name}\n1;2\n".encode(encoding)
+    (tmp_path / "a.csv").write_bytes(data)
+    found = decode(tmp_path / "a.csv")
+    assert found.text == f"t;{name}\n1;2\n"
+    assert (found.mark + found.text).encode(found.encoding) == data
 
 
 def test_a_line_may_be_of_any_length(tmp_path):

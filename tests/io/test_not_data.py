@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pdeguard.errors import InputError
-from pdeguard.io import pieces
+from pdeguard.io import large_runs
 from pdeguard.io.columns import Columns
 from pdeguard.io.runs import read_logs, read_runs
 from pdeguard.io.sentinels import without_sentinels
@@ -77,8 +77,8 @@ def test_cells_that_are_no_readings(tmp_path, monkeypatch, save):
     with pytest.raises(InputError, match=r"(NaN or infinite|failed reading) in 2"):
         read_runs(path)
     if path.suffix == ".h5":
-        monkeypatch.setattr(pieces, "LARGE", 0)
-        with pieces.opened(path) as stored:
+        monkeypatch.setattr(large_runs, "LARGE", 0)
+        with large_runs.opened(path) as stored:
             np.testing.assert_array_equal(stored["state"][:2], expected)
             np.testing.assert_array_equal(stored["state"][np.array([1, 0])], expected)
 

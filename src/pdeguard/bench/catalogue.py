@@ -25,7 +25,10 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
 
 
 def run_benchmark(name: str, *, report: PathLike | None = None, **options: Any) -> Table:
-    """Run one benchmark. `options` are those of `pdeguard bench` as keywords, with tuples for its lists."""
+    """Run the benchmark `name`, and write its tables to the HTML page `report` if that is given.
+
+    `options` are those of `pdeguard bench` as keywords, with tuples for its lists.
+    """
     from pdeguard.bench.options import Options
 
     if name not in BENCHMARKS:

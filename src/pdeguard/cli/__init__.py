@@ -29,19 +29,7 @@ app.command()(bench.bench)
 app.add_typer(field.app, name="field")
 app.add_typer(control.app, name="control")
 
-EXTRAS = {
-    "pooch",
-    "dask",
-    "distributed",
-    "psutil",
-    "h5py",
-    "netCDF4",
-    "pandas",
-    "pyarrow",
-    "xarray",
-    "zarr",
-    "gpytorch",
-}
+EXTRAS = {"pooch", "dask", "distributed", "psutil", "h5py", "netCDF4", "pyarrow", "zarr", "gpytorch"}
 
 
 def main(arguments: list[str] | None = None) -> None:

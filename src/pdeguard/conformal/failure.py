@@ -1,4 +1,7 @@
-"""Bounds on a failure rate from independent trials."""
+"""Bounds on a failure rate from independent trials.
+
+With k failures in n trials, the bound p at a confidence c solves P(Binomial(n, p) ≤ k) = 1 − c.
+"""
 
 from scipy.special import betaincinv
 

@@ -86,7 +86,7 @@ def fingerprint(model: Model) -> str:
     return store.digest([config, hashlib.sha256(safetensors.torch.save(learned)).hexdigest()])
 
 
-def restore(stored: store.Stored, functions: Sequence[Function], device: torch.device) -> Model:
+def restore(stored: store.StoredModel, functions: Sequence[Function], device: torch.device) -> Model:
     config, tensors, version = stored
 
     def group(name: str, where: torch.device | str = device) -> dict[str, Tensor]:

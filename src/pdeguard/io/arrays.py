@@ -23,13 +23,12 @@ ARRAY_SUFFIXES = (".npz", *HDF5_SUFFIXES, ".nc", ".mat")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".parquet", ".xlsx")
 MAX_BYTES = 16 * 2**30
 HDF5_WRITING = {"rdcc_nbytes": 0}  # HDF5 crashes if its cached chunks meet a full disk
-CF_ENCODING = ("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value")
 MATLAB_VECTORS = "pdeguard_vectors"  # lists the arrays that have one axis, since MATLAB gives each two
 _PACKAGES = {
     ".npz": (),
-    **dict.fromkeys((*HDF5_SUFFIXES, ".mat"), ("h5py", "xarray")),
-    ".nc": ("xarray", "netCDF4"),
-    ".xlsx": ("pandas", "pyarrow", "python_calamine", "openpyxl"),
+    **dict.fromkeys((*HDF5_SUFFIXES, ".mat"), ("h5py",)),
+    ".nc": ("netCDF4",),
+    ".xlsx": ("pyarrow", "duckdb", "python_calamine", "openpyxl"),
 }
 _UNREADABLE = (
     OSError,
@@ -49,7 +48,7 @@ def check_suffix(path: PathLike, suffixes: Collection[str] = ARRAY_SUFFIXES) -> 
     suffix = Path(path).suffix.lower()
     if suffix not in suffixes:
         raise InputError(f"Cannot tell the format of {path} by its suffix. Use one of {', '.join(suffixes)}.")
-    for package in _PACKAGES.get(suffix, ("pandas", "pyarrow", "duckdb")):
+    for package in _PACKAGES.get(suffix, ("pyarrow", "duckdb")):
         if find_spec(package) is None:
             raise InputError(f"{suffix} files need {package}. Run: pip install 'pdeguard[files]'")
     return suffix
@@ -212,7 +211,7 @@ def _write_npz(path: Path, arrays: Arrays) -> None:
 def _read_hdf5(path: PathLike) -> Arrays:
     import h5py
 
-    from pdeguard.io.decode import decode, hdf5_datasets
+    from pdeguard.io.cf_decoding import decode, hdf5_datasets
 
     with h5py.File(path, "r") as file:
         datasets = hdf5_datasets(file)
@@ -268,7 +267,7 @@ def _write_matlab(path: Path, arrays: Arrays) -> None:
 def _open_netcdf(path: PathLike) -> Iterator[dict[str, Any]]:
     import netCDF4
 
-    from pdeguard.io.decode import netcdf_variables
+    from pdeguard.io.cf_decoding import netcdf_variables
 
     with netCDF4.Dataset(path) as root:
         check_netcdf(path, root)
@@ -278,7 +277,7 @@ def _open_netcdf(path: PathLike) -> Iterator[dict[str, Any]]:
 def _read_netcdf(path: PathLike) -> Arrays:
     import netCDF4
 
-    from pdeguard.io.decode import decode
+    from pdeguard.io.cf_decoding import decode
 
     with _open_netcdf(path) as variables:
         _check_claims(path, variables.values())

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pdeguard.errors import InputError
-from pdeguard.io import run_layout as layout
+from pdeguard.io import run_arrays
 from pdeguard.io.arrays import Arrays, numeric, require, without_infinities, write_arrays
 from pdeguard.io.atomic import PathLike
 from pdeguard.io.columns import FLAGS, ROLES, Columns
@@ -45,7 +45,7 @@ def read_cases(path: PathLike, columns: Columns | None = None) -> Arrays:
     cases = {name: numeric(arrays[name], name, allow_nan=True) for name in GIVEN if name in arrays}
     count = len(np.atleast_1d(cases["initial"]))
     labels = {"case": arrays["case"].astype(str)} if "case" in arrays else {}
-    layout.check_rows(cases | labels, count, path)
+    run_arrays.check_rows(cases | labels, count, path)
     for name in cases.keys() & (HISTORY | FUTURE):
         if cases[name].ndim < 2:
             raise InputError(f"`{name}` in {path} has shape ({count},), and needs (cases, steps, ...).")
@@ -84,7 +84,7 @@ def read_plans(path: PathLike, columns: Columns | None = None) -> Arrays:
         if not np.isin(numeric(plans[name], name), (0, 1)).all():
             raise InputError(f"`{name}` in {path} must be true or false. Use the file as it was written.")
         checked[name] = plans[name].astype(bool)
-    layout.check_rows(checked, len(np.atleast_1d(plans["initial"])), path)
+    run_arrays.check_rows(checked, len(np.atleast_1d(plans["initial"])), path)
     return plans | checked
 
 
@@ -96,7 +96,7 @@ def write_plans(path: PathLike, arrays: Arrays, columns: Columns | None = None) 
         arrays: each with a row for each case or run, in physical units.
         columns: the names of the columns, if the file is a table.
     """
-    if not layout.is_table(path):
+    if not run_arrays.is_table(path):
         write_arrays(path, arrays)
         return
 
@@ -120,12 +120,12 @@ def _readings(cases: Arrays, columns: Columns, path: PathLike) -> Arrays:
         rows = [cases[name].reshape(-1, width) for name in names]
         values = without_sentinels(np.concatenate(rows), role, columns, axes=1)[0]
         for name, part in zip(names, np.split(values, np.cumsum([len(r) for r in rows])), strict=False):
-            lost = np.isnan(part).reshape(cases[name].shape) & ~np.isnan(cases[name])
+            failed = np.isnan(part).reshape(cases[name].shape) & ~np.isnan(cases[name])
             if name in HISTORY:
-                checked[name] = np.where(lost, np.nan, cases[name])
-            elif lost.any():
+                checked[name] = np.where(failed, np.nan, cases[name])
+            elif failed.any():
                 raise InputError(
-                    f"`{name}` in {path} holds {cases[name][lost][0]:g} for case {lost.nonzero()[0][0]}, "
+                    f"`{name}` in {path} holds {cases[name][failed][0]:g} for case {failed.nonzero()[0][0]}, "
                     "which stands for a failed reading or is not `valid`. Correct it, or remove the case."
                 )
     return checked
@@ -141,8 +141,8 @@ def _given_steps(array: np.ndarray) -> np.ndarray:
 
 
 def _read(path: PathLike, columns: Columns) -> Arrays:
-    if not layout.is_table(path):
-        return layout.read_ordered(path, columns)
+    if not run_arrays.is_table(path):
+        return run_arrays.read_ordered(path, columns)
 
     from pdeguard.io.tables.cases import from_table
     from pdeguard.io.tables.decimals import all_numbers

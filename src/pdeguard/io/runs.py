@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pdeguard.errors import InputError
-from pdeguard.io import run_layout as layout
+from pdeguard.io import run_arrays
 from pdeguard.io.arrays import Arrays, numeric, read_dimensions, require, without_infinities
 from pdeguard.io.atomic import PathLike
 from pdeguard.io.columns import HELD, ROLES, Columns
 from pdeguard.io.sentinels import without_sentinels
 
 if TYPE_CHECKING:
-    from pdeguard.io.tables.logs import Log
+    from pdeguard.io.tables.logs.readings import Log
 
 __all__ = ["read_logs", "read_runs"]
 
@@ -37,7 +37,9 @@ def read_logs(path: PathLike, columns: Columns | None = None) -> dict[str, Any]:
     columns = columns or Columns()
     log = _open(path, columns)
     if not isinstance(log, dict):
-        return log.experiments()
+        from pdeguard.io.tables.logs.resampling import experiments
+
+        return experiments(log)
     notes: list[str] = []
     for role in (role for role in ROLES if role in log):
         values = numeric(without_infinities(log[role]), role, allow_nan=True)
@@ -64,9 +66,10 @@ def read_runs(path: PathLike, columns: Columns | None = None, history: int = 0) 
     log = _open(path, columns)
     if isinstance(log, dict):
         return log | {role: _complete(log[role], role, columns) for role in ROLES if role in log}
-    if columns.window:
-        return log.windows(history + columns.window)
-    return log.whole_runs()
+
+    from pdeguard.io.tables.logs.finite_runs import whole_runs, windows
+
+    return windows(log, history + columns.window) if columns.window else whole_runs(log)
 
 
 def safediffcon_runs(arrays: Arrays, source: PathLike) -> Arrays:
@@ -83,14 +86,14 @@ def safediffcon_runs(arrays: Arrays, source: PathLike) -> Arrays:
 def _open(path: PathLike, columns: Columns) -> "Log | Arrays":
     """The arrays of runs, or the log in a table. Vectors in a file of arrays are a table's columns."""
     arrays = None
-    if not layout.is_table(path):
-        arrays = layout.read_ordered(path, columns)
+    if not run_arrays.is_table(path):
+        arrays = run_arrays.read_ordered(path, columns)
         arrays = safediffcon_runs(arrays, path) | arrays
         if not _holds_vectors(arrays, columns):
             return _checked(_from_arrays(arrays, path), path)
 
     from pdeguard.io.tables.formats import read_table, table_of_vectors
-    from pdeguard.io.tables.logs import Log
+    from pdeguard.io.tables.logs.readings import Log
 
     table = (
         read_table(path, columns.decimal, columns.sheet) if arrays is None else table_of_vectors(path, arrays)
@@ -101,10 +104,10 @@ def _open(path: PathLike, columns: Columns) -> "Log | Arrays":
 
 def _complete(array: np.ndarray, role: str, columns: Columns) -> np.ndarray:
     values = numeric(array, role)
-    if (lost := np.isnan(without_sentinels(values, role, columns, axes=2)[0])).any():
+    if (failed := np.isnan(without_sentinels(values, role, columns, axes=2)[0])).any():
         raise InputError(
-            f"`{role}` holds a failed reading in {lost.sum():,} places, first {values[lost][0]:g} in run "
-            f"{lost.nonzero()[0][0]}. Repair or remove them."
+            f"`{role}` holds a failed reading in {failed.sum():,} places, first {values[failed][0]:g} in run "
+            f"{failed.nonzero()[0][0]}. Repair or remove them."
         )
     return values
 
@@ -120,7 +123,7 @@ def _checked(runs: Arrays, source: PathLike) -> Arrays:
     if state.ndim < 2 or state.shape[1] < 2:
         raise InputError(f"`state` in {source} has shape {state.shape}, and needs (runs, steps + 1, ...).")
     count, frames = state.shape[:2]
-    layout.check_rows(runs, count, source)
+    run_arrays.check_rows(runs, count, source)
     for name in runs.keys() & ROLES:
         if runs[name].shape[:2] != (count, length := frames - (name in HELD)):
             raise InputError(

@@ -26,7 +26,7 @@ TENSORS = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
 DAMAGE = (ValueError, KeyError, TypeError, FileNotFoundError, safetensors.SafetensorError)
 
 
-class Stored(NamedTuple):
+class StoredModel(NamedTuple):
     """A model as it was saved, and the number of the format that it was saved in."""
 
     config: dict[str, Any]
@@ -93,7 +93,7 @@ def save(folder: PathLike, kind: str, config: Mapping[str, Any], tensors: Mappin
                     file.unlink()
 
 
-def read(folder: PathLike, kind: str) -> Stored:
+def read(folder: PathLike, kind: str) -> StoredModel:
     """A stored model of some `kind`, checked against its hashes. It takes no lock, and writes nothing."""
     folder = Path(folder)
     if not (folder / MANIFEST).is_file():
@@ -115,7 +115,7 @@ def read(folder: PathLike, kind: str) -> Stored:
                 raise
             if hashlib.sha256(data).hexdigest() != manifest["sha256"]:
                 raise ValueError
-            return Stored(manifest["config"], safetensors.torch.load(data), manifest["format"])
+            return StoredModel(manifest["config"], safetensors.torch.load(data), manifest["format"])
 
 
 def load(folder: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

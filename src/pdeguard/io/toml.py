@@ -27,7 +27,7 @@ def read_sections(path: Path, words: Collection[str]) -> dict[str, Any]:
             key: value.lower() if key in words and isinstance(value, str) else value for key, value in pairs
         }
 
-    text = decode(path)[0]
+    text = decode(path).text
     try:
         return {name: section(given) for name, given in lowered(tomllib.loads(text)).items()}
     except tomllib.TOMLDecodeError as error:

@@ -22,6 +22,7 @@ class Deferring:
     deferred: Mapping[str, Any] = {}
 
     def defer(self, name: str, array: Any) -> None:
+        """Keep a Dask array in place of the attribute `name`."""
         vars(self).pop(name, None)
         self.deferred = {**self.deferred, name: array}
 

@@ -15,19 +15,6 @@ from .deferred import is_deferred
 
 Dims = tuple[Hashable, ...]
 
-_PACKING = {"scale_factor", "add_offset", "_Unsigned"}
-_ROUNDING = {
-    *_PACKING,
-    "least_significant_digit",
-    "significant_digits",
-    "quantize_mode",
-    "filters",
-    "serializer",
-}
-_MARKERS = ("_FillValue", "missing_value")
-_FAR = 999  # from here on, a marker is not a bound such as 0 or 100
-_RANGES = ("valid_range", "valid_min", "valid_max")
-
 
 @dataclass(frozen=True)
 class Labels:
@@ -102,39 +89,12 @@ def relabelled(values: Array, dims: Dims, like: Any, leading: Dims = ()) -> Any:
 
 def as_field(values: Array, dims: Dims, like: Any, leading: Dims = ()) -> Any:
     """As `relabelled`, with the attributes and encoding of `like` that would not spoil it when saved."""
+    from .encoding import lossless_encoding, true_attributes
+
     array = relabelled(values, dims, like, leading)
-    array.attrs = _true_attributes(like, array)
-    array.encoding = {} if leading else _lossless_encoding(like.encoding, array.dtype)
+    array.attrs = true_attributes(like, array)
+    array.encoding = {} if leading else lossless_encoding(like.encoding, array.dtype)
     return array
-
-
-def _lossless_encoding(encoding: Mapping[Any, Any], dtype: np.dtype) -> dict[Any, Any]:
-    """Without packing, rounding, or a marker of missing values that a corrected one might equal."""
-    stored, dropped = np.dtype(encoding.get("dtype", dtype)), set(_ROUNDING)
-    if stored.kind != "f" or stored.itemsize < dtype.itemsize or encoding.keys() & _PACKING:
-        dropped |= {"dtype", *_MARKERS}
-    if any((np.abs(encoding[key]) < _FAR).any() for key in _MARKERS if encoding.get(key) is not None):
-        dropped |= {*_MARKERS}
-    return {key: value for key, value in encoding.items() if key not in dropped}
-
-
-def _true_attributes(like: Any, array: Any) -> dict[Any, Any]:
-    """With `actual_range` brought up to date, and a valid range only if `array` is known to keep it."""
-    attrs = {key: value for key, value in like.attrs.items() if not str(key).startswith("_Quantize")}
-    stated = {key: np.ravel(attrs.pop(key)) for key in ("actual_range", *_RANGES) if key in attrs}
-    if not stated or is_deferred(array) or not array.size:
-        return attrs
-    lowest, highest = ends = np.array([array.min(), array.max()], array.dtype)
-    physical = "f" if like.encoding.keys() & _PACKING else "iuf"  # the other limits are in packed units
-    for key, limits in stated.items():
-        if key == "actual_range":
-            attrs[key] = ends
-        elif limits.dtype.kind in physical:
-            kept = (key == "valid_max" or limits[0] <= lowest) and (
-                key == "valid_min" or highest <= limits[-1]
-            )
-            attrs |= {key: like.attrs[key]} if kept else {}
-    return attrs
 
 
 def _select(tensor: Array, axis: int, own: Any, wanted: Any, name: str) -> Array:

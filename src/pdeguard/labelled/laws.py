@@ -69,7 +69,15 @@ class Integral(Deferring, conservation.Integral):
     def on_sphere(
         cls, latitudes: Array, longitudes: Array, *, total: Array, radius: float = 1.0, **options: Array
     ) -> conservation.Integral:
-        """The integral over a latitude-longitude grid, given in degrees. Unlabelled, these axes come last."""
+        """The integral over a latitude-longitude grid.
+
+        Args:
+            latitudes, longitudes: The cells' centres in degrees, (n,) and (m,). Unless they are DataArrays,
+                these are the field's last two axes.
+            total: In the field's unit times that of `radius` squared. It broadcasts over the batch.
+            radius: Of the sphere, such as 6.371e6 m for the Earth.
+            options: As for `Integral`. Any `weights` multiply the areas.
+        """
         if labels_of(latitudes) is None or labels_of(longitudes) is None:
             return super().on_sphere(latitudes, longitudes, total=total, radius=radius, **options)
         bands = latitudes.copy(data=grids.latitude_bands(latitudes))

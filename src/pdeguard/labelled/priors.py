@@ -46,9 +46,13 @@ class Gaussian(Deferring, conservation.Gaussian):
     def from_samples(
         cls, members: Array, *, variance: Array = None, ndim: int = 1, dim: str | None = None
     ) -> conservation.Gaussian:
-        """The mean and the unbiased covariance of an ensemble, plus any `variance`.
+        """The mean and the unbiased covariance of an ensemble.
 
-        The members lie along the first axis, or along the dimension `dim` of a DataArray.
+        Args:
+            members: (members, *batch, *field).
+            variance: Added to each value's own, in the field's unit squared. It broadcasts along a member.
+            ndim: How many of the last axes the covariance ties together.
+            dim: For a DataArray, the dimension of the members. By default the first.
         """
         if (labels := labels_of(members)) is None:
             return super().from_samples(members, variance=variance, ndim=ndim)
@@ -63,6 +67,7 @@ class Gaussian(Deferring, conservation.Gaussian):
 
     @property
     def mean(self) -> Array:
+        """μ, as the kind of array that was given."""
         if self.deferred and self.is_diagonal:
             return self.like
         return super().mean if self.like is None else as_field(super().mean, self.like.dims, self.like)

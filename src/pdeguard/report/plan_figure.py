@@ -20,8 +20,8 @@ from pdeguard.report.signals import (
     INPUT,
     MOST_SIGNALS,
     TARGET,
-    Clock,
     Signal,
+    TimeAxis,
     draw_field,
     draw_readings,
     entitle,
@@ -61,7 +61,7 @@ class PlanFigure:
     @torch.no_grad()
     def __init__(self, planner: Planner, case: Cases, control: Tensor, accepted: bool) -> None:
         model, plant = planner.model, planner.model.plant
-        self.planner, self.criteria, self.clock = planner, model.criteria, Clock.of(planner)
+        self.planner, self.criteria, self.clock = planner, model.criteria, TimeAxis.of(planner)
         self.colour, self.accepted = AFTER if accepted else BEFORE, accepted
         forecast = plant.predict(plant.estimate(case), control.to(plant.device))
         widths = model.margin_with(int(case.history)).widths(forecast)

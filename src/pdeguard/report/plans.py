@@ -16,7 +16,7 @@ from pdeguard.report.page import AFTER, BEFORE, LIMIT, Section, write_page
 from pdeguard.report.plan_figure import PlanFigure, plotted_signals
 from pdeguard.report.signals import (
     MOST_SIGNALS,
-    Clock,
+    TimeAxis,
     entitle,
     grid,
     left_out,
@@ -46,7 +46,7 @@ def plan_sections(planner: Planner, plans: Arrays, assurance: str) -> list[Secti
     ]
     summary = [
         f"{accepted.sum():,} of {len(accepted):,} cases have a plan, "
-        f"of {Clock.of(planner).span(criteria.layout.steps)}.",
+        f"of {TimeAxis.of(planner).span(criteria.layout.steps)}.",
         assurance,
         *left_out(MOST_SIGNALS, len(criteria.sides), "limits"),
     ]
@@ -82,7 +82,11 @@ def plan_sections(planner: Planner, plans: Arrays, assurance: str) -> list[Secti
 
 def _overview(planner: Planner, plans: Arrays, cases: Cases) -> Figure:
     """Cases differ in their phase, so a limit with a schedule is drawn as the distance to it."""
-    sides, clock, accepted = planner.model.criteria.sides[:MOST_SIGNALS], Clock.of(planner), plans["accepted"]
+    sides, clock, accepted = (
+        planner.model.criteria.sides[:MOST_SIGNALS],
+        TimeAxis.of(planner),
+        plans["accepted"],
+    )
     state, control = torch.from_numpy(plans["predicted_state"]), torch.from_numpy(plans["best_effort"])
     output = torch.from_numpy(plans.get("predicted_output", np.empty((*state.shape[:2], 0))))
     runs = Runs(state, control, output, cases.forecast, cases.target, cases.in_force, cases.phase)

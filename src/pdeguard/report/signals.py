@@ -55,14 +55,14 @@ def left_out(shown: int, count: int, what: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Clock:
+class TimeAxis:
     """The time axis, in a unit that suits the horizon, or in steps where their length is not known."""
 
     step: float
     unit: str
 
     @classmethod
-    def of(cls, planner: Planner) -> "Clock":
+    def of(cls, planner: Planner) -> "TimeAxis":
         if not (interval := planner.model.findings.interval):
             return cls(1.0, "steps")
         span = interval * planner.model.plant.layout.steps

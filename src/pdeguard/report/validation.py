@@ -14,8 +14,8 @@ from pdeguard.report.signals import (
     FAINT,
     INPUT,
     MOST_SIGNALS,
-    Clock,
     Signal,
+    TimeAxis,
     draw_field,
     draw_readings,
     entitle,
@@ -45,7 +45,7 @@ def write_validation_page(path: PathLike, planner: Planner, validation: Validati
 
 def validation_sections(planner: Planner, validation: Validation) -> list[Section]:
     """Any obstacle, the findings, predictions beside readings, step responses, and the planner's account."""
-    clock, offset = Clock.of(planner), planner.model.plant.layout.size("state")
+    clock, offset = TimeAxis.of(planner), planner.model.plant.layout.size("state")
     # A validation holds the output's values after the state's.
     outputs = [replace(signal, index=signal.index + offset) for signal in signals_of(planner, "output")]
     states = signals_of(planner, "state")
@@ -85,7 +85,7 @@ def validation_sections(planner: Planner, validation: Validation) -> list[Sectio
     ]
 
 
-def _scores(validation: Validation, readings: list[Signal], clock: Clock) -> Figure:
+def _scores(validation: Validation, readings: list[Signal], clock: TimeAxis) -> Figure:
     """The error of each signal, and then the band's coverage."""
     count = len(readings) + 1
     figure, panels = grid(count, 2 if count in (2, 4) else COLUMNS, 2.8)
@@ -114,7 +114,7 @@ def _scores(validation: Validation, readings: list[Signal], clock: Clock) -> Fig
 
 
 def _windows(
-    validation: Validation, readings: list[Signal], controls: list[Signal], clock: Clock
+    validation: Validation, readings: list[Signal], controls: list[Signal], clock: TimeAxis
 ) -> list[tuple[Figure, str]]:
     """A column for each window, and rows for each signal."""
     examples = validation.examples
@@ -134,7 +134,7 @@ def _windows(
 class _Window:
     """One of a validation's examples, with no more history than horizon."""
 
-    def __init__(self, validation: Validation, row: int, clock: Clock) -> None:
+    def __init__(self, validation: Validation, row: int, clock: TimeAxis) -> None:
         self.examples, self.clock, steps = validation.examples, clock, validation.horizon
         self.band = f"{100 * validation.coverage:g}% band"
         self.measured, self.control = (
@@ -201,7 +201,7 @@ class _Window:
 
 
 def _step_responses(
-    planner: Planner, validation: Validation, readings: list[Signal], clock: Clock
+    planner: Planner, validation: Validation, readings: list[Signal], clock: TimeAxis
 ) -> Section:
     """A column for each control, and a row for each signal."""
     controls, responses = signals_of(planner, "control"), validation.step_responses

@@ -19,9 +19,9 @@ from pdeguard.control.validation import Validation
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, check_destination
 from pdeguard.io.atomic import PathLike, check_output, check_page
-from pdeguard.io.pieces import opened
+from pdeguard.io.large_runs import opened
 from pdeguard.io.plans import read_plans, write_plans
-from pdeguard.io.run_layout import SUFFIXES
+from pdeguard.io.run_arrays import SUFFIXES
 from pdeguard.io.store import check_folder, locked
 from pdeguard.problems.catalogue import PLANTS, plant_named
 from pdeguard.training import team
@@ -99,8 +99,10 @@ def load_planner(
     """The planner in a folder.
 
     Arguments:
+        folder: As `train_planner` saved it.
         functions: The task's Python objective and scores, from `pdeguard.named`.
         dynamics: The module that it was trained with. Its fitted parameters come from the folder.
+        device: Such as "cpu" or "cuda". By default a GPU where there is one.
     """
     supplied = [*functions, *([] if dynamics is None else [dynamics])]
     return Planner.load(folder, map(function_of, supplied), choose_device(device))

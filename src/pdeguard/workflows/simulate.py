@@ -9,9 +9,9 @@ import numpy as np
 from pdeguard.errors import InputError, unknown
 from pdeguard.io.arrays import ARRAY_SUFFIXES, HDF5_SUFFIXES, Arrays, check_destination, check_size, joined
 from pdeguard.io.atomic import PathLike, check_output
-from pdeguard.io.pieces import write_pieces
+from pdeguard.io.large_runs import write_pieces
 from pdeguard.io.plans import read_plans, write_plans
-from pdeguard.io.run_layout import SUFFIXES
+from pdeguard.io.run_arrays import SUFFIXES
 from pdeguard.problems.catalogue import PLANTS, plant_named
 from pdeguard.problems.families import FAMILIES
 from pdeguard.problems.plant import Plant
@@ -62,7 +62,10 @@ def write_simulated(
     cases: bool = False,
     scheduler: str | None = None,
 ) -> None:
-    """Write what `simulate` returns. Logs go to an `.h5` file in pieces, and need not fit in memory."""
+    """Write what `simulate` returns for `problem`, `count`, `seed`, `cases` and `scheduler`.
+
+    The suffix of `output` chooses the format. Logs go to an `.h5` file in pieces, and need not fit in memory.
+    """
     streams = check_destination(output, ARRAY_SUFFIXES if problem in FAMILIES else SUFFIXES) in HDF5_SUFFIXES
     _check_count(count)
     if cases or problem in FAMILIES or not streams:

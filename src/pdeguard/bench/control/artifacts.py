@@ -21,7 +21,7 @@ from pdeguard.control.planner import Planner
 from pdeguard.control.settings import METHODS
 from pdeguard.io import store
 from pdeguard.io.arrays import Arrays, read_arrays, write_arrays
-from pdeguard.io.pieces import write_pieces
+from pdeguard.io.large_runs import write_pieces
 from pdeguard.training.budget import Budget
 from pdeguard.training.loop import seeded
 from pdeguard.workflows.control import load_planner, train_planner

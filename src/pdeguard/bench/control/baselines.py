@@ -7,7 +7,7 @@ import numpy as np
 
 from pdeguard.baselines.baseline import Baseline, Driver
 from pdeguard.bench.control.benchmark import Benchmark
-from pdeguard.bench.control.replays import Trial, judged
+from pdeguard.bench.control.replays import Trial, cost_and_safety
 from pdeguard.io.arrays import Arrays
 from pdeguard.progress import announce
 
@@ -27,7 +27,7 @@ def steered(baseline: Baseline, settings: Mapping[str, float], benchmark: Benchm
 
         runs = cases | benchmark.plant.steer(cases["initial"], policy)
         runs |= {"best_effort": runs["control"], "accepted": np.ones(len(cases["initial"]), bool)}
-        return Trial(runs, *judged(baseline, runs), sum(seconds))
+        return Trial(runs, *cost_and_safety(baseline, runs), sum(seconds))
 
     return benchmark.trial(cases, baseline.model.criteria, attempt)
 

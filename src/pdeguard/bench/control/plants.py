@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdeguard.bench.control.replays import Trial, judged
+from pdeguard.bench.control.replays import Trial, cost_and_safety
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row, Table
 from pdeguard.control.controller import Controller
@@ -62,7 +62,7 @@ def _idle_cost(planner: Planner, plant: DifferentiablePlant, plans: Arrays) -> f
     costs = []
     for level in (np.clip(0, low, high), (low + high) / 2):
         held = plans | {"control": np.broadcast_to(level, plans["control"].shape)}
-        costs.append(judged(planner, held | plant.respond(held))[0].mean())
+        costs.append(cost_and_safety(planner, held | plant.respond(held))[0].mean())
     return min(costs)
 
 
@@ -143,7 +143,7 @@ def _closed_loop(planner: Planner, plant: DifferentiablePlant, trial: Trial, see
             state = plant.respond(move)["state"][0, 1]
         announce("Closing the loop", (case + 1) / count)
     (open_cost, open_safe), (cost, safe) = (
-        judged(planner, run | plant.respond(run)) for run in (opened, closed)
+        cost_and_safety(planner, run | plant.respond(run)) for run in (opened, closed)
     )
     unsafe = int((~open_safe).sum())
     return [

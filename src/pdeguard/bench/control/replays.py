@@ -31,7 +31,7 @@ class Trial:
         plans = planner.plan(cases)
         seconds = time.perf_counter() - start
         replay = plans | plant.respond(plans | {"control": plans["best_effort"]})
-        return cls(replay, *judged(planner, replay | {"control": plans["best_effort"]}), seconds)
+        return cls(replay, *cost_and_safety(planner, replay | {"control": plans["best_effort"]}), seconds)
 
     @classmethod
     def join(cls, parts: list["Trial"]) -> "Trial":
@@ -102,7 +102,7 @@ class Trial:
         ]
 
 
-def judged(method: Planner | Baseline, replay: Arrays) -> tuple[np.ndarray, np.ndarray]:
+def cost_and_safety(method: Planner | Baseline, replay: Arrays) -> tuple[np.ndarray, np.ndarray]:
     """J of each true run, and whether it kept every limit."""
     criteria = method.model.criteria
     runs = replace(Runs.of(replay).map(torch.Tensor.double), target=Cases.of(replay, criteria).target)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pdeguard.bench.control.replays import Trial, judged
+from pdeguard.bench.control.replays import Trial, cost_and_safety
 from pdeguard.bench.options import Options
 from pdeguard.bench.table import Row
 from pdeguard.io.arrays import joined, read_arrays, write_arrays
@@ -33,7 +33,7 @@ def rows(options: Options) -> list[Row]:
         )
         seconds, plans = time.perf_counter() - start, read_arrays(planned)
     plans["control"] = plans["best_effort"]
-    cost, _ = judged(planner, plans | plant.respond(plans))
+    cost, _ = cost_and_safety(planner, plans | plant.respond(plans))
     alone = [
         Trial.of(planner, plant, {name: array[[i]] for name, array in cases.items()})
         for i in range(min(count, 9))

@@ -1,4 +1,4 @@
-"""Weights and weighted sums of arrays that are too long for temporaries."""
+"""Weights of axes that are too long for temporaries."""
 
 from functools import partial
 
@@ -6,27 +6,7 @@ import numpy as np
 
 from pdeguard.jit import compiled
 
-from .common import BLOCK, summing
 from .threads import segments, side_by_side
-
-
-@summing
-def tally_rows(values: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """Adds Σ w u, Σ |w u| and the number of cells that are not NaN to each row of `out`."""
-    n = values.shape[1]
-    for row in range(len(values)):
-        w_row = min(row, len(weights) - 1)
-        for start in range(0, n, BLOCK):
-            total, size, count = 0.0, 0.0, 0.0
-            for i in range(np.uint64(start), np.uint64(min(start + BLOCK, n))):
-                u = np.float64(values[row, i])
-                term = weights[w_row, i] * u
-                total += term if u == u else 0.0
-                size += abs(term) if u == u else 0.0
-                count += 1.0 if u == u else 0.0
-            out[row, 0] += total
-            out[row, 1] += size
-            out[row, 2] += count
 
 
 def share_gaps(x: np.ndarray, out: np.ndarray) -> bool:

@@ -8,12 +8,12 @@ import numpy as np
 import xarray as xr
 
 from pdeguard.io.arrays import check_size
-from pdeguard.io.decode import lazily
+from pdeguard.io.cf_decoding import lazily
 
 
 def read_block(variable: xr.Variable, cuts: Mapping[Hashable, slice]) -> np.ndarray:
     """Part of a variable, with an axis for each of `cuts` in turn. Those that it lacks have length 1."""
-    values = variable[tuple(cuts[dim] for dim in variable.dims)].to_numpy()
+    values = variable[tuple(cuts[dim] for dim in variable.dims)].values
     values = values.transpose([variable.dims.index(dim) for dim in cuts if dim in variable.dims])
     return values[tuple(slice(None) if dim in variable.dims else None for dim in cuts)]
 
@@ -21,7 +21,7 @@ def read_block(variable: xr.Variable, cuts: Mapping[Hashable, slice]) -> np.ndar
 def read_whole(array: xr.DataArray) -> np.ndarray:
     """All the values of a coordinate or the like, as floats, unless they would not fit in memory."""
     check_size(f"`{array.name}`", 8 * array.size)
-    values = array.variable[...].to_numpy()
+    values = array.variable.values
     return values if values.dtype.kind == "f" else values.astype(np.float64)
 
 

@@ -1,6 +1,7 @@
 """What the usual names of axes and variables stand for. They count only where the metadata are silent."""
 
 import re
+from functools import lru_cache
 from typing import Literal
 
 Role = Literal["lead", "time", "latitude", "longitude", "plane", "index", "vertical", "level", "batch"]
@@ -39,6 +40,7 @@ _MESH = re.compile(
 _CURVED = re.compile(r"n(lat|lon)|(south_?north|west_?east)(_stag)?|(eta|xi)_(rho|u|v|psi)")
 
 
+@lru_cache(maxsize=1024)
 def role_of_name(name: str) -> Role | None:
     """The role that a name suggests, with or without a unit or plural: `Time (s)`, `x_grid`, `nCells`."""
     word = re.sub(r"[^a-z0-9]+(?=[a-z]|2d$)", "", _DECORATION.sub("", name.strip().lower()))

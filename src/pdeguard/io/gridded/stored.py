@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pdeguard.io.decode import MARKERS, PACKING, RANGES, decoded, lazily, markers, valid_range
+from pdeguard.io.cf_decoding import MARKERS, PACKING, RANGES, decoded, lazily, markers, valid_range
 
 Contents = Mapping[str, "Stored"]  # of a file, by path
 
@@ -114,5 +114,5 @@ class Stored:
                 values = np.where(hit, marker - step if marker >= upper else marker + step, values)
         if not np.isnan(values.min()):
             return values
-        before = self.data[index] if self.keeps_encoding else self.variable[index].to_numpy()
+        before = self.data[index] if self.keeps_encoding else self.variable[index].values
         return np.where(np.isnan(values), before, values)

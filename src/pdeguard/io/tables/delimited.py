@@ -87,11 +87,12 @@ def read_text(path: Path, text: str, decimal: str | None, separator: str | None 
 
 def write_copy(table: Table, draft: Path, edits: Iterable[Edit]) -> None:
     """Copy a table's file as it is, but for some cells. The `edits` come in the order of their lines."""
-    text, encoding = decode(table.path)
+    text, encoding, mark = decode(table.path)
     separator, marks = table.separator, table.decimal_marks()
     titles = [*islice(_LINE.finditer(text), table.header_line - 1)]
     records = enumerate(_records(text, separator, titles[-1].end() if titles else 0), table.header_line)
     with draft.open("w", encoding=encoding, newline="") as file:
+        file.write(mark)
         copied = 0
         for line, of_line in groupby(edits, itemgetter(0)):
             match = next(match for number, match in records if number == line)

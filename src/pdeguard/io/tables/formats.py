@@ -30,7 +30,7 @@ def read_table(path: PathLike, decimal: str | None = None, sheet: str | None = N
         elif suffix == ".xlsx":
             table = read_text(path, sheet_as_text(path, sheet), decimal, ",")
         else:
-            table = read_text(path, decode(path)[0], decimal)
+            table = read_text(path, decode(path).text, decimal)
     if not len(table):
         raise InputError(f"{path} has no rows under its header. Export the table again.")
     return table

@@ -65,6 +65,11 @@ class Table:
                 f"{self.path} has no header, so its columns are named by position, 0 to {positions[-1]}. "
                 "Name them so under [table], as in `state = [1]`, or add a header."
             )
+        return self.headless()
+
+    def headless(self) -> "Table":
+        """The table with its header as a first row, and with positions for names."""
+        positions = [str(position) for position in range(len(self.names))]
         cells = [
             pa.concat_arrays([pa.array([name], column.type), column])
             for name, column in zip(self.names, self.columns, strict=True)

@@ -32,7 +32,7 @@ def space_axes(grid: Grid, weighted: Collection[Hashable], time: Hashable | None
     chosen = {dim for dim in free if role[dim] in HORIZONTAL or dim in weighted}
     if not weighted and not grid.on_globe:
         chosen |= {dim for dim in free if role[dim] == "vertical"}
-    if not (weighted and chosen) and _in_doubt(grid, free, chosen, time):
+    if not (weighted and chosen) and _is_ambiguous(grid, free, chosen, time):
         raise InputError(
             f"Cannot tell which of the axes of {grid} ({listed(grid.dims)}) are space. "
             "Name them with --over, and the time axis with --time."
@@ -45,7 +45,7 @@ def space_axes(grid: Grid, weighted: Collection[Hashable], time: Hashable | None
     return space
 
 
-def _in_doubt(grid: Grid, free: list[Any], chosen: set[Any], time: Hashable | None) -> bool:
+def _is_ambiguous(grid: Grid, free: list[Any], chosen: set[Any], time: Hashable | None) -> bool:
     """Whether an axis of unknown name could be space or not."""
     others = [
         dim for dim in free if grid.roles[dim] is None and dim not in chosen and grid.field.sizes[dim] > 1

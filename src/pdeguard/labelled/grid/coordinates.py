@@ -24,7 +24,7 @@ _STANDARD_NAMES: dict[str, Role] = {
     "grid_longitude": "longitude",
     "realization": "batch",
 }
-_CRITERIA: dict[str, Role] = {  # cf-xarray's kinds of coordinate, in the order in which they are tried
+_KINDS: dict[str, Role] = {  # cf-xarray's kinds of coordinate, in the order in which they are tried
     "latitude": "latitude",
     "longitude": "longitude",
     "T": "time",
@@ -32,6 +32,10 @@ _CRITERIA: dict[str, Role] = {  # cf-xarray's kinds of coordinate, in the order 
     "Y": "plane",
     "vertical": "vertical",
     "Z": "level",
+}
+_CRITERIA = {
+    kind: {(key, value) for key, values in coordinate_criteria[kind].items() for value in values}
+    for kind in _KINDS
 }
 _LEVELS = re.compile("p$|pres|isobaric|p?lev|sigma")  # as names of variables, these may be fields
 _IMAGES = (("h", "w"), ("height", "width"))  # only together are these the two axes of a plane
@@ -70,7 +74,8 @@ def role_of(name: Hashable, variable: Any) -> Role | None:
         return stated
     if "compress" in variable.attrs:
         return "index"
-    stated = next((role for kind, role in _CRITERIA.items() if _meets(variable, kind)), None)
+    said = {(key, text(variable, key)) for key in variable.attrs if key != "long_name"}
+    stated = next((role for kind, role in _KINDS.items() if said & _CRITERIA[kind]), None)
     if " since " in units or variable.dtype.kind in "Mm" or stated == "time":
         return named if named in ("lead", "batch") else "time"
     if units in PRESSURES or text(variable, "formula_terms"):
@@ -85,11 +90,6 @@ def role_of(name: Hashable, variable: Any) -> Role | None:
     if stated == "plane" and units.startswith("deg") and text(variable, "axis") in ("X", "Y"):
         return "latitude" if text(variable, "axis") == "Y" else "longitude"
     return named if stated == "plane" and named == "index" else stated or named
-
-
-def _meets(variable: Any, kind: str) -> bool:
-    criteria = {key: values for key, values in coordinate_criteria[kind].items() if key != "long_name"}
-    return any(text(variable, key) in values for key, values in criteria.items() if key in variable.attrs)
 
 
 class Grid:

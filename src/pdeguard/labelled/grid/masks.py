@@ -52,7 +52,7 @@ def supplied_mask(grid: Grid, space: tuple) -> tuple[Mask | None, tuple[str, ...
         fits = placements(array, grid, space) if is_unnamed(array) else [array.dims] * grid.covers(array)
         if len(fits) != 1 or not set(fits[0]) & set(space):
             continue
-        variable = xr.Variable(fits[0], stored.to_numpy()) if is_unnamed(array) else stored
+        variable = xr.Variable(fits[0], stored.values) if is_unnamed(array) else stored
         if variable.shape != tuple(grid.field.sizes[dim] for dim in variable.dims):
             continue
         if _WET.fullmatch(word) and not set(variable.dims) & set(grid.dims_of("time")):  # or it is a field
@@ -75,8 +75,8 @@ def _blank_side(grid: Grid, mask: xr.Variable) -> tuple[bool, int] | None:
     sides: dict[bool, list[np.ndarray]] = {False: [], True: []}
     for share in np.linspace(0, 1, min(max(others.values(), default=1), _SAMPLES)):
         at = {dim: round(share * (size - 1)) for dim, size in others.items()}
-        flags = np.nan_to_num(mask.isel(at, missing_dims="ignore").to_numpy()) != 0
-        values = grid.field.variable[at].compute().transpose(*dims).to_numpy()
+        flags = np.nan_to_num(mask.isel(at, missing_dims="ignore").values) != 0
+        values = grid.field.variable[at].compute().transpose(*dims).values
         for side, found in sides.items():
             found.append(values[(flags == side) & ~np.isnan(values)])
     levels = {side: np.concatenate(found) for side, found in sides.items()}

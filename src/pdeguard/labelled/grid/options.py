@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from pdeguard.errors import InputError
-from pdeguard.io.decode import MARKERS, PACKING, RANGES
+from pdeguard.io.cf_decoding import MARKERS, PACKING, RANGES
 from pdeguard.io.gridded.dataset import REFERENCES, find, lookup, open_dataset
 from pdeguard.io.gridded.layouts import open_file
 from pdeguard.io.gridded.stored import ROOT, UNNAMED, Contents, Stored
@@ -71,10 +71,10 @@ class GridOptions:
             if given is None or (isinstance(given, str) and given in words and not lookup(contents, given)):
                 return given
             if isinstance(given, str) and lookup(contents, given, stored):
-                return as_array(find(contents, given, stored))
+                return as_data_array(find(contents, given, stored))
             other, name = (as_contents(given), None) if hasattr(given, "coords") else self._open(given, files)
             if other is None:
-                return as_array(find(contents, str(given), stored))  # which says what there is
+                return as_data_array(find(contents, str(given), stored))  # which says what there is
             if name is None and whole and not isinstance(given, xr.DataArray):
                 meant = as_weights(open_dataset(other), grid.field)
                 if isinstance(meant, xr.Dataset):
@@ -115,7 +115,7 @@ def names(axes: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, axes.split(",") if isinstance(axes, str) else axes)))
 
 
-def as_array(stored: Stored) -> xr.DataArray:
+def as_data_array(stored: Stored) -> xr.DataArray:
     """A stored array with its name."""
     array = xr.DataArray(stored.variable, name=stored.short_name)
     array.encoding = stored.variable.encoding
@@ -161,5 +161,5 @@ def _lone(contents: Contents) -> str | None:
 def _from_other_file(grid: Grid, contents: Contents, chosen: Stored) -> xr.DataArray:
     """A variable of another file, once its coordinates are known to be the field's."""
     check_same_axes(grid, Grid(open_dataset(contents, chosen), chosen.short_name))
-    array = as_array(chosen)
+    array = as_data_array(chosen)
     return array[0] if array.name == "nod_area" and array.ndim > 1 else array  # FESOM's, at the surface

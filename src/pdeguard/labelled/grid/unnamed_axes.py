@@ -55,7 +55,7 @@ def with_flat_coordinates(grid: Grid) -> Grid:
         if other.size in other.shape:  # as MATLAB keeps every vector
             variables[name] = other.squeeze()
         elif set(other.shape) <= {1, *grid.field.shape} and role_of(name, other) and other.size <= _MOST_READ:
-            values = other.to_numpy()
+            values = other.values
             varying = [dim for axis, dim in enumerate(other.dims) if np.ptp(values, axis).any()]
             if len(varying) == 1:
                 lines[name] = other[{dim: 0 for dim in other.dims if dim not in varying}]
@@ -186,7 +186,7 @@ def _alike(one: xr.DataArray, other: xr.DataArray | None) -> bool:
 
 def _starts_with_samples(grid: Grid) -> bool:
     """Whether neighbours along the first axis are unrelated while those along the second are close."""
-    corner = grid.field.variable[tuple(slice(64) for _ in grid.dims)].to_numpy().astype(np.float64)
+    corner = grid.field.variable[tuple(slice(64) for _ in grid.dims)].values.astype(np.float64)
     if np.isnan(corner).all():
         return False
     first, second = (np.nan_to_num(np.diff(corner, axis=axis)) ** 2 for axis in (0, 1))

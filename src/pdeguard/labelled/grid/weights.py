@@ -207,7 +207,7 @@ def _gathered(grid: Grid, points: Mapping[Hashable, str]) -> Weights | None:
     places = read_whole(index)
     if not 0 <= places.min() <= places.max() < math.prod(shape):
         raise InputError(f"`{title(index)}` points outside its grid of {shape}. It must count from 0.")
-    sizes = xr.Variable(index.dims, whole.sizes.to_numpy().ravel()[places.astype(np.intp)])
+    sizes = xr.Variable(index.dims, whole.sizes.values.ravel()[places.astype(np.intp)])
     return replace(whole, sizes=sizes, source=f"{whole.source}; gathered by `{title(index)}`")
 
 
@@ -256,10 +256,10 @@ def _check_fits_globe(grid: Grid, factors: Sequence[Weights]) -> None:
     scale = {"m²": 1.0, "km²": 1e6, "cm²": 1e-4}.get(units.product(*(one.unit for one in surface)) or "")
     if scale is None or not grid.on_globe:
         return
-    first = [one.sizes[{dim: 0 for dim in one.sizes.dims if dim not in dims}].compute() for one in surface]
-    if scale * math.prod(float(sizes.sum()) for sizes in first) <= _OVERLAP * SPHERE:
+    first = [one.sizes[{dim: 0 for dim in one.sizes.dims if dim not in dims}] for one in surface]
+    if scale * math.prod(np.nansum(sizes.values) for sizes in first) <= _OVERLAP * SPHERE:
         return
-    area = reduce(operator.mul, first)
+    area = reduce(operator.mul, (sizes.compute() for sizes in first))
     if (spheres := scale * float((area * grid.first(area.dims).notnull()).sum()) / SPHERE) > _OVERLAP:
         raise InputError(
             f"The cells of {grid} cover {spheres:.3g} times the Earth "

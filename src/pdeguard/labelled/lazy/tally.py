@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from pdeguard.conservation.compiled.common import BLOCK, summing
 from pdeguard.errors import InputError
 from pdeguard.labelled.missing import undeclared_code
 
@@ -64,12 +65,8 @@ class Tally:
 def measure(stream: Stream, name: str, job: str) -> Tally:
     """The tally of the field `name`, summed in float64. `job` is the title of its progress bar."""
     sizes, indexes, span = stream.field.sizes, stream.indexes(), len(stream.space)
-    sums, lowest, highest, code = (
-        np.zeros((*(sizes[dim] for dim in stream.batch), 6)),
-        math.inf,
-        -math.inf,
-        None,
-    )
+    sums = np.zeros((*(sizes[dim] for dim in stream.batch), 6))
+    lowest, highest, code = math.inf, -math.inf, None
     parts = stream.each(job, partial(_tally, [sizes[dim] for dim in stream.space]), indexes)
     for index, (part, low, high, found) in zip(indexes, parts, strict=True):
         sums[index[:-span]] += part
@@ -83,24 +80,40 @@ def measure(stream: Stream, name: str, job: str) -> Tally:
 
 
 def _tally(grid: list[int], block: Block) -> tuple[np.ndarray, float, float, float | None]:
-    from pdeguard.conservation.compiled.quadrature import tally_rows
-
     field, sizes, span = block.arrays[FIELD], block.arrays[WEIGHTS], len(grid)
     slices, cells = field.shape[:-span], field.shape[-span:]
-    sizes = np.broadcast_to(
-        sizes, field.shape if math.prod(sizes.shape[:-span]) > 1 else (1,) * len(slices) + cells
-    )
+    shared = math.prod(sizes.shape[:-span]) == 1
+    if sizes.shape != (shape := (1,) * len(slices) + cells if shared else field.shape):
+        sizes = np.broadcast_to(sizes, shape)
     values, weights = (
-        np.require(x, requirements=["C", "W"]).reshape(-1, math.prod(cells)) for x in (field, sizes)
+        np.require(x, requirements=["C", "W"]).reshape(-1, math.prod(cells[:-1]), cells[-1])
+        for x in (field, sizes)
     )
-    tally_rows(values, weights, sums := np.zeros((len(values), 3)))
-    rest = np.zeros((len(values), 3))
-    rest[:, 0] = weights.sum(-1)
-    if (sums[:, 2] < values.shape[1]).any():
-        gaps = np.isnan(values) & (weights > 0)
-        gaps = gaps[:1] if (gaps == gaps[0]).all() and len(weights) == 1 else gaps  # land stays put
-        places = np.ravel_multi_index(np.ogrid[block.cuts[-span:]], grid).ravel()
-        rest[:, 0] -= (gaps * weights).sum(-1)
-        rest[:, 1], rest[:, 2] = gaps.sum(-1), (gaps * (places * _GOLDEN % 1) ** 2).sum(-1)
+    *lines, along = block.cuts[-span:]
+    starts = np.ravel_multi_index(np.ogrid[(*lines, slice(along.start, along.start + 1))], grid)
+    _add_up(values, weights, starts.ravel().astype(np.float64), sums := np.zeros((len(values), 6)))
     low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
-    return np.c_[sums, rest].reshape(*slices, -1), low, high, undeclared_code(values, weights, (low, high))
+    return sums.reshape(*slices, -1), low, high, undeclared_code(values, weights, (low, high))
+
+
+@summing
+def _add_up(values: np.ndarray, weights: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
+    """The sums of each slice of (slices, lines, cells). `starts` numbers the first cell of each line."""
+    for row in range(len(values)):
+        for line in range(len(starts)):
+            for start in range(0, values.shape[2], BLOCK):
+                u = values[row, line, start : start + BLOCK]
+                w = weights[min(row, len(weights) - 1), line, start : start + BLOCK]
+                total = magnitude = present = extent = gaps = pattern = 0.0
+                for i in range(len(u)):
+                    term, known = w[i] * u[i], u[i] == u[i]
+                    total += term if known else 0.0
+                    magnitude += abs(term) if known else 0.0
+                    present += 1.0 if known else 0.0
+                    extent += w[i] if known else 0.0
+                for i in range(len(u) if present < len(u) else 0):
+                    turns, gap = (starts[line] + start + i) * _GOLDEN, (u[i] != u[i]) & (w[i] > 0)
+                    gaps += 1.0 if gap else 0.0
+                    pattern += (turns - np.floor(turns)) ** 2 if gap else 0.0
+                for k, part in enumerate((total, magnitude, present, extent, gaps, pattern)):
+                    out[row, k] += part

@@ -2,10 +2,9 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
 from pdeguard.errors import InputError
 from pdeguard.io.gridded.names import HORIZONTAL, TEMPORAL, role_of_name
@@ -88,14 +87,10 @@ def with_header(table: Table) -> Table:
     indexed = not table.names[0] and decimals.matches(table.columns[0], ".").all()  # as pandas writes one
     if indexed or not decimals.all_numbers(table.names):
         return table
-    cells = [
-        pa.array([name, *column.to_pylist()]) for name, column in zip(table.names, table.columns, strict=True)
-    ]
-    names = [str(position) for position in range(len(cells))]
-    matrix = replace(table, names=names, columns=cells, lines=np.r_[table.header_line, table.lines])
-    values = np.stack([matrix.numbers(name) for name in names], -1)
+    matrix = table.headless()
+    values = np.stack([matrix.numbers(name) for name in matrix.names], -1)
     rising = [(np.diff(row) > 0).all() for row in values[:2]]
-    if table.names == names or (rising[0] and not rising[1]):  # the first line holds positions
+    if table.names == matrix.names or (rising[0] and not rising[1]):  # the first line holds positions
         return table
     if _is_even(values[0]) and not _is_even(values[1]):
         raise InputError(

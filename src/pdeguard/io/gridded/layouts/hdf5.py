@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 
 from pdeguard.io.arrays import HDF5_WRITING
-from pdeguard.io.decode import attributes, hdf5_datasets
+from pdeguard.io.cf_decoding import attributes, hdf5_datasets
 from pdeguard.io.gridded.stored import ALIAS, ROOT, SCALE_OF, Contents, Stored
 
 from . import hdf5_pdebench, hdf5_well
@@ -30,8 +30,10 @@ def rewrite(path: Path, draft: Path, fields: Sequence[Stored]) -> Iterator[list[
     with h5py.File(path, "r") as source, h5py.File(draft, "r+", **HDF5_WRITING) as file:
         _anchor_links(source, file, set())
         yield [
-            hdf5_pdebench.Stack([_writable(source, file, field, part.name) for part in field.data.parts])
-            if isinstance(field.data, hdf5_pdebench.Stack)
+            hdf5_pdebench.StackedSeeds(
+                [_writable(source, file, field, part.name) for part in field.data.parts]
+            )
+            if isinstance(field.data, hdf5_pdebench.StackedSeeds)
             else _writable(source, file, field, field.name)
             for field in fields
         ]

@@ -9,7 +9,7 @@ import numpy as np
 from pdeguard.io.gridded.stored import POINTS, Contents, Stored
 
 
-class Stack:
+class StackedSeeds:
     """Arrays of one shape, read and written as one array with a new first axis."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
@@ -85,6 +85,6 @@ def _by_seed(variables: Contents, seeds: Sequence[str]) -> dict[str, Stored]:
     first = labelled[f"{seeds[0]}/data"]
     if len(grids) > 1 or first.dims is None:
         return labelled
-    stack = Stack([variables[f"{seed}/data"].data for seed in seeds])
+    stack = StackedSeeds([variables[f"{seed}/data"].data for seed in seeds])
     together = Stored("data", stack, ("sample", *first.dims), first.attrs)
     return {"data": together, **_axes(variables, seeds[0] + "/grid/{}"), **labelled}

@@ -9,7 +9,7 @@ from typing import Any
 
 import netCDF4
 
-from pdeguard.io.decode import attributes, netcdf_variables
+from pdeguard.io.cf_decoding import attributes, netcdf_variables
 from pdeguard.io.gridded.blocks import MOST_VALUES, blocks, check_count
 from pdeguard.io.gridded.stored import ROOT, Contents, Stored
 from pdeguard.io.truncation import check_netcdf

@@ -16,7 +16,7 @@ import numpy as np
 import zarr
 from zarr.core.sync import sync
 
-from pdeguard.io.decode import attributes
+from pdeguard.io.cf_decoding import attributes
 from pdeguard.io.gridded.stored import ROOT, UNNAMED, Contents, Stored
 
 

@@ -103,7 +103,7 @@ def _without_repeats(grid: Grid, pair: Pair) -> Pair:
 
 def _has_values(grid: Grid, like: xr.DataArray) -> np.ndarray:
     """Where the field has values. Over land, positions are often junk and do no harm."""
-    present = grid.first(like.dims).notnull().transpose(*like.dims).to_numpy()
+    present = grid.first(like.dims).notnull().transpose(*like.dims).values
     return present if present.any() else ~present
 
 

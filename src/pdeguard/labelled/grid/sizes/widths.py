@@ -61,7 +61,7 @@ def along(grid: Grid, dim: Hashable, points: str | None, space: Sequence[Hashabl
         points = (
             None
             if angular
-            else points or _stated(grid, dim, positions) or _unless_in_doubt(positions, values)
+            else points or _stated(grid, dim, positions) or _unless_ambiguous(positions, values)
         )
         try:
             widths, rule = (
@@ -126,7 +126,7 @@ def _stated(grid: Grid, dim: Hashable, positions: xr.DataArray) -> str | None:
     return "cells" if projected or _CENTRES.fullmatch(str(positions.name).lower()) else None
 
 
-def _unless_in_doubt(positions: xr.DataArray, values: np.ndarray) -> str:
+def _unless_ambiguous(positions: xr.DataArray, values: np.ndarray) -> str:
     if np.isfinite(values).all() and _could_be_cells(x := evened(np.sort(values))):
         raise InputError(
             f"Are the points of `{title(positions)}` ({x[0]:g}, {x[1]:g}, ..., {x[-1]:g}) the centres of "
@@ -203,10 +203,10 @@ def _check_bounds(positions: xr.DataArray, values: np.ndarray, bounds: np.ndarra
 
 
 def _could_be_cells(x: np.ndarray) -> bool:
-    """Whether sorted points give cause to doubt that they are nodes. This never chooses weights for them.
+    """Whether sorted points may as well be cell centres as nodes. This never chooses weights for them.
 
     Domains tend to end on round numbers, and 0.05, ..., 0.95 or 0, 0.1, ..., 0.9 would do so as cells. Where
-    nodes would do as well, an even number of evenly spaced points is in doubt too.
+    nodes would do as well, an even number of evenly spaced points is ambiguous too.
     """
     gaps = np.diff(x)
     step = gaps.mean()
@@ -234,5 +234,5 @@ def _roundness(start: float, end: float, error: float) -> float:
 def _ends_agree(grid: Grid, dim: Hashable) -> bool:
     """Whether the last point along an axis repeats the first, as judged on a corner of the field."""
     corner = grid.field.variable[{other: slice(8) for other in grid.dims if other != dim}]
-    first, second, last = (corner[{dim: k % grid.field.sizes[dim]}].to_numpy() for k in (0, 1, -1))
+    first, second, last = (corner[{dim: k % grid.field.sizes[dim]}].values for k in (0, 1, -1))
     return bool(np.nansum(np.abs(first - last)) <= 0.05 * np.nansum(np.abs(first - second)))

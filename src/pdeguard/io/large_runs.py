@@ -69,9 +69,9 @@ class StoredRuns:
 
     def __getitem__(self, runs: slice | int | np.ndarray) -> np.ndarray:
         if isinstance(runs, slice):
-            values = self._variable[runs].to_numpy()
+            values = self._variable[runs].values
         else:  # one by one, or all that lies between them would be read too
-            values = np.stack([self._variable[run].to_numpy() for run in np.ravel(runs)])
+            values = np.stack([self._variable[run].values for run in np.ravel(runs)])
         values = without_sentinels(values, self._role, self._columns, axes=2)[0]
         return values[0] if np.isscalar(runs) else values
 
@@ -88,7 +88,7 @@ def opened(path: PathLike, columns: Columns | None = None) -> Iterator[dict[str,
     check_suffix(path)
     import h5py
 
-    from pdeguard.io.decode import decode, decoded, hdf5_datasets
+    from pdeguard.io.cf_decoding import decode, decoded, hdf5_datasets
 
     with ExitStack() as stack:
         with reading(path):

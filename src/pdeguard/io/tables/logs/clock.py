@@ -9,8 +9,9 @@ from pdeguard.errors import InputError
 from pdeguard.io.columns import Columns, key
 from pdeguard.io.tables import signals
 from pdeguard.io.tables.dates import holds_dates, read_seconds
-from pdeguard.io.tables.resampling import DRIFT, JITTER
 from pdeguard.io.tables.table import Table
+
+from .timeline import DRIFT, JITTER
 
 TIME_NAME = re.compile(
     r"(t|(.*_)?(time|zeit|date|datum|datetime|time_?stamp|elapsed)|sec(ond)?s?|min(ute)?s|hours|days)"

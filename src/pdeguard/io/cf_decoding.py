@@ -21,23 +21,12 @@ from xarray.core import indexing
 
 from pdeguard.errors import InputError
 
-__all__ = [
-    "attributes",
-    "decode",
-    "decoded",
-    "hdf5_datasets",
-    "lazily",
-    "markers",
-    "netcdf_variables",
-    "valid_range",
-]
-
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
 MARKERS = ("_FillValue", "missing_value")
 RANGES = ("valid_range", "valid_min", "valid_max")
 
 _NETCDF_FILL = 9.969209968386869e36  # of floats. It survives conversion, so it is missing in every format
-_LEAST_MARKER = 999  # an array whose fill value is 0, 1 or 300 starts from that value
+LEAST_MARKER = 999  # an array whose fill value is 0, 1 or 300 starts from that value
 
 
 def decode(stored: Any, attrs: Mapping[str, Any] | None = None) -> np.ndarray:
@@ -48,7 +37,7 @@ def decode(stored: Any, attrs: Mapping[str, Any] | None = None) -> np.ndarray:
     if getattr(stored.dtype, "kind", "O") not in "iuf":
         return np.asarray(stored[...])
     variable = decoded(stored, attrs)
-    values = variable.to_numpy()
+    values = variable.values
     plain = stored.dtype.kind != "f" and not variable.encoding.keys() & PACKING
     return np.asarray(stored[...]) if plain and not np.isnan(values).any() else values
 
@@ -77,17 +66,16 @@ def decoded(
     dtype = np.dtype(np.float32 if kind.kind == "f" and kind.itemsize <= 4 and not scaled else np.float64)
 
     rules: dict[str, Any] = packing | ({"missing_value": marks} if marks.size else {})
-    if kind.kind != "f":  # or xarray would hold small integers in float32
+    if rules and kind.kind != "f":  # or xarray would hold small integers in float32
         rules.setdefault("scale_factor", np.float64(1))
-    raw = lazily(
-        partial(_slice, stored, name or getattr(stored, "name", "an array")), shape, kind.newbyteorder("=")
-    )
-    unpacked = xr.Variable([f"_{k}" for k in range(len(shape))], raw, rules)
+    read: Callable = partial(_slice, stored, name or getattr(stored, "name", "an array"))
     if rules:
+        axes, raw = [f"_{k}" for k in range(len(shape))], lazily(read, shape, kind.newbyteorder("="))
         with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):  # of several markers
-            unpacked = xr.decode_cf(xr.Dataset({"values": unpacked})).variables["values"]
+            unpacked = xr.decode_cf(xr.Dataset({"values": (axes, raw, rules)})).variables["values"]
+        read = unpacked.__getitem__
     sparse = stored if _has_unwritten_chunks(stored) else None
-    read = partial(_valid, unpacked, dtype, valid_range(attrs, kind), sparse)
+    read = partial(_valid, read, dtype, valid_range(attrs, kind), sparse)
     encoding = {key: attrs.pop(key) for key in (*PACKING, *MARKERS) if key in attrs}
     encoding = {key: value for key, value in encoding.items() if key in MARKERS} | packing | {"dtype": kind}
     return xr.Variable(dims, lazily(read, shape, dtype), attrs, encoding)
@@ -104,7 +92,7 @@ def attributes(stored: Any) -> dict[str, Any]:
         return ({"_FillValue": kind.type(default_fillvals[kind.str[1:]])} if spare else {}) | attrs
     attrs = dict(getattr(stored, "attrs", {}))
     fill = getattr(stored, "fillvalue", getattr(stored, "fill_value", None)) if kind.kind in "iuf" else None
-    return ({"_FillValue": fill} if fill is not None and (fill < 0 or fill >= _LEAST_MARKER) else {}) | attrs
+    return ({"_FillValue": fill} if fill is not None and (fill < 0 or fill >= LEAST_MARKER) else {}) | attrs
 
 
 def markers(attrs: Mapping[str, Any], stored: np.dtype) -> np.ndarray:
@@ -175,9 +163,9 @@ def _slice(stored: Any, name: str, index: Any) -> np.ndarray:
 
 
 def _valid(
-    unpacked: xr.Variable, dtype: np.dtype, limits: tuple[float | None, float | None], sparse: Any, index: Any
+    read: Callable, dtype: np.dtype, limits: tuple[float | None, float | None], sparse: Any, index: Any
 ) -> np.ndarray:
-    values = np.asarray(unpacked[index].to_numpy(), dtype)
+    values = np.asarray(read(index), dtype)
     lower, upper = limits
     with np.errstate(over="ignore"):  # a limit may lie beyond the type's range
         missing = values == dtype.type(_NETCDF_FILL)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pdeguard.errors import InputError
 from pdeguard.io import arrays
-from pdeguard.io.pieces import write_pieces
+from pdeguard.io.large_runs import write_pieces
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".HDF5", ".npz"])

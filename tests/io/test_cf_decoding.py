@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pdeguard import InputError
-from pdeguard.io.decode import decode, decoded, hdf5_datasets, netcdf_variables
+from pdeguard.io.cf_decoding import decode, decoded, hdf5_datasets, netcdf_variables
 
 STORED = [0, 3, -7, 100, 120, -100]
 

@@ -16,7 +16,7 @@ from pdeguard.io.gridded.stored import Contents, Stored
 from pdeguard.labelled.grid.axes import laid_on, listed
 from pdeguard.labelled.grid.coordinates import Grid, is_numeric, role_of, text, title
 from pdeguard.labelled.grid.domain import Domain
-from pdeguard.labelled.grid.options import as_array
+from pdeguard.labelled.grid.options import as_data_array
 from pdeguard.labelled.lazy.tally import Tally
 
 Total = xr.DataArray | float | None  # None stands for the total at the first time
@@ -57,7 +57,7 @@ def parse_total(total: str | float, contents: Contents, field: Stored) -> Total:
         number = float(total)
     except ValueError:
         try:
-            return as_array(find(contents, str(total), field))
+            return as_data_array(find(contents, str(total), field))
         except InputError as error:
             raise InputError(f"--total must be 'first', a number or a variable. {error}") from None
     if not math.isfinite(number):
@@ -78,7 +78,7 @@ def given_totals(total: Total, domain: Domain) -> tuple[np.ndarray | None, str]:
                 f"Is the total for each `{dim}` of {grid}, or for all of them together? "
                 f"Say --over {space} for each, or --over {dim},{space} for all."
             )
-    target = values.set_dims({dim: grid.field.sizes[dim] for dim in domain.batch}).to_numpy()
+    target = values.set_dims({dim: grid.field.sizes[dim] for dim in domain.batch}).values
     return target.astype(np.float64), source
 
 
@@ -90,9 +90,7 @@ def times_of(grid: Grid, time: Hashable | None) -> np.ndarray | None:
     times = grid.get(*scalars) if time is None else grid.coordinate(time)
     if times is None or not (is_numeric(times) or times.dtype.kind in "Mm"):
         return None
-    values = (
-        read_whole(times) if is_numeric(times) else (times.to_numpy() - times.dtype.type(0, "s")) / _SECOND
-    )
+    values = read_whole(times) if is_numeric(times) else (times.values - times.dtype.type(0, "s")) / _SECOND
     values = values.ravel()[: grid.field.sizes.get(time, 1)].astype(np.float64)
     cyclic = str(time).lower().removesuffix("s") in ("month", "day", "hour") and (np.diff(values) > 0).any()
     if np.isnan(values).any() or (cyclic and (np.diff(values) < 0).any()):
