@@ -31,7 +31,7 @@ from pdeguard.workflows.control import train_planner
 from pdeguard.workflows.field import predict_field, train_field
 
 REPORT = "report.html"
-MINUTES, TEST_CASES, BURGERS_LOGS = 2.5, 200, 20_000
+MINUTES, TEST_CASES, BURGERS_LOGS = 2.5, 50, 20_000  # both papers test on 50 cases
 HEATER = process_named("heater")
 SET_POINTS = np.repeat([50.0, 40, 58.5, 45, 58.5], [20, 50, 60, 50, 60])  # °C, for each step
 
@@ -83,9 +83,8 @@ def stefan_part(folder: Path, seed: int, **training: Any) -> Part:
         }
         for name, mean in (("the network alone", field["prior_mean"]), ("pdeguard", field["mean"]))
     }
-    rows["ProbConserv, as published"] = {
-        "mean squared error": published("stefan", f"{threshold:g}", "ProbConserv-ANP")[2]
-    }
+    papers = float(published("stefan", f"{threshold:g}", "ProbConserv-ANP")[2])
+    rows["ProbConserv, as published"] = {"mean squared error": f"{papers:.2e}"}
     result = Comparison(f"Stefan: {TEST_CASES} placings of the sensors", rows)
     note = (
         "The total is the exact integral, which the trapezoid rule misjudges in the cell that holds the "
