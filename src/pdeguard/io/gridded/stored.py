@@ -104,7 +104,7 @@ class Stored:
         }
 
     def encode(self, values: np.ndarray, index: tuple[slice, ...], upper: float = np.inf) -> np.ndarray:
-        """Corrected values as they are to be stored. Where one is NaN, the cell keeps what it had.
+        """Corrected values as they are to be stored. Each NaN is overwritten with what its cell had.
 
         A value that lands on a marker of missing ones moves by the least step, down if the marker is `upper`.
         """
@@ -115,4 +115,5 @@ class Stored:
         if not np.isnan(values.min()):
             return values
         before = self.data[index] if self.keeps_encoding else self.variable[index].values
-        return np.where(np.isnan(values), before, values)
+        np.copyto(values := np.require(values, requirements="W"), before, where=np.isnan(values))
+        return values
