@@ -80,7 +80,7 @@ def train(
 
         # What follows training takes about as long as what came before it.
         budget = budget.less(seconds=1.0 + (now() - started))
-        found = identify(logs, coding, criteria, budget.share(1 - share), module)
+        found = identify(logs, coding, criteria, budget, 1 - share, module)
         plant = found.plant
         margin, scale, totals = calibration(
             held_out_pieces(logs, found.unseen, found.fold, task), plant, criteria

@@ -10,7 +10,7 @@ FOLDS = 5
 # Student's t with so few degrees of freedom adds to a 99% interval.
 JACKKNIFE = (FOLDS - 1) * (4.60 / 2.58) ** 2
 SCORED_VALUES = 2**19  # in the windows that candidates are compared on
-FAINT = 2e-3  # an amplitude, beside the largest, that a control's rounding in a log could explain
+PROBES = 32
 
 
 @dataclass(frozen=True)
@@ -45,17 +45,18 @@ class Folds:
         return self.spaced(np.clip(SCORED_VALUES // (length * self.z.shape[1]), 100, 1000))
 
     @cached_property
-    def excitation(self) -> float:
-        """The order of persistent excitation of the richest control: 3 for one sine, and inf if it is full.
+    def probes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Some windows' histories and inputs, as `cut`, with controls such as a plan might ask for instead.
 
-        A model of higher order can recite such logs from their own past, in every fold alike.
+        Those jump between logged values, at a rate from every step to once in a horizon.
         """
-        lags, orders = self.longest + 1, []
-        rows = self.transitions(self.longest, 4000)
-        for control in self.v.T[: self.controls] if len(rows) > lags else ():
-            power = np.linalg.svdvals(np.c_[self.lagged(control[:, None], rows, lags), np.ones(len(rows))])
-            orders.append(int((power > FAINT * power[0]).sum()))
-        return max(orders) if orders and max(orders) < lags else np.inf
+        (z, v), random = self.cut(self.spaced(PROBES)), np.random.default_rng(0)
+        shape = len(z), self.horizon, self.controls
+        rates = np.geomspace(1, 1 / self.horizon, len(z))[random.permutation(len(z)), None, None]
+        latest = np.maximum.accumulate((random.random(shape) < rates) * np.arange(self.horizon)[:, None], 1)
+        levels = self.v[random.integers(len(self.v), size=shape[:2]), : self.controls]
+        v[:, self.history :, : self.controls] = np.take_along_axis(levels, latest, 1)
+        return z[:, : self.history + 1], v
 
     def spaced(self, most: int) -> np.ndarray:
         """At most so many windows, spread evenly."""
@@ -78,6 +79,11 @@ class Folds:
         missing = np.isnan(self.z)
         last = np.maximum.accumulate(np.where(missing, 0, np.arange(len(self.z))[:, None]))
         return np.nan_to_num(np.take_along_axis(self.z, last, 0))
+
+    @cached_property
+    def range(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest of each reading."""
+        return self.held.min(0), self.held.max(0)
 
     def lagged(self, values: np.ndarray, rows: np.ndarray, lags: int) -> np.ndarray:
         """(rows, lags · n): the values at each row and those before it, newest first."""

@@ -31,7 +31,7 @@ from pdeguard.training.budget import Budget
 
 PLENTIFUL = 60  # independent windows, from which networks and diffusion can learn
 SAMPLE_VALUES, SAMPLE_ROWS = 2**25, 100_000  # of whole runs, for the parametric models
-SHARES = 0.05, 0.5  # of the time for parametric models, if networks may follow: on a large plant, and a small
+SHARES = 0.04, 0.5  # of the time for parametric models, if networks may follow: on a large plant, and a small
 NONLINEAR = 0.5  # the share of a series' error that its curves must cause, for a network to be worth a try
 NETWORK_WINS = 0.7  # its error beside the parametric models', which plan far faster
 LOOP_BEARS = 0.5  # a rollout's error, beside the logs' spread, that feedback makes up for
@@ -50,9 +50,12 @@ class Identified:
 
 
 def identify(
-    logs: Logs, coding: Coding, criteria: Criteria, budget: Budget, module: Function | None
+    logs: Logs, coding: Coding, criteria: Criteria, budget: Budget, share: float, module: Function | None
 ) -> Identified:
-    """`module` is the user's own model of one step, which is then the only candidate."""
+    """`module` is the user's own model of one step, which is then the only candidate.
+
+    It or a network may take that `share` of the budget, since they plan from proposals, which need the rest.
+    """
     layout, task = criteria.layout, criteria.task
     folds, sampled = _folds(logs, coding)
     clock = _clock(folds, coding) if logs.series is None and module is None else torch.zeros(1, 0)
@@ -73,7 +76,7 @@ def identify(
 
     if module is not None:
         return chosen(
-            Physics.fit(module, layout, coding, folds, selection.one_step, _allowance(budget)),
+            Physics.fit(module, layout, coding, folds, selection.one_step, _allowance(budget.share(share))),
             np.arange(len(logs)),
             [],
         )
@@ -92,7 +95,7 @@ def identify(
     if plentiful and curved and not selection.exact and task.plant.gain is None:
         training, steering, final = _split(logs)
         runs, checked = (_coded(logs[part], coding, clock) for part in (training, steering))
-        network = fit_network(runs, checked, layout.history, budget)
+        network = fit_network(runs, checked, layout.history, budget.share(share))
         own, parametric = (
             _error(dynamics, checked, layout.history, torch.from_numpy(fold[steering]), selection.one_step)
             for dynamics in (network, stack)

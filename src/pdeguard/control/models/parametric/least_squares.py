@@ -43,8 +43,7 @@ class Regression:
             first = np.zeros(1, int)
             predicted = np.r_[z[0, :1], model.observe(z, folds.v[None, :-1], first, first)[0][0]]
             usable = missing & (folds.age >= lags)[:, None]
-            bounds = folds.held.min(0), folds.held.max(0)
-            regression = cls(folds, np.where(usable, predicted.clip(*bounds), folds.held))
+            regression = cls(folds, np.where(usable, predicted.clip(*folds.range), folds.held))
         return regression
 
     def orders(self, delay: Array, lags: int | None = None) -> list[int]:
@@ -121,20 +120,27 @@ class Regression:
         )
 
     def dead_time(self, lags: int, taps: int, known: Array) -> Array:
-        """For each input, the steps before its first coefficient in an ARX model that is more than noise."""
+        """For each input, the steps before its first coefficient in an ARX model that is more than noise.
+
+        The taps of a smooth input stand in for each other, so the later ones must matter in their own right.
+        """
         rows, features = self.design(lags, taps, known)
         inverse = np.linalg.inv(features.T @ features + JITTER * len(rows) * np.eye(features.shape[1]))
         solution = inverse @ (features.T @ self.z[rows + 1])
         noise = np.square(self.z[rows + 1] - features @ solution).mean(0) + JITTER
         r, m = self.z.shape[1], len(known)
 
-        def matters(c: int, count: int) -> bool:
-            """Wald's test of an input's first `count` taps, at about four standard deviations."""
-            which, freedom = lags * r + c + m * np.arange(count), count * r
+        def matters(c: int, first: int, end: int) -> bool:
+            """Wald's test of some of an input's taps, at about four standard deviations."""
+            which, freedom = lags * r + c + m * np.arange(first, end), (end - first) * r
             wald = solution[which] * np.linalg.solve(inverse[np.ix_(which, which)], solution[which]) / noise
             return bool(wald.sum() > freedom + 4 * np.sqrt(2 * freedom) + 4)
 
-        return known + [next((count for count in range(taps) if matters(c, count + 1)), 0) for c in range(m)]
+        def delay(c: int) -> int:
+            idle = next((count for count in range(taps) if matters(c, 0, count + 1)), 0)
+            return next((count for count in range(idle, 0, -1) if matters(c, count, taps)), 0)
+
+        return known + [delay(c) for c in range(m)]
 
     def posterior_draws(self, lags: int, taps: int, delay: Array, count: int, scale: float) -> StateSpace:
         """An ARX model and `count` others, `scale` times as far from it as draws from its posterior are.

@@ -1,7 +1,11 @@
 """State-space models with an observer, by Levenberg-Marquardt on prediction errors (Ljung, 1999).
 
 In each window the observer follows the readings, and then the model may run free. With e the weighted errors
-and J their Jacobian, from forward sensitivities, a step is δ = (JᵀJ + μ I)⁻¹ Jᵀ e.
+and J their Jacobian, from forward sensitivities, a step lowers log eᵀe + θᵀ Λ θ by
+
+    δ = (JᵀJ + eᵀe Λ + μ I)⁻¹ (Jᵀ e − eᵀe Λ θ).
+
+The weight decay Λ is on the tanh units alone, so it draws a model toward a linear one with few bends.
 """
 
 from collections.abc import Callable
@@ -12,7 +16,7 @@ import torch
 
 from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.dynamics import BOUND
-from pdeguard.control.models.folds import FOLDS, Folds
+from pdeguard.control.models.folds import Folds
 from pdeguard.control.models.parametric.kernels import VECTORISED, tanh
 from pdeguard.control.models.parametric.state_space import StateSpace
 from pdeguard.jit import compiled
@@ -22,6 +26,7 @@ Array = np.ndarray
 FITTED_VALUES = 12_000  # predicted values in each step's batch
 LONGEST_FOLLOWED = 200  # steps of a window, where the model never runs free
 PATIENCE, MOST_STEPS = 8, 60  # with no gain out of fold, and in all
+SLOPE_DECAY = 0.003  # beside that of a unit's effect, so that a sharp bend is cheap and a large one dear
 
 
 @compiled(fastmath=VECTORISED)
@@ -123,7 +128,7 @@ class Batch:
         # A series has a window at every row, and a few to each of their lengths say nearly as much.
         most = min(
             max(values // (steps * folds.z.shape[1]), 20),
-            max((3 if one_step else 12) * len(folds.z) // steps, 20),
+            max((3 if one_step else 6) * len(folds.z) // steps, 20),
         )
         windows = windows[np.linspace(0, len(windows) - 1, min(most, len(windows))).astype(int)]
         z, v = folds.cut(windows)
@@ -141,11 +146,15 @@ class Batch:
 class Descent:
     """One member's parameters on their way down."""
 
-    def __init__(self, model: StateSpace, batch: Batch) -> None:
+    def __init__(self, model: StateSpace, batch: Batch, decay: float = 0.0) -> None:
         n = model.gain.shape[1]
         parts = model.weights[0], model.project[0], model.gain[0], model.opening[0, :, :n]
         self.model, self.batch, self.shapes = model, batch, [part.shape for part in parts]
-        self.theta, self.damping, self.settled = np.concatenate([part.ravel() for part in parts]), 1e-2, False
+        self.theta = np.concatenate([part.ravel() for part in parts])
+        self.decay = np.zeros_like(self.theta)  # Λ's diagonal
+        effects, slopes, _, _ = self._unpacked(self.decay)
+        effects[:, slopes.shape[1] :], slopes[:, :-1] = decay, SLOPE_DECAY * decay
+        self.damping, self.settled = 1e-2, False
         self.squares = np.square(self._errors(self.theta, batch.counted * 1.0)[0])
 
     def step(self) -> None:
@@ -153,18 +162,17 @@ class Descent:
         variance = self.squares.sum(0) / self.batch.counted.sum(0).clip(1)
         weight = self.batch.counted / np.sqrt(variance + np.median(variance, 0) + 1e-14)
         e, jacobian = self._errors(self.theta, weight, len(self.theta))
-        jacobian, loss = jacobian.reshape(e.size, -1), float(np.square(e).sum())
-        curvature, axes = np.linalg.eigh(jacobian.T @ jacobian)
-        slope, typical = axes.T @ (jacobian.T @ e.ravel()), float(np.square(weight).sum())
+        jacobian, decay = jacobian.reshape(e.size, -1), np.square(e).sum() * self.decay
+        loss = np.square(e).sum() + decay @ self.theta**2
+        curvature, slope = jacobian.T @ jacobian, jacobian.T @ e.ravel() - decay * self.theta
+        typical = np.square(weight).sum()
         for _ in range(8):
-            theta = self.theta + axes @ (slope / (curvature.clip(0) + self.damping * typical))
+            theta = self.theta + np.linalg.solve(curvature + np.diag(decay + self.damping * typical), slope)
             e = self._errors(theta, weight)[0]
-            if (lower := float(np.square(e).sum())) < loss:
+            if (lower := np.square(e).sum() + decay @ theta**2) < loss:
                 self.theta, self.squares = theta, np.square(e / np.where(weight > 0, weight, 1))
-                self.damping, self.settled = (
-                    self.damping / 4,
-                    lower > (1 - 1e-4) * loss and self.damping < 1e-4,
-                )
+                self.settled = lower > (1 - 1e-4) * loss and self.damping < 1e-4
+                self.damping = max(self.damping / 4, 1e-12)
                 return
             self.damping *= 5
         self.settled = True
@@ -257,12 +265,13 @@ def cross_validated(
     one_step: bool,
     score: Callable[[StateSpace], float],
     proceed: Callable[[], bool],
+    decay: float = 0.0,
 ) -> StateSpace:
     """Fit a member for each fold, in step, and stop them all where their `score` out of fold is least."""
     descents = [
-        Descent(start, Batch.of(folds, start.delay, one_step, fold)) for fold, start in enumerate(starts)
+        Descent(start, Batch.of(folds, start.delay, one_step, fold), decay)
+        for fold, start in enumerate(starts)
     ]
-    assert len(descents) == FOLDS
 
     def joined() -> StateSpace:
         results = [descent.result() for descent in descents]

@@ -5,8 +5,9 @@ There a rollout that looks good may be a biased model's, and a gain in one step 
 counts by the worse of the two.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -29,9 +30,13 @@ Array = np.ndarray
 
 EXACT = 1e-11  # a mean square error at single precision's rounding
 MOST_READINGS, MOST_INPUTS = 6, 12  # for which a state space with an observer is tried
-HIDDEN, UNITS = (0, 1, 2, 3, 4, 6), 8
+HIDDEN, DECAYS, UNITS = (0, 1, 2, 3, 4, 6), (0.0, 10.0, 100.0), (4, 8, 16)
+TRIALS, PATIENCE = (
+    60,
+    (5, 16),
+)  # networks in all, and since the last gain: while they trail, and once they lead
 SLAVED = 1e-3  # the variance below which a code is a fine detail of a field
-BLOCKS, RESAMPLES, MOST_STACKED = 20, 48, 4
+BLOCKS, RESAMPLES, MOST_STACKED = 20, 48, 6
 TIE = 0.05  # the share of the squared error by which a nonlinear model must win
 
 
@@ -93,11 +98,12 @@ class Selection:
     def enter(self, model: StateSpace | None) -> None:
         if model is not None:
             self.models.append(model)
-            errors = (self.weighted(model) * self._handicap(model) ** 0.5).astype(np.float32)
+            handicap = self._handicap(model) ** 0.5 * (1 + model.indeterminacy(self.folds))
+            errors = (self.weighted(model) * handicap).astype(np.float32)
             self.errors.append(errors)
-            # None counts as better than exact. The user's knowledge or the logs' excitation may rule one out.
+            # None counts as better than exact. The user's knowledge may rule one out.
             floor = EXACT * np.square(self.scale).mean()
-            allowed = model.lags <= self.folds.excitation and self.admits(model)
+            allowed = self.admits(model)
             self.scores.append(max(float(np.square(errors).mean()), floor) if allowed else np.inf)
 
     def _handicap(self, model: StateSpace) -> float:
@@ -150,51 +156,51 @@ class Selection:
                         )
                     )
         if self.observable and not self.exact:
-            for model in self._state_spaces(known, delay, proceed):
-                self.enter(model)
+            self._state_spaces(known, delay, proceed)
 
     @property
     def observable(self) -> bool:
         """Whether the plant has few enough values for a state space to be tried."""
         return self.folds.z.shape[1] <= MOST_READINGS and self.folds.v.shape[1] <= MOST_INPUTS
 
-    def _state_spaces(self, known: Array, delay: Array, proceed: Callable[[], bool]) -> Iterator[StateSpace]:
+    def _state_spaces(self, known: Array, delay: Array, proceed: Callable[[], bool]) -> None:
         folds, random = self.folds, np.random.default_rng(0)
 
-        def fitted(hidden: int, delay: Array) -> Descent:
-            start = filter_start(folds, delay, hidden)
-            descent = Descent(start, Batch.of(folds, delay, True, None))
+        @cache
+        def linear(hidden: int, delay: tuple[int, ...]) -> Descent:
+            start = filter_start(folds, np.array(delay), hidden)
+            descent = Descent(start, Batch.of(folds, start.delay, True, None))
             for _ in range(25):
                 if descent.settled or not proceed():
                     break
                 descent.step()
             return descent
 
-        def crossed(start: StateSpace, one_step: bool, units: int = 0) -> StateSpace:
-            starts = [with_units(start, folds, units, random) if units else start for _ in range(FOLDS)]
-            return cross_validated(starts, folds, one_step, self.score, proceed)
-
-        delays = np.unique([known, np.maximum(delay - 1, known), delay], axis=0)
-        delay = min(delays, key=lambda delay: fitted(2, delay).information()) if len(delays) > 1 else delay
-        linear: dict[int, Descent] = {}
-        for hidden in HIDDEN:
-            linear[hidden] = fitted(hidden, delay)
-            order = min(linear, key=lambda hidden: linear[hidden].information())
+        delays = list(map(tuple, np.unique([known, np.maximum(delay - 1, known), delay], axis=0)))
+        dead = min(delays, key=lambda dead: linear(2, dead).information()) if len(delays) > 1 else delays[0]
+        for tried, hidden in enumerate(HIDDEN, 1):
+            order = min(HIDDEN[:tried], key=lambda hidden: linear(hidden, dead).information())
             if hidden > order + 1 or not proceed():
                 break
         for one_step in {True, self.one_step}:
-            yield crossed(linear[order].result(), one_step)
-        # A linear model spends states on mimicking what is nonlinear, so fewer are tried too.
-        for tried, hidden in enumerate(
-            sorted(linear, key=lambda hidden: (abs(hidden - order + 0.25), hidden))[:4]
+            self.enter(
+                cross_validated([linear(order, dead).result()] * FOLDS, folds, one_step, self.score, proceed)
+            )
+
+        # A fit's luck matters as much as its settings. So each trial varies those of one of the best so far,
+        # and the stack averages over the lucky ones.
+        axes, point, waited = (DECAYS, HIDDEN, UNITS), np.array([1, HIDDEN.index(order), 1]), 0
+        trials: list[tuple[float, Array]] = []
+        while (
+            len(trials) < TRIALS and waited < PATIENCE[self.nonlinearity > 0] and not self.exact and proceed()
         ):
-            if self.exact or not proceed() or (tried > 1 and not self.nonlinearity):
-                return
-            yield crossed(linear[hidden].result(), self.one_step, UNITS)
-        # Networks from other random starts err elsewhere, which the stack averages away.
-        for units in (2 * UNITS, UNITS, UNITS):
-            if (best := self.best()[0]).smooth and not self.exact and proceed():
-                yield crossed(linear[best.hidden].result(), self.one_step, units)
+            decay, hidden, units = (axis[i] for axis, i in zip(axes, point, strict=True))
+            starts = [with_units(linear(hidden, dead).result(), folds, units, random) for _ in range(FOLDS)]
+            least = self.best()[1]
+            self.enter(cross_validated(starts, folds, self.one_step, self.score, proceed, decay))
+            waited = 0 if self.scores[-1] < (1 - TIE) * least else waited + 1
+            trials.append((self.scores[-1], point))
+            point = _next_trial(trials, [len(axis) for axis in axes], random)
 
     def quick(self, stack: Stack) -> Stack:
         """One model for a closed loop, unless the stack is clearly better over the first steps.
@@ -257,6 +263,16 @@ class Selection:
             kept = np.delete(kept, shares.argmin())
         order = np.argsort(-shares)
         return Stack.of([self.models[i] for i in chosen[kept[order]]], shares[order], self.folds)
+
+
+def _next_trial(trials: list[tuple[float, Array]], sizes: list[int], random: np.random.Generator) -> Array:
+    """A point on a grid: the least tried of those at or beside a past one, which is likely among the best."""
+    ranked = sorted(trials, key=lambda trial: trial[0])
+    _, parent = ranked[min(random.geometric(0.6), len(ranked)) - 1]
+    moves = np.eye(len(sizes), dtype=int)
+    near = [parent, *(parent + sign * move for move in moves for sign in (-1, 1))]
+    inside = [point for point in near if ((point >= 0) & (point < sizes)).all()]
+    return min(inside, key=lambda point: sum((point == other).all() for _, other in trials))
 
 
 def _one_step_errors(model: StateSpace, folds: Folds) -> Array:

@@ -39,7 +39,7 @@ class Stack(Dynamics):
     def of(cls, models: list[StateSpace], shares: Array, folds: Folds) -> "Stack":
         windows = np.resize(folds.spaced(NOISY), NOISY)
         innovations = np.stack([model.errors(folds, True, windows) for model in models])
-        low, high = folds.held.min(0), folds.held.max(0)
+        low, high = folds.range
         box = np.stack([low - LEEWAY * (high - low), high + LEEWAY * (high - low)])
         window = max(
             max(folds.history, folds.longest) if model.observes else model.memory for model in models

@@ -51,7 +51,7 @@ class StateSpace:
 
         Past them its nonlinear terms level off, and the rest may be unstable.
         """
-        low, high = folds.held.min(0), folds.held.max(0)
+        low, high = folds.range
         return replace(self, bounds=np.stack([low - (high - low) / 2, high + (high - low) / 2]))
 
     @property
@@ -102,6 +102,17 @@ class StateSpace:
             z if one_step else z[:, : folds.history + 1], v, member, np.arange(len(z))
         )
         return np.nan_to_num(z[:, 1:] - predicted)[:, folds.history :]
+
+    def indeterminacy(self, folds: Folds) -> float:
+        """The jackknife's variance of a typical probe's response within the logs' range, beside theirs of 1.
+
+        Where the logged controls are poor, as a sine is, a model can recite the logs in every fold, and yet
+        be arbitrary for the controls of a plan.
+        """
+        z, v = folds.probes
+        case, member = np.divmod(np.arange(len(z) * FOLDS), FOLDS)
+        runs = self.observe(z, v, member, case)[0][:, folds.history :].clip(*folds.range)
+        return (FOLDS - 1) * float(np.median(runs.reshape(len(z), FOLDS, -1).var(1).sum(1))) / folds.horizon
 
     def step_responses(self, controls: int, steps: int) -> Array:
         """(members, steps, r, controls): the step response of z to each control, at the mean state."""
