@@ -98,7 +98,9 @@ class Selection:
     def enter(self, model: StateSpace | None) -> None:
         if model is not None:
             self.models.append(model)
-            handicap = self._handicap(model) ** 0.5 * (1 + model.indeterminacy(self.folds))
+            # Probes take a regulated plant far from its logs, whatever the model. There `unidentified` decides.
+            loose = 0.0 if self.one_step else model.indeterminacy(self.folds)
+            handicap = self._handicap(model) ** 0.5 * (1 + loose)
             errors = (self.weighted(model) * handicap).astype(np.float32)
             self.errors.append(errors)
             # None counts as better than exact. The user's knowledge may rule one out.

@@ -104,14 +104,14 @@ class StateSpace:
         return np.nan_to_num(z[:, 1:] - predicted)[:, folds.history :]
 
     def indeterminacy(self, folds: Folds) -> float:
-        """The jackknife's variance of a typical probe's response within the logs' range, beside theirs of 1.
+        """The jackknife's variance of a typical probe's response, beside the logs' variance of 1.
 
         Where the logged controls are poor, as a sine is, a model can recite the logs in every fold, and yet
         be arbitrary for the controls of a plan.
         """
         z, v = folds.probes
         case, member = np.divmod(np.arange(len(z) * FOLDS), FOLDS)
-        runs = self.observe(z, v, member, case)[0][:, folds.history :].clip(*folds.range)
+        runs = self.observe(z, v, member, case)[0][:, folds.history :]
         return (FOLDS - 1) * float(np.median(runs.reshape(len(z), FOLDS, -1).var(1).sum(1))) / folds.horizon
 
     def step_responses(self, controls: int, steps: int) -> Array:
