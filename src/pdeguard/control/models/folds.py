@@ -10,7 +10,6 @@ FOLDS = 5
 # Student's t with so few degrees of freedom adds to a 99% interval.
 JACKKNIFE = (FOLDS - 1) * (4.60 / 2.58) ** 2
 SCORED_VALUES = 2**19  # in the windows that candidates are compared on
-PROBES = 32
 
 
 @dataclass(frozen=True)
@@ -45,17 +44,11 @@ class Folds:
         return self.spaced(np.clip(SCORED_VALUES // (length * self.z.shape[1]), 100, 1000))
 
     @cached_property
-    def probes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Some windows' histories and inputs, as `cut`, with controls such as a plan might ask for instead.
-
-        Those jump between logged values, at a rate from every step to once in a horizon.
-        """
-        (z, v), random = self.cut(self.spaced(PROBES)), np.random.default_rng(0)
-        shape = len(z), self.horizon, self.controls
-        rates = np.geomspace(1, 1 / self.horizon, len(z))[random.permutation(len(z)), None, None]
-        latest = np.maximum.accumulate((random.random(shape) < rates) * np.arange(self.horizon)[:, None], 1)
-        levels = self.v[random.integers(len(self.v), size=shape[:2]), : self.controls]
-        v[:, self.history :, : self.controls] = np.take_along_axis(levels, latest, 1)
+    def shuffled(self) -> tuple[np.ndarray, np.ndarray]:
+        """A few windows' histories and inputs, with logged controls in a random order after the history."""
+        z, v = self.cut(self.spaced(32))
+        rows = np.random.default_rng(0).integers(len(self.v), size=(len(z), self.horizon))
+        v[:, self.history :, : self.controls] = self.v[rows, : self.controls]
         return z[:, : self.history + 1], v
 
     def spaced(self, most: int) -> np.ndarray:

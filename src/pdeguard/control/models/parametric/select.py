@@ -98,7 +98,7 @@ class Selection:
     def enter(self, model: StateSpace | None) -> None:
         if model is not None:
             self.models.append(model)
-            # Probes take a regulated plant far from its logs, whatever the model. There `unidentified` decides.
+            # A plant that needs its regulator does answer wildly, so there `unidentified` decides instead.
             loose = 0.0 if self.one_step else model.indeterminacy(self.folds)
             handicap = self._handicap(model) ** 0.5 * (1 + loose)
             errors = (self.weighted(model) * handicap).astype(np.float32)

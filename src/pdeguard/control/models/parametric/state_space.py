@@ -104,15 +104,17 @@ class StateSpace:
         return np.nan_to_num(z[:, 1:] - predicted)[:, folds.history :]
 
     def indeterminacy(self, folds: Folds) -> float:
-        """The jackknife's variance of a typical probe's response, beside the logs' variance of 1.
+        """How wildly it answers the logged controls in a random order, beside the logs' variance of 1.
 
-        Where the logged controls are poor, as a sine is, a model can recite the logs in every fold, and yet
-        be arbitrary for the controls of a plan.
+        Where those are smooth, as a sine is, a model with many taps can recite the logs in every fold, and be
+        arbitrary for a plan. Its members then disagree, or leave the logs' range together.
         """
-        z, v = folds.probes
+        z, v = folds.shuffled
         case, member = np.divmod(np.arange(len(z) * FOLDS), FOLDS)
-        runs = self.observe(z, v, member, case)[0][:, folds.history :]
-        return (FOLDS - 1) * float(np.median(runs.reshape(len(z), FOLDS, -1).var(1).sum(1))) / folds.horizon
+        runs = self.observe(z, v, member, case)[0][:, folds.history :].reshape(len(z), FOLDS, folds.horizon, -1)
+        mean = runs.mean(1)
+        squares = (FOLDS - 1) * runs.var(1) + np.square(mean - mean.clip(*folds.range))
+        return float(np.median(squares.sum(2).mean(1)))
 
     def step_responses(self, controls: int, steps: int) -> Array:
         """(members, steps, r, controls): the step response of z to each control, at the mean state."""
