@@ -58,8 +58,8 @@ def diffusion_planner():
 def networks_only(monkeypatch):
     """Makes training keep its networks, whatever else fits better."""
     monkeypatch.setattr("pdeguard.control.models.select.NETWORK_WINS", np.inf)
-    monkeypatch.setattr("pdeguard.control.models.parametric.select.Selection.exact", False)
-    monkeypatch.setattr("pdeguard.control.models.parametric.select.Selection.extend", lambda *_: None)
+    monkeypatch.setattr("pdeguard.control.models.parametric.candidates.Candidates.exact", False)
+    monkeypatch.setattr("pdeguard.control.models.select.extend", lambda *_: None)
 
 
 def spring(position, velocity, force):

@@ -14,7 +14,7 @@ import pdeguard as pg
 from pdeguard.control.models.dynamics import Coded
 from pdeguard.control.models.folds import FOLDS, Folds
 from pdeguard.control.models.parametric.least_squares import Regression
-from pdeguard.control.models.parametric.prediction_error import Batch, Descent, filter_start, with_units
+from pdeguard.control.models.parametric.prediction_error import Descent, Windows, filter_start, with_units
 from pdeguard.control.models.parametric.stack import Stack
 
 DELAY = np.array([1, 0])
@@ -31,7 +31,7 @@ def folds_of(seed, rows=300):
 def stack_of(seed):
     folds = folds_of(seed)
     start = with_units(filter_start(folds, DELAY, 1), folds, 3, np.random.default_rng(seed))
-    descent = Descent(start, Batch.of(folds, DELAY, False, None))
+    descent = Descent(start, Windows.of(folds, DELAY, False, None))
     descent.step()
     models = [
         descent.result().members(np.zeros(FOLDS, int)),
@@ -88,14 +88,63 @@ def test_the_fits_jacobian_is_the_derivative_also_over_missing_readings():
     folds = folds_of(1)
     folds.z[::7, 0] = np.nan
     start = with_units(filter_start(folds, DELAY, 1), folds, 2, np.random.default_rng(0))
-    descent = Descent(start, Batch.of(folds, DELAY, False, 2))
+    descent = Descent(start, Windows.of(folds, DELAY, False, 2))
     descent.step()
-    theta, weight = descent.theta, descent.batch.counted * 1.0
+    theta, weight = descent.theta, descent.fitted.counted * 1.0
     e, jacobian = descent._errors(theta, weight, len(theta))
     for nudge in np.eye(len(theta)):
         np.testing.assert_allclose(
             (e - descent._errors(theta + 1e-7 * nudge, weight)[0]) / 1e-7, jacobian @ nudge, atol=1e-4
         )
+
+
+def test_weight_decay_leaves_a_linear_model():
+    folds = folds_of(2)
+    start = with_units(filter_start(folds, DELAY, 1), folds, 3, np.random.default_rng(0))
+    effects = []
+    for decay in (0, 1e4):
+        descent = Descent(start, Windows.of(folds, DELAY, False, None), decay)
+        for _ in range(5):
+            descent.step()
+        effects.append(np.abs(descent.result().weights[..., -3:]).max())
+    assert effects[1] < effects[0] / 100
+
+
+def lagging(control, random, delay=0):
+    """Two lags in series, read with noise."""
+    response = lfilter([0] * (1 + delay) + [0.02], np.poly([0.9, 0.8]), control, axis=0)
+    return response + 0.01 * random.normal(size=control.shape)
+
+
+@given(st.integers(0, 2**16), st.integers(0, 6))
+def test_dead_time_is_found_from_steps_and_not_invented_for_a_sine(seed, delay):
+    random, rows = np.random.default_rng(seed), np.arange(1500)
+
+    def found(v, delay):
+        folds = Folds(lagging(v, random, delay), v, rows, rows[:-30], 15, 10, 1, 15)
+        return Regression.of(folds, np.zeros(1, int)).dead_time(4, 16, np.zeros(1, int))[0]
+
+    assert found(random.normal(size=(1500, 1)), delay) == delay
+    assert found(np.sin(rows[:, None] / 6), 0) <= 1
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_model_of_a_sine_and_a_step_answers_other_controls_sensibly(seed):
+    """The sine's rounding tells the two experiments apart, so many taps can learn their offsets from it."""
+    random, time = np.random.default_rng(seed), np.arange(300)[:, None]
+    controls = [np.sin(np.pi * time / 20).round(2), np.full((300, 1), 0.3)]
+    states = [lagging(control, random) + offset for control, offset in zip(controls, (0, 0.2), strict=True)]
+    task = {"objective": {"kind": "track"}, "safety": {"max": 2}, "plant": {"horizon": 30, "history": 20}}
+    logs = {"state": states, "control": [control[:-1] for control in controls]}
+    planner = pg.train_planner(logs, task, steps=40, device="cpu")
+
+    control = random.uniform(-1, 1, (11, 1)).repeat(5, 0)
+    state = lagging(control, random) + 0.1
+    case = {"history_state": state[:20], "history_control": control[:20], "initial": state[20]}
+    predicted = planner.predict(
+        {name: part[None] for name, part in (case | {"control": control[20:50]}).items()}
+    )
+    assert np.abs(predicted["predicted_state"][0] - state[20:51]).max() < 0.5
 
 
 class Tank(nn.Module):

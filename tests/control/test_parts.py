@@ -14,7 +14,7 @@ def test_compression_keeps_small_quantities_beside_large_ones():
     scale, offset = np.logspace(-9, 4, 40), np.linspace(0, 1e5, 40) * (np.arange(40) > 25)
     rows = random.normal(size=(500, 3)) @ random.normal(size=(3, 40)) * scale + offset
     rows[:, 7] = 2.5
-    codec = Codec.fit(torch.tensor(rows), lost=1e-8, most=20)
+    codec = Codec.fit(torch.tensor(rows), unexplained=1e-8, most=20)
     assert codec.rank == 3
     back = codec.decode(codec.encode(torch.tensor(rows)), torch.float64).numpy()
     assert np.abs((back - rows) / scale).max() < 1e-4
@@ -24,7 +24,7 @@ def test_compression_drops_a_floor_of_noise():
     random = np.random.default_rng(0)
     signal = random.normal(size=(3000, 4)) @ random.choice([-1, 1], (4, 200))
     rows = signal + 0.5 * random.normal(size=signal.shape)
-    assert Codec.fit(torch.tensor(rows), lost=1e-6, most=48).rank == 4
+    assert Codec.fit(torch.tensor(rows), unexplained=1e-6, most=48).rank == 4
 
 
 def test_batched_bfgs_finds_what_scipy_finds():

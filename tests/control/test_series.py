@@ -109,11 +109,12 @@ def test_open_loop_logs_are_seldom_taken_for_feedback():
     assert sum(train(logged(400, seed=seed), 1).account.feedback for seed in range(6)) <= 1
 
 
-def test_logs_of_one_sine_get_no_model_that_could_recite_them():
+@pytest.mark.parametrize("digits", [2, 12])
+def test_logs_of_one_sine_give_the_true_response_or_refuse_plans(digits):
     phase = iter(range(800))
-    runs = logged(800, lambda y, _: 0.6 * np.sin(0.2 * next(phase)), upset=0.002)
+    runs = logged(800, lambda y, _: round(0.6 * np.sin(0.2 * next(phase)), digits), upset=0.002)
     planner = train(runs, 5, plant={"horizon": H, "history": 20})
-    assert max(model.lags for model in planner.model.plant.dynamics.models) <= 3
+    assert planner.account.obstacles or np.abs(step_response(planner, 20) - TRUE_RESPONSE).max() < 0.2
 
 
 @pytest.mark.parametrize("network", [False, True])

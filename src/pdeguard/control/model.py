@@ -41,7 +41,7 @@ class Model:
     criteria: Criteria
     plant: PlantModel
     reference: Stack | None  # ARX on the same logs; a planner of format 1 or 2 has none
-    quick: Stack | None  # for the closed loop, where another model is quicker, or better over the first steps
+    loop_stack: Stack | None  # for the closed loop, if one is faster or better over the first steps
     diffusion: Diffusion | None
     prior: ControlPrior
     support: Support
@@ -99,14 +99,14 @@ class Model:
 
     @cached_property
     def for_a_loop(self) -> "Model":
-        """The same, on the quick model if there is one, with that model's own margin."""
-        if self.quick is None:
+        """The same, on the loop's stack if there is one, with its own margin."""
+        if self.loop_stack is None:
             return self
-        plant = replace(self.plant, dynamics=self.quick)
+        plant = replace(self.plant, dynamics=self.loop_stack)
         margin, scale, totals = calibration(self.held_out.pieces(), plant, self.criteria)
         support = Support(**self.support.state_dict() | {"novelty": totals.novelty.quantile(0.99)})
         return replace(
-            self, plant=plant, quick=None, diffusion=None, margin=margin, scale=scale, support=support
+            self, plant=plant, loop_stack=None, diffusion=None, margin=margin, scale=scale, support=support
         )
 
     def has_seen(self, logs: Logs) -> bool:

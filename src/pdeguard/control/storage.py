@@ -38,7 +38,7 @@ KINDS: dict[str, type[Dynamics]] = {
     "stack": Stack,
     "physics": Physics,
 }
-STACKS = ("reference", "quick")
+STACKS = {"reference": "reference", "quick": "loop_stack"}  # groups of tensors, and the fields that they fill
 UNHASHED = ("held_out", "reference")  # groups of tensors that no plan depends on directly
 
 
@@ -57,7 +57,7 @@ def parts(model: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "dynamics": plant.dynamics.tensors(),
         "clock": {"times": plant.clock},
         "margin": model.margin.parts(),
-        **{name: stack.tensors() for name in STACKS if (stack := getattr(model, name))},
+        **{group: stack.tensors() for group, name in STACKS.items() if (stack := getattr(model, name))},
         "held_out.runs": held_out.runs.tensors(),
         "held_out": {"fold": held_out.fold, "share": held_out.share, "marks": torch.from_numpy(model.marks)},
     }
@@ -121,53 +121,59 @@ def restore(stored: store.StoredModel, functions: Sequence[Function], device: to
         }
         diffusion = Diffusion(**codecs("diffusion", "known", "target", "remainder"), **denoisers)
 
-    if version < 3:  # the networks are kept, and their two held-out splits give the margin
+    if version < 3:
         runs = Runs.join([Runs(**group(f"held_out.{i}", "cpu")) for i in range(2)])
-        held_out, old = (
-            HeldOut(runs, torch.full((len(runs),), -1), torch.ones(len(runs), dtype=torch.float64)),
-            group("support"),
-        )
-        support = Support(reconstruction_error=old.pop("lost"), **old)
-        margin, scale, _ = calibration(held_out.pieces(), plant, criteria)
-        findings = Findings(
-            False,
-            obstacles_of(held_out, plant, criteria, support),
-            task.table.interval if task.table else None,
-        )
-        marks = distinctive(marks_of(runs, support.state, support.control))
-        origin = store.digest(
-            [3, config["task"], hashlib.sha256(safetensors.torch.save(tensors)).hexdigest()]
-        )
-        return Model(
-            criteria,
-            plant,
-            None,
-            None,
-            diffusion,
-            ControlPrior(**group("habits")),
-            support,
-            margin,
-            scale,
-            held_out,
-            marks,
-            findings,
-            origin,
+        old, weights = group("support"), hashlib.sha256(safetensors.torch.save(tensors)).hexdigest()
+        support, prior = Support(reconstruction_error=old.pop("lost"), **old), ControlPrior(**group("habits"))
+        return _migrated(
+            criteria, plant, diffusion, prior, support, runs, store.digest([3, config["task"], weights])
         )
 
-    reference, quick = (Stack.restore(stack) if (stack := group(name, "cpu")) else None for name in STACKS)
+    stacks = {
+        name: Stack.restore(stack) if (stack := group(key, "cpu")) else None for key, name in STACKS.items()
+    }
     extra = group("held_out", "cpu")
     return Model(
-        criteria,
-        plant,
-        reference,
-        quick,
-        diffusion,
-        ControlPrior(**group("prior")),
-        Support(**group("support")),
-        Margin.restore(group("margin"), criteria.sides),
-        CostScale(**group("scale")),
-        HeldOut(Runs(**group("held_out.runs", "cpu")), extra["fold"], extra["share"]),
-        extra["marks"].numpy(),
-        Findings(**config["findings"]),
-        config["origin"],
+        criteria=criteria,
+        plant=plant,
+        **stacks,
+        diffusion=diffusion,
+        prior=ControlPrior(**group("prior")),
+        support=Support(**group("support")),
+        margin=Margin.restore(group("margin"), criteria.sides),
+        scale=CostScale(**group("scale")),
+        held_out=HeldOut(Runs(**group("held_out.runs", "cpu")), extra["fold"], extra["share"]),
+        marks=extra["marks"].numpy(),
+        findings=Findings(**config["findings"]),
+        origin=config["origin"],
+    )
+
+
+def _migrated(
+    criteria: Criteria,
+    plant: PlantModel,
+    diffusion: Diffusion | None,
+    prior: ControlPrior,
+    support: Support,
+    runs: Runs,
+    origin: str,
+) -> Model:
+    """Formats 1 and 2 keep their networks, and their held-out `runs` give today's margin."""
+    held_out = HeldOut(runs, torch.full((len(runs),), -1), torch.ones(len(runs), dtype=torch.float64))
+    margin, scale, _ = calibration(held_out.pieces(), plant, criteria)
+    obstacles, table = obstacles_of(held_out, plant, criteria, support), criteria.task.table
+    return Model(
+        criteria=criteria,
+        plant=plant,
+        reference=None,
+        loop_stack=None,
+        diffusion=diffusion,
+        prior=prior,
+        support=support,
+        margin=margin,
+        scale=scale,
+        held_out=held_out,
+        marks=distinctive(marks_of(runs, support.state, support.control)),
+        findings=Findings(False, obstacles, table.interval if table else None),
+        origin=origin,
     )

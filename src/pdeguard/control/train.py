@@ -98,7 +98,7 @@ def train(
         targets = target_of(
             criteria.with_own_target(sample.between(logs.history)).target, sample.state, criteria
         )
-        target = Codec.fit(targets.flatten(0, 1), lost=1e-5, most=64).to(device)
+        target = Codec.fit(targets.flatten(0, 1), unexplained=1e-5, most=64).to(device)
         logged = _logged(
             logs[logs.spaced(int(4 * logs.shares.sum()) if proposing else 500)], plant, target, criteria
         )
@@ -120,7 +120,7 @@ def train(
         criteria,
         plant,
         found.reference,
-        found.quick,
+        found.loop_stack,
         diffusion,
         prior,
         support,

@@ -20,7 +20,7 @@ from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, check_size, joined
 
 LONGEST_PREDICTION = 100_000  # steps
-MOST_WINDOWS, WINDOW_VALUES = 2000, 2**24
+MOST_WINDOWS, WINDOW_VALUES = 2000, 2**24  # that are predicted, which bounds the time and the memory
 SHOWN, MOST_RESPONSES = 12, 8  # windows that are kept whole, and controls whose step responses are
 STEP = 0.1  # of a control's range, for its step response
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pdeguard.control.planner import Planner
 
 START_TOLERANCE = 0.05  # of the logged range, between a run's first state and its case's, beyond noise
-SCALES = (2.0, 1.5, 1.0, 0.7, 0.4, 0.0)
+SCALES = (2.0, 1.5, 1.0, 0.7, 0.4, 0.0)  # of the margin, tried from cautious to bold
 
 
 def certify(planner: Planner, replay: Mapping[str, Any], confidence: float, source: str) -> Certificate:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pdeguard.control.data.runs import Runs, flat
 
-STRETCH, SUMS, VALUES, KEPT = 8, 4, 16, 4096
+STRETCH, VALUES = 8, 16  # steps and values that a mark reads, enough that other logs do not repeat it
+SUMS, KEPT = 4, 4096  # in a mark, and marks in a model
 TOLERANCE = 1e-4  # of the logged ranges
 
 

@@ -16,7 +16,7 @@ from pdeguard.errors import InputError
 from pdeguard.io.arrays import as_array, numeric, require
 from pdeguard.io.columns import ROLES
 
-CHUNK_VALUES = 2**22
+CHUNK_VALUES = 2**22  # read at once, which bounds the memory
 READINGS, INPUTS = ("state", "output"), ("control", "disturbance")
 
 

@@ -31,14 +31,14 @@ class Codec(Fitted):
         cls,
         rows: Tensor,
         *,
-        lost: float,
+        unexplained: float,
         most: int,
         units: bool = True,
         extremes: Tensor | None = None,
         moments: Tensor | None = None,
         rotate: bool = True,
     ) -> "Codec":
-        """Keep the fewest components, up to `most`, that lose no more than the share `lost` of the variance.
+        """Keep the fewest components, up to `most`, that leave only that share of the variance unexplained.
 
         With `units`, each value is first scaled on its own, since it may be a quantity of another size.
         `extremes` are the values' lowest and highest, where the rows are only a sample.
@@ -68,7 +68,7 @@ class Codec(Fitted):
         total = float(rows.norm() / len(rows) ** 0.5) or 1.0
         variance, basis = components(rows.div_(total), most)
         left = 1 - variance.cumsum(0)
-        rank = min(most, int((left > lost).sum()) + 1, int((variance > 1e-11).sum()))
+        rank = min(most, int((left > unexplained).sum()) + 1, int((variance > 1e-11).sum()))
         lossy = float(left[rank - 1]) if rank == most else 0.0
         if units and lossy > NOISY:  # components that barely stand out from the dropped ones are noise
             rank = int((variance > 2 * variance[most - 1]).sum()) or most

@@ -46,9 +46,9 @@ class Coding:
             few = rows.shape[1] <= FEW
             fit = functools.partial(Codec.fit, rows, most=most, extremes=ranges[name], moments=moments)
             if not few:
-                return fit(lost=2e-6)
+                return fit(unexplained=2e-6)
             # Actuators that only moved together must stay so, and descent wants long plans decorrelated.
-            apart, together = fit(lost=0.0, rotate=False), fit(lost=0.0)
+            apart, together = fit(unexplained=0.0, rotate=False), fit(unexplained=0.0)
             joined = together.rank < apart.rank or apart.rank * layout.steps > SHORT_PLAN
             return together if name == "control" and joined else apart
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-FOLDS = 5
+FOLDS = 5  # each member sees most of the logs, and a plan rolls out all of them
 # From the members' variance to that of a prediction's error: the jackknife's factor, and the square of what
 # Student's t with so few degrees of freedom adds to a 99% interval.
 JACKKNIFE = (FOLDS - 1) * (4.60 / 2.58) ** 2

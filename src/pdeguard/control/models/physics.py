@@ -27,11 +27,11 @@ from pdeguard.control.task.sections import Function
 from pdeguard.errors import InputError
 
 MOST_PARAMETERS = 64  # more than these are a surrogate's weights, and not physical constants
-MOST_PRODUCTS = 300
-FITTED_VALUES = 2**15
+MOST_PRODUCTS = 300  # of a quadratic correction; past that it is linear
+FITTED_VALUES = 2**15  # predicted in each trial of θ, which calls the user's module
 NUDGE = 2e-3  # of a parameter, for differences that single precision can resolve
 NOISY = 2  # rollouts with logged errors, for each member
-RIDGES = 10.0 ** np.arange(-10, 1, 2)
+RIDGES = 10.0 ** np.arange(-10, 1, 2)  # of the correction; the error out of fold chooses
 
 
 def function_of(dynamics: Any) -> Function:

@@ -18,9 +18,11 @@ from pdeguard.control.models.dynamics import Coded, Dynamics
 from pdeguard.control.models.feedback import under_feedback, unidentified
 from pdeguard.control.models.folds import Folds
 from pdeguard.control.models.neural.fit import fit_network
+from pdeguard.control.models.parametric.candidates import Candidates
 from pdeguard.control.models.parametric.least_squares import Regression
-from pdeguard.control.models.parametric.select import Selection
+from pdeguard.control.models.parametric.search import extend
 from pdeguard.control.models.parametric.stack import Stack
+from pdeguard.control.models.parametric.stacking import for_a_loop, stacked
 from pdeguard.control.models.parametric.state_space import StateSpace
 from pdeguard.control.models.physics import Physics
 from pdeguard.control.models.plant import PlantModel
@@ -42,7 +44,7 @@ JOB = "Identifying the plant"
 class Identified:
     plant: PlantModel
     reference: Stack  # the best ARX model, to compare with
-    quick: Stack | None  # what a closed loop uses instead, if anything
+    loop_stack: Stack | None  # what a closed loop uses instead, if anything
     unseen: np.ndarray  # the windows on which errors can be measured
     fold: np.ndarray  # for each window, the fold that left it out, or −1 if all did
     feedback: bool
@@ -62,51 +64,53 @@ def identify(
     folds, fold = _with_clock(folds, clock), np.full(len(logs), -1)
     fold[sampled] = folds.fold
     admits, known = _signs(criteria, coding, folds), _delays(criteria, coding, folds)
-    selection = Selection.start(folds, known, admits)
-    reference = Stack.of([selection.best()[0]], np.ones(1), folds)
+    candidates = Candidates.start(folds, known, admits)
+    reference = Stack.of([candidates.best()[0]], np.ones(1), folds)
 
     def chosen(
-        dynamics: Dynamics, unseen: np.ndarray, obstacles: list[str], quick: Stack | None = None
+        dynamics: Dynamics, unseen: np.ndarray, obstacles: list[str], loop_stack: Stack | None = None
     ) -> Identified:
         announce(JOB, 1.0)
         plant = PlantModel(layout, coding, dynamics, clock.to(coding.control.mean.device)).conserving(
             task.budget
         )
-        return Identified(plant, reference, quick, unseen, fold, selection.one_step, obstacles)
+        return Identified(plant, reference, loop_stack, unseen, fold, candidates.one_step, obstacles)
 
     if module is not None:
         return chosen(
-            Physics.fit(module, layout, coding, folds, selection.one_step, _allowance(budget.share(share))),
+            Physics.fit(module, layout, coding, folds, candidates.one_step, _allowance(budget.share(share))),
             np.arange(len(logs)),
             [],
         )
     plentiful, small = logs.shares.sum() >= PLENTIFUL and layout.substeps == 1, fits_program(criteria, coding)
-    selection.extend(
-        known, _allowance(budget.share(SHARES[small]) if plentiful and budget.steps is None else budget)
+    extend(
+        candidates,
+        known,
+        _allowance(budget.share(SHARES[small]) if plentiful and budget.steps is None else budget),
     )
-    stack = selection.stacked()
-    quick = selection.quick(stack) if small else None
-    obstacles = _open_questions(selection, stack, coding, criteria)
+    stack = stacked(candidates)
+    loop_stack = for_a_loop(candidates, stack) if small else None
+    obstacles = _open_questions(candidates, stack, coding, criteria)
     if not all(map(admits, stack.models)):
         obstacles.append(
             "they contradict [plant] gain. Check its signs, or log steps of each control in open loop."
         )
-    curved = selection.nonlinearity > NONLINEAR or not selection.observable or logs.series is None
-    if plentiful and curved and not selection.exact and task.plant.gain is None:
+    curved = candidates.nonlinearity > NONLINEAR or not candidates.observable or logs.series is None
+    if plentiful and curved and not candidates.exact and task.plant.gain is None:
         training, steering, final = _split(logs)
         runs, checked = (_coded(logs[part], coding, clock) for part in (training, steering))
         network = fit_network(runs, checked, layout.history, budget.share(share))
         own, parametric = (
-            _error(dynamics, checked, layout.history, torch.from_numpy(fold[steering]), selection.one_step)
+            _error(dynamics, checked, layout.history, torch.from_numpy(fold[steering]), candidates.one_step)
             for dynamics in (network, stack)
         )
         if own < NETWORK_WINS * parametric:
-            quick = quick if not obstacles and parametric < LOOP_BEARS else None
+            loop_stack = loop_stack if not obstacles and parametric < LOOP_BEARS else None
             # What feedback hides of an actuator, it hides from any model. A field always has faint modes.
-            obstacles = obstacles if selection.one_step and small else []
-            return chosen(network, np.r_[steering, final], obstacles, quick)
-    quick = None if quick is None or quick.models == stack.models else quick
-    return chosen(stack, np.arange(len(logs)), obstacles, quick)
+            obstacles = obstacles if candidates.one_step and small else []
+            return chosen(network, np.r_[steering, final], obstacles, loop_stack)
+    loop_stack = None if loop_stack is None or loop_stack.models == stack.models else loop_stack
+    return chosen(stack, np.arange(len(logs)), obstacles, loop_stack)
 
 
 def reference_of(windows: Runs, plant: PlantModel) -> Stack:
@@ -118,7 +122,9 @@ def reference_of(windows: Runs, plant: PlantModel) -> Stack:
     )
     folds = _with_clock(_folds(logs, plant.coding)[0], plant.clock.cpu())
     return Stack.of(
-        [Selection.start(folds, np.zeros(folds.v.shape[1], int), lambda _: True).best()[0]], np.ones(1), folds
+        [Candidates.start(folds, np.zeros(folds.v.shape[1], int), lambda _: True).best()[0]],
+        np.ones(1),
+        folds,
     )
 
 
@@ -268,17 +274,17 @@ def _error(dynamics: Dynamics, runs: Coded, history: int, fold: Tensor, one_step
     return min(float(error.mean(1).sqrt().mean()) for error in errors)
 
 
-def _open_questions(selection: Selection, stack: Stack, coding: Coding, criteria: Criteria) -> list[str]:
+def _open_questions(candidates: Candidates, stack: Stack, coding: Coding, criteria: Criteria) -> list[str]:
     """An obstacle for the controls whose effect the logs leave open."""
     errors = sum(
-        share * model.errors(selection.folds, False)
+        share * model.errors(candidates.folds, False)
         for share, model in zip(stack.shares, stack.models, strict=True)
     )
     moves = coding.control.spread.cpu().numpy()
     # On clean logs of a nonlinear plant the whitest model may be unstable, so open loop takes the best.
-    best, _ = selection.best(lambda model: not (len(model.terms) or model.observes))
-    arx, error = selection.whitest if selection.one_step else best, np.sqrt(np.square(errors).mean(0))
-    open_ = unidentified(selection.regression, arx, selection.one_step, error, moves)
+    best, _ = candidates.best(lambda model: not (len(model.terms) or model.observes))
+    arx, error = candidates.whitest if candidates.one_step else best, np.sqrt(np.square(errors).mean(0))
+    open_ = unidentified(candidates.regression, arx, candidates.one_step, error, moves)
     if not open_.any():
         return []
     names = getattr(criteria.task.table, "control", None) or [
@@ -287,7 +293,7 @@ def _open_questions(selection: Selection, stack: Stack, coding: Coding, criteria
     which = ", ".join(
         dict.fromkeys(str(names[i]) for i in coding.control.basis.abs().argmax(0).cpu().numpy()[open_])
     )
-    cause = "only moved in answer to the readings" if selection.one_step else "moved too little"
+    cause = "only moved in answer to the readings" if candidates.one_step else "moved too little"
     return [
         f"they cannot show the effect of {which}, which {cause}. Log a test in which it, or its set-point, "
         "takes random steps well above the noise, each held for up to a plan's length."

@@ -22,7 +22,7 @@ from pdeguard.training.budget import Budget
 from pdeguard.training.device import low_precision
 from pdeguard.training.loop import fit
 
-WAVES = 8
+WAVES = 8  # cosines that tell the denoiser the diffusion time
 STEPWISE_FROM = 24  # steps
 STATE_WEIGHT = 0.3  # of the states beside the controls, when the components are chosen
 MOST_EPOCHS = 150  # further passes only learn the logs by heart
@@ -75,12 +75,12 @@ class Diffusion:
     @classmethod
     def start(cls, examples: Examples, target: Codec) -> "Diffusion":
         """The Gaussian model of the examples, with a network that adds nothing yet."""
-        known = Codec.fit(examples.known.flatten(0, 1), lost=1e-4, most=64, units=False)
+        known = Codec.fit(examples.known.flatten(0, 1), unexplained=1e-4, most=64, units=False)
         sample = examples[: 200_000 // examples.known.shape[1]]
         context = _context(known, target, sample.known, sample.target).flatten(0, 1)
         joint = _joint(sample.control, sample.z, sample.known.shape[1]).flatten(0, 1)
         trend = regress(context, joint, ridge=0.02 / len(joint))
-        remainder = Codec.fit(joint - affine(context, trend), lost=1e-4, most=160, units=False)
+        remainder = Codec.fit(joint - affine(context, trend), unexplained=1e-4, most=160, units=False)
         taps, blocks, width = 1, 3, 256 if len(examples) >= 10_000 else 128
         if examples.known.shape[1] > 1:
             taps, blocks, width = 3, 6, 64

@@ -14,7 +14,7 @@ from pdeguard.control.optimize.lbfgs import value_and_gradient
 from pdeguard.control.optimize.problem import PlanningProblem
 from pdeguard.control.proposals.diffusion import Denoiser, Diffusion
 
-TUNING_STEPS, TUNING_RATE = 10, 0.03
+TUNING_STEPS, TUNING_RATE = 10, 0.03  # of Adam in one round: few and large, since only biases are tuned
 TUNING_TIME = 0.5  # at the last denoising step instead, fine-tuning raises J
 
 

@@ -7,8 +7,8 @@ from pdeguard.control.data.runs import Fitted
 from pdeguard.control.models.codec import whitening
 from pdeguard.control.models.neural.network import SAMPLE_ROWS, windows
 
-WINDOW = 3
-LIBRARY = 2048
+WINDOW = 3  # consecutive controls whitened together: level, slope and curvature
+LIBRARY = 2048  # logged controls kept for joins, which bounds the stored model's size
 
 
 class ControlPrior(Fitted):

@@ -8,7 +8,7 @@ from pdeguard.control.optimize.problem import PlanningProblem
 
 GOOD = 0.05  # the share of the logs, by their weight exp(−W), that may give an ending
 ELITE = 8  # the best joins of one round, which are joined again in the next
-ROUNDS = 3
+ROUNDS = 3  # so a join can hold pieces of four logged runs
 DRAWS = 5  # uniform numbers for each join
 
 

@@ -120,7 +120,8 @@ class Account:
             )
         if not inside.any() or (inside.sum() < safe.sum() / 2 and (margin.typical > margin.size).any()):
             notes.append(
-                "The margin leaves little room, so expect refusals. Log more, or shorten [plant] horizon."
+                "The margin leaves little room, so expect refusals. Train for longer, log more, or shorten "
+                "[plant] horizon."
             )
         for side, scale in zip(criteria.sides, margin.scales, strict=True):
             gap = side.sign * side.bound - float(scale.frontier.max())

@@ -10,7 +10,7 @@ from pdeguard.control.task.criteria import Readable, spread
 from pdeguard.control.task.sections import Task
 from pdeguard.errors import InputError
 
-WATCHED = 128
+WATCHED = 128  # values of a control field that the penalty reads; the projection holds them all
 BEYOND_LOGS = 0.1  # of the logged range: how far a wider range in the task may take a plan
 MOST_SETTINGS = 10  # whole numbers that are taken for a switch's positions
 

@@ -18,8 +18,8 @@ from pdeguard.training.loop import fit
 
 JOB = "Learning the dynamics"
 ROWS = 768  # logged steps in each member's batch
-LONGEST_ROLLOUT = 32
-RATE = 1e-2
+LONGEST_ROLLOUT = 32  # steps trained through; longer ones cost time and give noisy gradients
+RATE = 1e-2  # the peak learning rate, which whitened inputs let every plant share
 RACE_SHARES = 0.04, 0.1  # of the budget, for each model in the first two stages
 POOR = 0.03  # an error, beside a typical state's 1, at which a hidden state is worth a try
 

@@ -12,7 +12,7 @@ from pdeguard.control.models.codec import affine, whitening
 from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout
 
 FEATURES = 160  # at most this many whitened features are kept
-SAMPLE_ROWS = 40_000
+SAMPLE_ROWS = 40_000  # enough for a covariance of FEATURES values
 
 
 class Network(Fitted, Dynamics):

@@ -12,7 +12,7 @@ from pdeguard.control.models.codec import affine, layer, whitening
 from pdeguard.control.models.dynamics import Coded
 from pdeguard.control.models.neural.network import Network, gate, transitions
 
-MEMBERS, WIDTH = 3, 64
+MEMBERS, WIDTH = 3, 64  # as few members as a stepper has, and hidden values that a long plan can afford
 
 
 class Recurrent(Network):

@@ -11,7 +11,7 @@ from pdeguard.control.models.dynamics import Coded
 from pdeguard.control.models.neural.network import Network, gate, transitions, windows
 from pdeguard.training.device import low_precision
 
-MEMBERS = 3
+MEMBERS = 3  # the fewest whose spread says something; each adds to the time of training and plans
 FEW_FEATURES = 24  # a network of so few is narrow, and bfloat16 would cost it digits and save no time
 
 

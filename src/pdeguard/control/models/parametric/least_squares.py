@@ -16,12 +16,12 @@ from pdeguard.control.models.parametric.state_space import StateSpace
 
 Array = np.ndarray
 
-ORDERS = (1, 2, 3, 4, 6, 8, 12, 16, 21, 32, 48, 64, 96, 128)
-MOST_REGRESSORS, MOST_PRODUCTS = 200, 600
+ORDERS = (1, 2, 3, 4, 6, 8, 12, 16, 21, 32, 48, 64, 96, 128)  # the error out of fold chooses
+MOST_REGRESSORS, MOST_PRODUCTS = 200, 600  # past these a fit takes seconds, and a plan is slow
 WORK = 2e9  # rows × regressors², which bounds the time of one fit to a fraction of a second
 JITTER = 1e-13  # beside a code's variance of 1, and below single precision's rounding of it
 PRIOR = 3.0  # a coefficient's standard deviation, which matters only where the logs leave it open
-RIDGES = 30.0 ** np.arange(-8, 1)
+RIDGES = 30.0 ** np.arange(-8, 1)  # of the products, from none to all but removing them
 BOX = 1.25  # products stop growing this far past the logs
 
 

@@ -104,7 +104,7 @@ def _residuals(
 
 
 @dataclass(frozen=True)
-class Batch:
+class Windows:
     """The windows that one member is fitted to."""
 
     z: Array
@@ -115,7 +115,7 @@ class Batch:
     @classmethod
     def of(
         cls, folds: Folds, delay: Array, one_step: bool, fold: int | None, values: int = FITTED_VALUES
-    ) -> "Batch":
+    ) -> "Windows":
         """Unless the fit is of `one_step`, half the windows run free after the history, and the rest earlier
         or later.
         """
@@ -146,21 +146,21 @@ class Batch:
 class Descent:
     """One member's parameters on their way down."""
 
-    def __init__(self, model: StateSpace, batch: Batch, decay: float = 0.0) -> None:
+    def __init__(self, model: StateSpace, fitted: Windows, decay: float = 0.0) -> None:
         n = model.gain.shape[1]
         parts = model.weights[0], model.project[0], model.gain[0], model.opening[0, :, :n]
-        self.model, self.batch, self.shapes = model, batch, [part.shape for part in parts]
+        self.model, self.fitted, self.shapes = model, fitted, [part.shape for part in parts]
         self.theta = np.concatenate([part.ravel() for part in parts])
         self.decay = np.zeros_like(self.theta)  # Λ's diagonal
         effects, slopes, _, _ = self._unpacked(self.decay)
         effects[:, slopes.shape[1] :], slopes[:, :-1] = decay, SLOPE_DECAY * decay
         self.damping, self.settled = 1e-2, False
-        self.squares = np.square(self._errors(self.theta, batch.counted * 1.0)[0])
+        self.squares = np.square(self._errors(self.theta, fitted.counted * 1.0)[0])
 
     def step(self) -> None:
         """Errors are weighted by their usual size at that step of a window, never far above the median's."""
-        variance = self.squares.sum(0) / self.batch.counted.sum(0).clip(1)
-        weight = self.batch.counted / np.sqrt(variance + np.median(variance, 0) + 1e-14)
+        variance = self.squares.sum(0) / self.fitted.counted.sum(0).clip(1)
+        weight = self.fitted.counted / np.sqrt(variance + np.median(variance, 0) + 1e-14)
         e, jacobian = self._errors(self.theta, weight, len(self.theta))
         jacobian, decay = jacobian.reshape(e.size, -1), np.square(e).sum() * self.decay
         loss = np.square(e).sum() + decay @ self.theta**2
@@ -179,7 +179,7 @@ class Descent:
 
     def information(self) -> float:
         """The Bayesian information criterion, on a window's later half, once the observer has settled."""
-        counted = self.batch.counted[:, self.squares.shape[1] // 2 :].sum((0, 1)).clip(1)
+        counted = self.fitted.counted[:, self.squares.shape[1] // 2 :].sum((0, 1)).clip(1)
         variance = self.squares[:, self.squares.shape[1] // 2 :].sum((0, 1)) / counted + 1e-13
         n, r = self.model.gain.shape[1:]
         return float(counted @ np.log(variance) + n * (2 * r + len(self.model.delay)) * np.log(counted.sum()))
@@ -200,7 +200,7 @@ class Descent:
 
     def _errors(self, theta: Array, weight: Array, size: int = 0) -> tuple[Array, Array]:
         return _residuals(
-            self._unpacked(theta), self.batch.z, self.batch.u, self.batch.followed, weight, size
+            self._unpacked(theta), self.fitted.z, self.fitted.u, self.fitted.followed, weight, size
         )
 
 
@@ -210,9 +210,9 @@ def filter_start(folds: Folds, delay: Array, hidden: int) -> StateSpace:
     Each hidden state is a low-pass filter of the readings and inputs, with its own time constant, mixed so as
     to predict best. Least squares gives the rest.
     """
-    batch, r = Batch.of(folds, delay, True, None, 4 * FITTED_VALUES), folds.z.shape[1]
-    z = interpolated(torch.from_numpy(batch.z)).numpy()
-    signals, first = np.concatenate([z[:, :-1], batch.u], 2), z.shape[1] // 4
+    fitted, r = Windows.of(folds, delay, True, None, 4 * FITTED_VALUES), folds.z.shape[1]
+    z = interpolated(torch.from_numpy(fitted.z)).numpy()
+    signals, first = np.concatenate([z[:, :-1], fitted.u], 2), z.shape[1] // 4
     poles = np.exp(-1 / np.geomspace(0.5, folds.horizon, hidden + 2)[1:-1])
     filtered = np.empty((*signals.shape[:2], hidden, signals.shape[2]))
     filtered[:, 0] = signals[:, 0, None]
@@ -269,7 +269,7 @@ def cross_validated(
 ) -> StateSpace:
     """Fit a member for each fold, in step, and stop them all where their `score` out of fold is least."""
     descents = [
-        Descent(start, Batch.of(folds, start.delay, one_step, fold), decay)
+        Descent(start, Windows.of(folds, start.delay, one_step, fold), decay)
         for fold, start in enumerate(starts)
     ]
 

@@ -111,7 +111,9 @@ class StateSpace:
         """
         z, v = folds.shuffled
         case, member = np.divmod(np.arange(len(z) * FOLDS), FOLDS)
-        runs = self.observe(z, v, member, case)[0][:, folds.history :].reshape(len(z), FOLDS, folds.horizon, -1)
+        runs = self.observe(z, v, member, case)[0][:, folds.history :].reshape(
+            len(z), FOLDS, folds.horizon, -1
+        )
         mean = runs.mean(1)
         squares = (FOLDS - 1) * runs.var(1) + np.square(mean - mean.clip(*folds.range))
         return float(np.median(squares.sum(2).mean(1)))

@@ -1,0 +1,85 @@
+"""Stacking: the weights w ≥ 0 with Σ w = 1 that minimise ‖Σ wᵢ eᵢ‖², for the candidates' errors e."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import nnls
+
+from pdeguard.control.models.parametric.candidates import TIE, Candidates
+from pdeguard.control.models.parametric.stack import Stack
+
+Array = np.ndarray
+
+BLOCKS, RESAMPLES = 20, 48  # stretches of time whose errors count as independent, and draws of their weights
+MOST_STACKED = 6  # each slows every plan, and further ones add little
+
+
+def stacked(candidates: Candidates) -> Stack:
+    """Weights on the simplex that minimise the error, averaged over Bayesian resamples of blocks of time.
+
+    Averaging spreads the weight over models that the logs cannot tell apart.
+    """
+    scores = np.array(candidates.scores)
+    if candidates.exact or not np.isfinite(scores).any():
+        return Stack.of([candidates.best()[0]], np.ones(1), candidates.folds)
+    chosen = np.argsort(scores, kind="stable")[: min(12, np.isfinite(scores).sum())]
+    errors = np.stack([candidates.errors[i] for i in chosen], -1).astype(np.float64)
+    parts = (part.reshape(-1, len(chosen)) for part in np.array_split(errors, min(BLOCKS, len(errors))))
+    grams = np.stack([part.T @ part for part in parts])
+    resampled = np.tensordot(np.random.default_rng(0).exponential(size=(RESAMPLES, len(grams))), grams, 1)
+    kept = np.arange(len(chosen))
+    while True:
+        shares = np.mean([_on_simplex(gram[np.ix_(kept, kept)]) for gram in resampled], 0)
+        if len(kept) <= MOST_STACKED and shares.min() > 0.05:
+            break
+        kept = np.delete(kept, shares.argmin())
+    order = np.argsort(-shares)
+    return Stack.of([candidates.models[i] for i in chosen[kept[order]]], shares[order], candidates.folds)
+
+
+def for_a_loop(candidates: Candidates, stack: Stack) -> Stack:
+    """One model for a closed loop, unless the stack is clearly better over the first steps.
+
+    Feedback mends the later steps. A loop also has more past than a case may, so these runs start later.
+    """
+    folds, errors = candidates.folds, candidates.errors
+    if not candidates.one_step:
+        delay = max(int(model.delay.max()) for model in stack.models)
+        steps = min(delay + 2 + folds.horizon // 8, folds.horizon)
+        later = replace(folds, history=folds.history + (folds.horizon - steps) // 2, horizon=steps)
+        errors = [model.errors(later, False, folds.scored) * candidates.scale for model in candidates.models]
+    if not candidates.observable:
+        # A loop takes a field far from the logs, where more lags and more terms hold worst. So take the
+        # smallest model that reads no more than a case brings, and is about as good on a typical run.
+        pairs = zip(candidates.models, errors, candidates.scores, strict=True)
+        typical = {
+            m: np.median(np.square(e).mean((1, 2)))
+            for m, e, score in pairs
+            if m.memory <= folds.history and score < np.inf
+        }
+        good = [model for model, error in typical.items() if error <= 2 * min(typical.values())]
+        return (
+            Stack.of([min(good, key=lambda model: model.weights.size)], np.ones(1), folds) if good else stack
+        )
+    shares = zip(stack.models, stack.shares, strict=True)
+    usual = np.square(sum(share * errors[candidates.models.index(model)] for model, share in shares)).mean(
+        (0, 2)
+    )
+    early = [(np.square(error).mean((0, 2)) / (usual + 1e-30)).mean() for error in errors]
+    best = min(
+        np.flatnonzero(np.isfinite(candidates.scores)),
+        key=lambda i: early[i] * candidates.handicap(candidates.models[i]),
+        default=None,
+    )
+    if best is None or early[best] > 1 + 2 * TIE:
+        return stack
+    return Stack.of([candidates.models[best]], np.ones(1), folds)
+
+
+def _on_simplex(gram: Array) -> Array:
+    """argmin wᵀ G w for w ≥ 0 that sums to 1, which is the direction of argmin wᵀ G w + (Σ w − 1)²."""
+    root = np.linalg.cholesky(
+        gram / gram.diagonal().min() + 1e-9 * np.diag(gram.diagonal() / gram.diagonal().min())
+    ).T
+    weights = nnls(np.r_[root, np.ones((1, len(gram)))], np.r_[np.zeros(len(gram)), 1], maxiter=1000)[0]
+    return weights / weights.sum()
