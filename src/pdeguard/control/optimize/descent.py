@@ -51,10 +51,11 @@ def descend(
     hardening: float,
     predict: Predictor | None = None,
     cost: Callable[[Forecast], Tensor] | None = None,
+    proceed: Callable[[], bool] = lambda: True,
 ) -> Tensor:
     """Search in coordinates where the logged controls vary about equally.
 
-    `predict` and `cost` replace the problem's.
+    `predict` and `cost` replace the problem's, and `proceed` allows each iteration.
     """
     spread = problem.plant.coding.control.spread
     spread = (spread * spread.max()).sqrt()
@@ -68,6 +69,7 @@ def descend(
         hardening,
         predict,
         cost,
+        proceed,
     )
 
 
@@ -101,6 +103,7 @@ def _search(
     hardening: float,
     predict: Predictor | None = None,
     cost: Callable[[Forecast], Tensor] | None = None,
+    proceed: Callable[[], bool] = lambda: True,
 ) -> Tensor:
     """Minimise over `code(change)`. A change is (cases, steps, width)."""
     forecast_of, cost_of = predict or problem.plant.predict_code, cost or problem.cost
@@ -122,4 +125,4 @@ def _search(
         )
 
     size = len(in_time) * width
-    return moved(minimise(total, start.new_zeros(len(start), size), iterations, longest=0.3 * size**0.5))
+    return moved(minimise(total, start.new_zeros(len(start), size), iterations, 0.3 * size**0.5, proceed))

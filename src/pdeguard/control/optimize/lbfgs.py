@@ -17,16 +17,25 @@ def value_and_gradient(cost: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Ten
     return value.detach().nan_to_num(torch.inf, torch.inf, torch.inf), gradient.nan_to_num(0.0, 0.0, 0.0)
 
 
-def minimise(cost: Callable[[Tensor], Tensor], x: Tensor, iterations: int, longest: float) -> Tensor:
+def minimise(
+    cost: Callable[[Tensor], Tensor],
+    x: Tensor,
+    iterations: int,
+    longest: float,
+    proceed: Callable[[], bool] = lambda: True,
+) -> Tensor:
     """Lower `cost`, from (cases, n) to (cases,), in steps of at most length `longest`.
 
     Each iteration costs one gradient. A step that does not help is not taken, but still teaches curvature.
+    It stops early unless `proceed` allows the next iteration.
     """
     value, gradient = value_and_gradient(cost, x)
     memory = _Memory(x)
     scale = 0.1 * longest / gradient.norm(dim=1, keepdim=True).clamp_min(1e-12)
     stride = torch.ones_like(scale)
     for _ in range(iterations):
+        if not proceed():
+            break
         move = -memory.newton_step(gradient, scale)
         move = move * (stride * (longest / move.norm(dim=1, keepdim=True)).clamp_max(1))
         new_value, new_gradient = value_and_gradient(cost, x + move)

@@ -133,6 +133,23 @@ def rollouts(model: tuple, paths: Array, states: Array, v: Array, z: Array, push
 
 
 @compiled
+def observed(
+    model: tuple, opening: Array, z: Array, v: Array, member: Array, case: Array
+) -> tuple[Array, Array]:
+    """See `StateSpace.observe`."""
+    r, size = z.shape[2], opening.shape[2]
+    out, states = np.empty((len(case), v.shape[1], r)), np.empty((len(case), size))
+    still, unwanted, no_units = np.zeros((1, r)), np.empty((0, 0, 0)), np.empty((0, 0))
+    for p in range(len(case)):
+        for j in range(size):
+            states[p, j] = opening[member[p], r, j]
+            for i in range(r):
+                states[p, j] += z[case[p], 0, i] * opening[member[p], i, j]
+        _roll(model, member[p], states[p], v[case[p]], z[case[p], 1:], still, out[p], unwanted, no_units)
+    return out, states
+
+
+@compiled
 def _slopes(model: tuple, member: int, state: Array, v: Array, z: Array, push: Array) -> tuple[Array, Array]:
     """The predictions and the slopes along one path."""
     (_, n, r), (steps, m) = model[2].shape, v.shape

@@ -85,13 +85,8 @@ class StateSpace:
 
         z may be shorter than v, and the model then runs free. A path is a `member` on a `case`.
         """
-        first = z[case, 0]
-        states = np.empty((len(case), self.opening.shape[2]))
-        for i, opening in enumerate(self.opening):
-            states[member == i] = first[member == i] @ opening[:-1] + opening[-1]
-        paths, still = np.stack([member, case, case, 0 * case], 1), np.zeros((1, 1, z.shape[2]))
-        later = np.ascontiguousarray(z[:, 1:])
-        return kernels.rollouts(self.arrays, paths, states, np.ascontiguousarray(v), later, still), states
+        opening, z, v = (np.array(part, np.float64, order="C") for part in (self.opening, z, v))
+        return kernels.observed(self.arrays, opening, z, v, member, case)
 
     def errors(self, folds: Folds, one_step: bool, windows: Array | None = None) -> Array:
         """Out-of-fold errors (windows, horizon, r), of a free run or of each step alone; 0 if unread."""
