@@ -1,6 +1,6 @@
 """What all the controllers of one planner share, worked out once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,17 +8,20 @@ import torch
 from pdeguard.control.data.live import Signals
 from pdeguard.control.data.runs import READINGS, Selection, flat
 from pdeguard.control.model import Model
-from pdeguard.control.models.disturbance import Disturbance
-from pdeguard.control.models.observer import Observer, Track
+from pdeguard.control.models.observer import Observer
 from pdeguard.control.models.parametric.stack import LEEWAY
 from pdeguard.control.optimize.quadratic import Instance
 from pdeguard.control.optimize.receding import Receding
 from pdeguard.control.safety.adaptive import LoopMargin
-from pdeguard.control.safety.hindcast import Hindcast
+from pdeguard.control.safety.errors import Errors
+from pdeguard.control.safety.hindcast import HeldOut
+from pdeguard.control.safety.replay import ORIGINS, Replay
 from pdeguard.control.settings import Settings
 from pdeguard.control.task.criteria import Side
 
 Array = np.ndarray
+
+REPLAYED, REPLAYED_VALUES = (16, 300), 2**24  # the windows that the margin is measured on, and their values
 
 
 @dataclass(frozen=True)
@@ -31,44 +34,26 @@ class Loop:
     signals: Signals
     sides: list[Side]  # of each limited value
     watched: Array  # (r, limited values): how z moves each toward its limit; 0 for a Python score
-    spread: Array  # (limited values,)
-    span: Array  # of each control
+    monitored: Array  # the same, but with every code either way for a Python score, which may read any
 
     @classmethod
     @torch.no_grad()
     def of(cls, model: Model, settings: Settings) -> "Loop":
-        plant, sides, layout = model.plant, model.criteria.sides, model.plant.layout
-        observer = Observer(plant, *_noise_and_reach(model))
-        solver, frames, r = (
-            Receding(model.problem(settings), observer.reach),
-            layout.steps * layout.substeps,
-            len(observer.noise),
-        )
-        watched = np.hstack(
-            [
-                side.sign * plant.decoder.of_readings(side.watched)[0]
-                if isinstance(side.watched, Selection)
-                else np.zeros((r, 1))
-                for side in sides
-            ]
-        )
-        error = np.hstack(
-            [scale.error.cpu().numpy().repeat(frames // len(scale.error), 0) for scale in model.margin.scales]
-        )
-        # The controls' authority is their step response from the mean logged state, to half of their range.
-        moves = 3**0.5 * plant.coding.control.spread.double().cpu().numpy()
-        if len(model.actuators.rate):
-            moves = np.minimum(
-                moves, model.actuators.rate.cpu().numpy() @ np.abs(observer.codecs["control"].analysis)
-            )
-        m = len(moves) + plant.coding.disturbance.rank + plant.clock.shape[1]
-        x = observer.state(Track(np.zeros((1, r)), np.zeros((0, m)), Disturbance.none(r)))
-        _, responses = plant.dynamics.linearised(
-            x, np.zeros((frames, m)), np.zeros(r), moves[:, None] * np.eye(len(moves), m), frames
-        )
-        authority = np.abs(watched.T @ responses).sum(2)
-        margin = LoopMargin.of(
-            error, authority, _ignorance(model), model.task.margin.coverage, layout.substeps
+        observer, sides = Observer(model.plant, *_noise_and_reach(model)), model.criteria.sides
+        solver, r = Receding(model.problem(settings), observer.reach), len(observer.noise)
+        readouts = [
+            [side.sign * part for part in model.plant.decoder.of_readings(side.watched)]
+            if isinstance(side.watched, Selection)
+            else [np.zeros((r, 1)), np.array([-np.inf])]
+            for side in sides
+        ]
+        watched, offset = (np.hstack(parts) for parts in zip(*readouts, strict=True))
+        limit = np.repeat([side.sign * side.bound for side in sides], solver.counts) - offset
+        # A Python score may read any code, so with one, the errors of all are followed.
+        every = np.hstack([np.eye(r), -np.eye(r)])[:, : 2 * r * np.isinf(limit).any()]
+        monitored = np.hstack([watched[:, np.isfinite(limit)], every])
+        margin = _margin(
+            model, observer, watched, limit, observer.noise @ np.abs(every), settings.margin_scale
         )
         ranges = {
             name: getattr(model.support, name).cpu().numpy() for name in (*READINGS, "control", "disturbance")
@@ -77,11 +62,10 @@ class Loop:
             observer,
             solver,
             margin,
-            Signals(model.criteria, ranges, LEEWAY),
+            Signals(model.criteria, ranges, LEEWAY, solver.counts),
             [side for side, count in zip(sides, solver.counts, strict=True) for _ in range(count)],
             watched,
-            model.margin.size.cpu().numpy().repeat(solver.counts),
-            np.ptp(ranges["control"], axis=0),
+            monitored,
         )
 
     @property
@@ -95,20 +79,62 @@ class Loop:
         code = self.observer.codecs["control"].encode(control).repeat(plant.layout.substeps, 0)
         return plant.dynamics.mean(case.x, np.concatenate([code, case.given], 1)[None], case.drift)[0]
 
+    def states(self, now: Array, z: Array) -> Array:
+        """The state (steps + 1, ...), from the code `now` and those of the frames ahead."""
+        layout, codec = self.observer.plant.layout, self.observer.codecs["state"]
+        frames = np.concatenate([now[None], z[layout.substeps - 1 :: layout.substeps]])
+        return codec.decode(frames[:, : len(codec.synthesis)]).reshape(-1, *layout.state)
 
-def _ignorance(model: Model) -> Array:
-    """For each length of history, how many times larger the first step's error is than with all of it."""
-    plant, windows = model.plant, model.held_out[:: len(model.held_out) // 100 + 1]
-    if not (enough := min(plant.layout.history, plant.memory)):
-        return np.ones(1)
-    lengths, errors = sorted({0, enough, *(2**power for power in range(enough.bit_length()))}), []
-    for history in lengths:
-        sides = Hindcast.of(windows.pieces(), plant, model.criteria, history=history).sides
-        errors.append(
-            torch.stack([(side.true - side.predicted)[:, 0].square().nanmean().sqrt() for side in sides])
+
+def _margin(
+    model: Model, observer: Observer, watched: Array, limit: Array, also_usual: Array, scale: float
+) -> LoopMargin:
+    """For the values z · `watched` under their `limit`, which is ∞ for a Python score."""
+    layout, held_out = model.plant.layout, model.held_out
+    values = ORIGINS * layout.steps * layout.substeps * sum(watched.shape)
+    stride = -(-len(held_out) // int(np.clip(REPLAYED_VALUES // values, *REPLAYED)))
+    windows = replace(held_out[::stride], share=(stride * held_out.share[::stride]).clamp_max(1))
+    replay, authority = Replay.of(observer, windows), np.abs(watched.T @ _responses(model, observer)).sum(2)
+    errors = Errors.of(replay, watched, np.nan_to_num(limit), authority, layout.substeps)
+    # A score has its error over a whole plan, which a short past widens as it does the codes'.
+    ignorance = 1 + np.square(replay.shifts[:, :, 0] / observer.noise).mean((1, 2), keepdims=True)
+    further = [
+        np.ones_like(ignorance) * _dropped(model, windows, side.watched)
+        + (1e-6 * own.spread.cpu().numpy()) ** 2
+        if isinstance(side.watched, Selection)
+        else ignorance * own.error.item() ** 2
+        for side, own in zip(model.criteria.sides, model.margin.scales, strict=True)
+    ]
+    errors = Errors(
+        errors.total + np.concatenate(further, 2), errors.noise * (not model.task.margin.readings)
+    )
+    usual = np.r_[np.sqrt(errors.total[-1, layout.substeps - 1, np.isfinite(limit)]), also_usual]
+    return LoopMargin.of(
+        errors, replay.lengths, authority, usual, model.task.margin.coverage, scale, layout.substeps
+    )
+
+
+def _responses(model: Model, observer: Observer) -> Array:
+    """(frames, r, codes): z's step response from the mean logged state, to half of each control's range."""
+    plant, (x, v) = model.plant, observer.at_rest()
+    moves, frames = (
+        3**0.5 * plant.coding.control.spread.double().cpu().numpy(),
+        plant.layout.steps * plant.layout.substeps,
+    )
+    if len(model.actuators.rate):
+        moves = np.minimum(
+            moves, model.actuators.rate.cpu().numpy() @ np.abs(observer.codecs["control"].analysis)
         )
-    ratios = (torch.stack(errors) / errors[-1]).nan_to_num(1.0).amax(1).clamp_min(1).cpu().numpy()
-    return ratios[np.searchsorted(lengths, np.arange(enough + 1), "right") - 1]
+    directions = moves[:, None] * np.eye(len(moves), len(v))
+    return plant.dynamics.linearised(x, np.tile(v, (frames, 1)), 0 * observer.noise, directions, frames)[1]
+
+
+def _dropped(model: Model, windows: HeldOut, watched: Selection) -> Array:
+    """The mean square of what compression drops from each watched value."""
+    codec, frames = getattr(model.plant.coding, watched.of), getattr(windows.runs, watched.of)
+    frames = flat(frames[:, :: -(-frames.shape[1] // ORIGINS)]).to(model.plant.device)
+    dropped = frames - codec.decode(codec.encode_readings(frames), torch.float64)
+    return watched.pick(dropped).square().nanmean((0, 1)).nan_to_num().cpu().numpy()
 
 
 def _noise_and_reach(model: Model) -> tuple[Array, Array]:

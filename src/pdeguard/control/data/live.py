@@ -1,15 +1,14 @@
 """What a running plant hands a controller. A loop must live on, so what is wrong is named and left out."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from pdeguard.control.data.runs import READINGS, Selection
-from pdeguard.control.task.criteria import Criteria
+from pdeguard.control.task.criteria import Criteria, Side
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, as_array, require
 
@@ -31,9 +30,8 @@ class Upcoming:
 
     def over(self, steps: int) -> tuple[Array | None, Array]:
         """The target and the disturbance for so many steps."""
-        target, forecast = (
-            part[np.arange(steps).clip(max=len(part) - 1)] for part in (self.target, self.forecast)
-        )
+        rows = np.arange(steps)
+        target, forecast = self.target.take(rows, 0, mode="clip"), self.forecast.take(rows, 0, mode="clip")
         return target if target.size else None, forecast
 
     def next(self, applied: Array) -> "Upcoming":
@@ -48,6 +46,7 @@ class Signals:
     criteria: Criteria
     ranges: Arrays  # (2, values) for each role, as logged
     leeway: float  # of a range, past which a value is outside the logs
+    counts: list[int]  # the limited values of each side
 
     def upcoming(self, case: Mapping[str, Any]) -> Upcoming:
         """From a case's arrays, which must be right."""
@@ -77,34 +76,20 @@ class Signals:
         return arrays
 
     def updated(self, upcoming: Upcoming, target: Any, disturbance: Any, faults: list[str]) -> Upcoming:
-        for name, value, parse in (
-            ("target", target, self._target),
-            ("forecast", disturbance, self._forecast),
-        ):
-            if value is not None and getattr(upcoming, name).size:
-                try:
-                    upcoming = replace(upcoming, **{name: parse(value)})  # type: ignore[arg-type]
-                except InputError as error:
-                    faults.append(f"bad input: {str(error).removesuffix('.')}")
-        return upcoming
+        target = self._renewed(upcoming.target, target, self._target, faults)
+        forecast = self._renewed(upcoming.forecast, disturbance, self._forecast, faults)
+        return Upcoming(target, forecast, upcoming.in_force, upcoming.phase)
 
     def readings(self, state: Any, output: Any, first: bool, faults: list[str]) -> Array:
         """The state's values and then the output's, with NaN for any that cannot be used."""
-        if output is None and self.criteria.layout.size("output") and not first:
+        if output is None and self._sizes["output"] and not first:
             faults.append(
                 "bad input: this plant has outputs, so each step after the first needs the measured `output`"
             )
-        values = (
-            self._one(value, name, name, faults)
-            for name, value in zip(READINGS, (state, output), strict=True)
-        )
-        sizes = map(self.criteria.layout.size, READINGS)
-        return np.concatenate(
-            [
-                np.full(size, np.nan) if value is None else value
-                for value, size in zip(values, sizes, strict=True)
-            ]
-        )
+        parts = self._one(state, "state", "state", faults), self._one(output, "output", "output", faults)
+        readings, count = np.empty(len(self._logged[0])), self._sizes["state"]
+        readings[:count], readings[count:] = (np.nan if part is None else part for part in parts)
+        return readings
 
     def control(self, value: Any, name: str, faults: list[str]) -> Array | None:
         control = self._one(value, name, "control", faults)
@@ -113,28 +98,34 @@ class Signals:
             return None
         return control
 
+    def outside(self, readings: Array) -> Array:
+        """Which of them lie outside the logs."""
+        return (readings < self._reach[0]) | (readings > self._reach[1])
+
     def believed(self, readings: Array, expected: Array, faults: list[str]) -> Array:
         """Without any that lies outside the logs, and further from the `expected` than their range."""
         low, high = self._logged
-        wild = self._outside(readings) & (np.abs(readings - expected) > high - low)
+        wild = self.outside(readings) & (np.abs(readings - expected) > high - low)
         if wild.any():
-            faults.append(
-                f"bad input: {self._described(readings, int(wild.argmax()))}; check the sensor and its units"
-            )
+            faults.append(f"bad input: {self.described(readings, wild)}; check the sensor and its units")
         return np.where(wild, np.nan, readings)
 
-    def objections(self, readings: Array, phase: int) -> list[str]:
-        """Why no plan from these readings can be accepted."""
-        found = []
-        if (outside := self._outside(readings)).any():
-            found.append(f"outside the logs: {self._described(readings, int(outside.argmax()))}")
-        parts = dict(zip(READINGS, np.split(readings, [self.criteria.layout.size("state")]), strict=True))
-        for side in self.criteria.sides:
-            if side.from_start and isinstance(side.watched, Selection):
-                bound = float(side.schedule[max(phase - 1, 0) % len(side.schedule)])
-                excess = side.sign * (_picked(side.watched, parts[side.watched.of]) - bound)
-                if (excess > 0).any():
-                    found.append(f"starts unsafe: it passes {side.label} by {np.nanmax(excess):.3g}")
+    def described(self, readings: Array, which: Array) -> str:
+        """The first of these readings, beside its range in the logs."""
+        names = [label for name in READINGS for label in self.criteria.task.labels(name, self._sizes[name])]
+        low, high = self._logged[:, value := int(which.argmax())]
+        return f"{names[value]} is {readings[value]:.4g}, and the logs cover {low:.4g} to {high:.4g}"
+
+    def passed(self, readings: Array, phase: int, noise: Array) -> list[tuple[Side, float]]:
+        """The limits that these readings pass by more than each limited value's `noise`, and by how much."""
+        found, count = [], self._sizes["state"]
+        parts = {"state": readings[:count], "output": readings[count:]}
+        for side, watched, schedule, values in self._limits:
+            excess = side.sign * (
+                _picked(watched, parts[watched.of]) - schedule[max(phase - 1, 0) % len(schedule)]
+            )
+            if np.count_nonzero(excess > noise[values]):
+                found.append((side, float(np.nanmax(excess))))
         return found
 
     def wanted(self, target: Array | None) -> Array | None:
@@ -144,6 +135,13 @@ class Signals:
         return _picked(
             self.criteria.wanted, target[-1:] if self.criteria.objective.follows == "final" else target
         )
+
+    def _renewed(self, known: Array, value: Any, parse: Callable[[Any], Array], faults: list[str]) -> Array:
+        try:
+            return parse(value) if value is not None and known.size else known
+        except InputError as error:
+            faults.append(_fault(error))
+            return known
 
     def _target(self, value: Any) -> Array:
         """From a state to hold, or a run whose first frame is now."""
@@ -167,15 +165,16 @@ class Signals:
             values = np.array(as_array(value), np.float64)
         except (ValueError, TypeError):
             raise InputError(f"`{name}` is not an array of numbers.") from None
-        size = self.criteria.layout.size(role)
+        size = self._sizes[role]
         if not values.size or not (
             shape in (values.shape, values.shape[1:]) or (size == 1 and values.ndim <= 1)
         ):
             raise InputError(f"`{name}` has shape {values.shape}, and this plant's is {shape}.")
-        return np.where(np.isinf(values), np.nan, values).reshape(-1, size)
+        values[np.isinf(values)] = np.nan
+        return values.reshape(-1, size)
 
     def _one(self, value: Any, name: str, role: str, faults: list[str]) -> Array | None:
-        if value is None or not self.criteria.layout.size(role):
+        if value is None or not self._sizes[role]:
             return None
         try:
             if len(frames := self._frames(value, name, role)) == 1:
@@ -185,30 +184,38 @@ class Signals:
                 f"{getattr(self.criteria.layout, role)}."
             )
         except InputError as error:
-            faults.append(f"bad input: {str(error).removesuffix('.')}")
+            faults.append(_fault(error))
             return None
 
     @cached_property
     def _logged(self) -> Array:
         return np.concatenate([self.ranges[name] for name in READINGS], 1)
 
-    def _outside(self, readings: Array) -> Array:
+    @cached_property
+    def _reach(self) -> Array:
         low, high = self._logged
         room = self.leeway * (high - low) + 1e-6 * (np.abs(low) + np.abs(high))
-        return (readings < low - room) | (readings > high + room)
+        return np.stack([low - room, high + room])
 
-    def _described(self, readings: Array, value: int) -> str:
-        names = [
-            label
-            for name in READINGS
-            for label in self.criteria.task.labels(name, self.criteria.layout.size(name))
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return {role: self.criteria.layout.size(role) for role in self.ranges}
+
+    @cached_property
+    def _limits(self) -> list[tuple[Side, Selection, list[float], slice]]:
+        """Each side that applies to the present readings, with its place among the limited values."""
+        ends = np.cumsum(self.counts).tolist()
+        return [
+            (side, side.watched, side.schedule.tolist(), slice(end - count, end))
+            for side, end, count in zip(self.criteria.sides, ends, self.counts, strict=True)
+            if side.from_start and isinstance(side.watched, Selection)
         ]
-        low, high = self._logged[:, value]
-        return f"{names[value]} is {readings[value]:.4g}, and the logs cover {low:.4g} to {high:.4g}"
+
+
+def _fault(error: InputError) -> str:
+    return f"bad input: {str(error).removesuffix('.')}"
 
 
 def _picked(selection: Selection, values: Array) -> Array:
-    picked = values[
-        ..., selection.index.numpy() if isinstance(selection.index, torch.Tensor) else selection.index
-    ]
+    picked = values[..., selection.index if isinstance(selection.index, slice) else selection.index.numpy()]
     return picked if selection.summing is None else picked @ selection.summing.numpy()

@@ -9,9 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pdeguard.jit import compiled
+
+Array = np.ndarray
+
 GUESSES = 12
-HAZARD = 0.02  # the chance of a jump in a step
-JUMP, DRIFT = 2.0, 0.1  # of b, in standard deviations of the noise; a jump may also be as large as the error
+HAZARD = 0.005  # the chance of a jump in a step
+JUMP, DRIFT = 2.0, 0.03  # of b, in standard deviations of the noise; a jump may also be as large as the error
+OFFSET = 0.3  # the same, of b at the start
 FORGETTING = 0.1  # the weight of the newest change of e in the noise's variance
 
 
@@ -19,40 +24,54 @@ FORGETTING = 0.1  # the weight of the newest change of e in the noise's variance
 class Disturbance:
     """All is in standard deviations of the logs' noise."""
 
-    means: np.ndarray  # (guesses, r)
-    variances: np.ndarray
-    scores: np.ndarray  # (guesses,), log weights
-    last: np.ndarray  # (r,), the last e
-    jitter: np.ndarray  # (r,), half the recent mean square of its changes
+    means: Array  # (guesses, r)
+    variances: Array
+    scores: Array  # (guesses,), log weights
+    last: Array  # (r,), the last e
+    jitter: Array  # (r,), half the recent mean square of its changes
 
     @classmethod
     def none(cls, size: int) -> "Disturbance":
         guesses, scores = np.zeros((GUESSES, size)), np.r_[0, np.full(GUESSES - 1, -1e3)]
-        return cls(guesses, guesses + DRIFT, scores, np.zeros(size), np.ones(size))
+        return cls(guesses, guesses + OFFSET**2, scores, np.zeros(size), np.ones(size))
 
     @property
-    def mean(self) -> np.ndarray:
+    def mean(self) -> Array:
         return np.exp(self.scores) @ self.means
 
-    def after(self, error: np.ndarray) -> "Disturbance":
+    def after(self, error: Array) -> "Disturbance":
         """Given one more error (r,), which is NaN where there was no reading."""
-        read, new, before, noise = np.isfinite(error), self.scores.argmin(), self.mean, self.jitter.clip(1)
-        error = np.where(read, error, before)
-        means, variances, scores = (
-            self.means.copy(),
-            self.variances + DRIFT**2 * noise,
-            self.scores + np.log1p(-HAZARD),
-        )
-        means[new], variances[new] = before, np.maximum(JUMP**2 * noise, np.square(error - before))
-        scores[new] = np.log(HAZARD)
-        surprise, spread = (error - means) * read, noise + variances * read
-        # The codes of a field err together, so all of them count as no more than a few independent ones.
-        scores -= (np.square(surprise) / spread + np.log(spread)).sum(1) / 2 * min(1, 4 / len(error))
-        scores -= scores.max()
-        return Disturbance(
-            means + variances / spread * surprise,
-            variances / spread * noise,
-            scores - np.log(np.exp(scores).sum()),
-            error,
-            self.jitter + FORGETTING * read * (np.square(error - self.last) / 2 - self.jitter),
-        )
+        parts = [part.copy() for part in (self.means, self.variances, self.scores, self.last, self.jitter)]
+        _update(*parts, self.mean, error)
+        return Disturbance(*parts)
+
+
+@compiled
+def _update(
+    means: Array, variances: Array, scores: Array, last: Array, jitter: Array, before: Array, error: Array
+) -> None:
+    """In place. The least likely guess gives way to a jump now, from the mean `before`."""
+    new = scores.argmin()
+    for guess in range(len(scores)):
+        scores[guess] = np.log(HAZARD) if guess == new else scores[guess] + np.log1p(-HAZARD)
+    # The codes of a field err together, so all of them count as no more than a few independent ones.
+    weight = min(1.0, 4 / len(error))
+    for i in range(len(error)):
+        read, noise = np.isfinite(error[i]), max(jitter[i], 1.0)
+        e = error[i] if read else before[i]
+        for guess in range(len(scores)):
+            variances[guess, i] += DRIFT**2 * noise
+        means[new, i], variances[new, i] = before[i], max(JUMP**2 * noise, (e - before[i]) ** 2)
+        for guess in range(len(scores) if read else 0):
+            surprise, spread = e - means[guess, i], noise + variances[guess, i]
+            scores[guess] -= weight * (surprise**2 / spread + np.log(spread)) / 2
+            means[guess, i] += variances[guess, i] / spread * surprise
+            variances[guess, i] *= noise / spread
+        if read:
+            jitter[i] += FORGETTING * ((e - last[i]) ** 2 / 2 - jitter[i])
+        last[i] = e
+    top, total = scores.max(), 0.0
+    for score in scores:
+        total += np.exp(score - top)
+    for guess in range(len(scores)):
+        scores[guess] -= top + np.log(total)

@@ -78,6 +78,13 @@ class Dynamics(ABC):
     def tensors(self) -> dict[str, Tensor]:
         """All that is stored of it."""
 
+    def latest(self, z: np.ndarray, v: np.ndarray, device: torch.device) -> Tensor:
+        """`estimate` for one case."""
+        with torch.no_grad():
+            return self.estimate(
+                Coded(*(torch.from_numpy(part)[None].to(device, torch.float32) for part in (z, v)))
+            )
+
     def mean(self, x: Tensor, v: np.ndarray, drift: np.ndarray, rough: bool = False) -> np.ndarray:
         """The mean of `simulate` for one case under several inputs. A `rough` one may be cheaper."""
         inputs, push = (torch.from_numpy(array).to(x.device, torch.float32) for array in (v, drift))

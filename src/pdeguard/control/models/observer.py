@@ -3,17 +3,17 @@
 All is NumPy, since a step must be quick.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.linalg import block_diag
 from torch import Tensor
 
 from pdeguard.control.data.logs import LONGEST_HISTORY
 from pdeguard.control.models.codec import FEW, Codec
 from pdeguard.control.models.disturbance import Disturbance
-from pdeguard.control.models.dynamics import Coded
 from pdeguard.control.models.plant import PlantModel
 
 Array = np.ndarray
@@ -67,6 +67,16 @@ class Observer:
         }
 
     @cached_property
+    def sensors(self) -> Affine:
+        """The codec of the state's values and then the output's."""
+        state, output = self.codecs["state"], self.codecs["output"]
+        return Affine(
+            np.concatenate([state.mean, output.mean]),
+            block_diag(state.analysis, output.analysis),
+            block_diag(state.synthesis, output.synthesis),
+        )
+
+    @cached_property
     def clock(self) -> Array:
         return self.plant.clock.double().cpu().numpy()
 
@@ -80,73 +90,73 @@ class Observer:
 
     def given(self, disturbance: Array, step: int) -> Array:
         """The inputs (steps, ·) that no plan can move, from this step on."""
-        times = (self.plant.layout.history + step + np.arange(len(disturbance))).clip(0, len(self.clock) - 1)
-        return np.concatenate([self.codecs["disturbance"].encode(disturbance), self.clock[times]], 1)
+        times = self.clock.take(
+            np.arange(len(disturbance)) + (self.plant.layout.history + step), 0, mode="clip"
+        )
+        return np.concatenate([self.codecs["disturbance"].encode(disturbance), times], 1)
 
     def state(self, track: Track) -> Tensor:
         """The hidden state. Readings past the logs count as the nearest within them."""
-        past = (
-            torch.from_numpy(part)[None].to(self.plant.device, torch.float32)
-            for part in (track.z.clip(*self.reach), track.v)
-        )
-        with torch.no_grad():
-            return self.plant.observe(Coded(*past))
-
-    def readings(self, z: Array) -> Array:
-        """The state's values and then the output's."""
-        rank = len(self.codecs["state"].synthesis)
-        return np.concatenate(
-            [self.codecs["state"].decode(z[..., :rank]), self.codecs["output"].decode(z[..., rank:])], -1
-        )
+        z, v = np.minimum(np.maximum(track.z, self.reach[0]), self.reach[1]), track.v
+        if (substeps := self.plant.layout.substeps) > 1:  # on a line between the readings
+            between = np.linspace(z[:-1], z[1:], substeps, endpoint=False, axis=1)
+            z, v = np.concatenate([between.reshape(-1, z.shape[1]), z[-1:]]), v.repeat(substeps, 0)
+        return self.plant.dynamics.latest(z, v, self._device)
 
     def expect(self, x: Tensor, v: Array, drift: Array | None = None) -> Array:
         """The next reading's code, after one step's inputs."""
         held = v[None, None].repeat(self.plant.layout.substeps, 1)
         return self.plant.dynamics.mean(x, held, np.zeros(len(self.noise)) if drift is None else drift)[0, -1]
 
-    def lasting(self, track: Track) -> Array:
+    def lasting(self, disturbance: Disturbance) -> Array:
         """The part of a step's error that is expected to recur."""
-        return track.disturbance.mean * self.noise
+        return disturbance.mean * self.noise
 
-    def drift(self, track: Track) -> Array:
-        """The same for each of the model's steps."""
-        return (
-            self.lasting(track)
-            if self.plant.layout.substeps == 1
-            else self._per_substep @ self.lasting(track)
-        )
+    def drift(self, lasting: Array) -> Array:
+        """The same (..., r) for each of the model's steps."""
+        return lasting if self.plant.layout.substeps == 1 else lasting @ self._per_substep.T
 
-    def code(self, readings: Array, expected: Array) -> tuple[Array, Array]:
-        """The code of readings, with the `expected` in place of any NaN, and where it was read."""
+    def code(self, readings: Array, expected: Array) -> tuple[Array, Array | None]:
+        """The code of readings, with the `expected` in place of any NaN; and then, which of it is unread."""
         missing, count = np.isnan(readings), len(self.codecs["state"].mean)
-        if missing.any():
-            readings = np.where(missing, self.readings(expected), readings)
-        codes, read = [], []
-        for codec, part in (
-            (self.codecs["state"], slice(count)),
-            (self.codecs["output"], slice(count, None)),
-        ):
-            codes.append(codec.encode(readings[part]))
-            lost = missing[part]
-            read.append(
-                ~lost @ (codec.analysis != 0)
-                if len(lost) <= FEW
-                else np.full(len(codes[-1]), lost.mean() < 0.5)
+        if not missing.any():
+            return self.sensors.encode(readings), None
+        unread = [
+            part @ (codec.analysis != 0)
+            if len(part) <= FEW
+            else np.full(len(codec.synthesis), part.mean() >= 0.5)
+            for codec, part in (
+                (self.codecs["state"], missing[:count]),
+                (self.codecs["output"], missing[count:]),
             )
-        return np.concatenate(codes), np.concatenate(read)
+        ]
+        filled = np.where(missing, self.sensors.decode(expected), readings)
+        return self.sensors.encode(filled), np.concatenate(unread)
 
     def advance(self, track: Track, v: Array, z: Array, error: Array) -> Track:
         """One step on, given the `error` of the model's own prediction of z."""
-        kept = len(track.v) - self.window + 1
-        z, v = (np.concatenate([past, [now]])[max(kept, 0) :] for past, now in ((track.z, z), (track.v, v)))
-        return replace(track, z=z, v=v, disturbance=track.disturbance.after(error / self.noise))
+        old = max(len(track.v) - self.window + 1, 0)
+        return Track(
+            np.concatenate([track.z, z[None]])[old:],
+            np.concatenate([track.v, v[None]])[old:],
+            track.disturbance.after(error / self.noise),
+        )
 
-    @cached_property
-    def _per_substep(self) -> Array:
+    def at_rest(self) -> tuple[Tensor, Array]:
+        """The hidden state at the mean logged reading, and the mean logged input."""
         r, m = (
             len(self.noise),
             len(self.codecs["control"].synthesis) + len(self.codecs["disturbance"].synthesis),
         )
-        x, v = self.state(Track(np.zeros((1, r)), np.zeros((0, m)), Disturbance.none(r))), np.zeros(m)
+        v = np.zeros(m + self.clock.shape[1])
+        return self.state(Track(np.zeros((1, r)), v[None][:0], Disturbance.none(r))), v
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return self.plant.device
+
+    @cached_property
+    def _per_substep(self) -> Array:
+        x, v = self.at_rest()
         response = np.stack([self.expect(x, v, push) - self.expect(x, v) for push in np.diag(self.noise)], 1)
         return np.linalg.pinv(response / self.noise)

@@ -8,8 +8,9 @@ from pdeguard.control.data.runs import flat
 from pdeguard.control.models.forecast import Forecast
 from pdeguard.control.models.plant import Estimate
 from pdeguard.control.optimize.quadratic import Instance, Program
+from pdeguard.control.optimize.sqp import solve
 
-ROUNDS = 10
+ROUNDS = 10  # of plan and margin in turn; most cases agree within three
 RELAXATION, OVERSHOOT = 0.6, 1.025  # a wider margin gives a plan that needs less, so whole steps would swing
 GROWTH = 2.0  # the most that a margin rises in one round, since a small retreat often calms the model
 
@@ -69,7 +70,7 @@ def programmed(
         for i, case in zip(pending, instances(program, part, margins[pending]), strict=True):
             plan = control[i].cpu().numpy()
             for _ in range(1 if round_ or program.dynamics.affine else 3):
-                solution = program.solve(case, plan, iterations, random=None if round_ else randoms[i])
+                solution = solve(program, case, plan, iterations, random=None if round_ else randoms[i])
                 plan = solution.control
             hopeful[i] &= bool(round_) or (solution.slack > -0.1 * margins[i]).all()
             control[i] = torch.from_numpy(plan)

@@ -17,11 +17,13 @@ Array = np.ndarray
 
 SMOOTHING = 0.03  # the price of moves across the whole range at every step, in errors of the predicted J
 PROXIMAL = 1e-4  # the price of a step where J is linear, and so has no least value of its own
-LATER_MOVES = 1e-3  # what changing them costs a guard, beside changing the first
+# What changing all of them costs a guard, beside changing the first. Were they free, its plan would leap
+# between extremes, where a model is least to be trusted.
+LATER_MOVES = 0.1
 
 
 @dataclass(frozen=True)
-class Cost:
+class QuadraticCost:
     """Of one case."""
 
     quadratic: Array  # P
@@ -49,7 +51,7 @@ class Cost:
         the controls.
         """
         n, read, none = w.size, slopes[self.frames], np.zeros(0)
-        gradient = 2 * self.quadratic @ w.ravel() + self.linear
+        gradient = 2 * (self.quadratic @ w.ravel()) + self.linear
         if self.target is None:
             return (
                 self.quadratic + PROXIMAL / n * np.eye(n),
@@ -58,13 +60,9 @@ class Cost:
             )
         errors = z[self.frames] @ self.matrix - self.target
         if self.band is None:
-            flat = read.reshape(-1, n)
-            curvature = flat.T @ (((self.matrix * self.weights) @ self.matrix.T) @ read).reshape(-1, n)
-            return (
-                self.quadratic + curvature,
-                gradient + 2 * ((errors * self.weights) @ self.matrix.T).ravel() @ flat,
-                none,
-            )
+            flat, weighted = read.reshape(-1, n), (self.matrix * self.weights).T
+            curvature = flat.T @ ((self.matrix @ weighted) @ read).reshape(-1, n)
+            return self.quadratic + curvature, gradient + 2 * ((errors @ weighted).ravel() @ flat), none
         root = np.sqrt(np.tile(self.weights, len(read)))
         flat = np.hstack([root[:, None] * (self.matrix.T @ read).reshape(-1, n), -np.eye(len(root))])
         curvature = flat.T @ flat
@@ -97,6 +95,7 @@ class Costs:
         self.weights = {"raise": -1, "price": 0}.get(self.objective.kind, 1) * weights / len(weights) / size
         self.band = None if criteria.band is None else criteria.band.numpy()
         self.move = span**2 / size * (0 if criteria.move is None else criteria.move.numpy())
+        self._prices_moves = criteria.move is not None
         self.effort = span**2 / size * self.objective.effort
         self.price = (0 * span[None] if criteria.price is None else criteria.price.numpy()) * span / size
         if self.objective.of == "control":
@@ -104,17 +103,16 @@ class Costs:
             rank = problem.plant.coding.state.rank + problem.plant.coding.output.rank
             self.matrix, self.weights = np.zeros((rank, 0)), np.zeros(0)
 
-    def of(self, steps: int, target: Array | None, in_force: Array | None, phase: int) -> Cost:
+    def of(self, steps: int, target: Array | None, in_force: Array | None, phase: int) -> QuadraticCost:
         """With `target` (steps or 1, wanted values) in physical units."""
-        linear = (
-            self.price.take(phase + np.arange(steps), 0, mode="wrap") + 2 * self.effort * self.low / self.span
-        )
-        if in_force is not None:
-            linear[0] -= 2 * self.move * (in_force - self.low) / self.span
+        quadratic, linear = self._of_controls(steps, in_force is not None, phase % len(self.price))
+        if in_force is not None and self._prices_moves:
+            linear = linear.copy()
+            linear[: len(in_force)] -= 2 * self.move * (in_force - self.low) / self.span / len(linear)
         every = self.objective.every_step
-        return Cost(
-            _quadratic(steps, in_force is not None, self.smoothing, tuple(self.move), tuple(self.effort)),
-            linear.ravel() / linear.size,
+        return QuadraticCost(
+            quadratic,
+            linear,
             slice(self.substeps - 1 if every else -1, None, self.substeps),
             self.matrix,
             self.weights / (steps if every else 1),
@@ -122,13 +120,13 @@ class Costs:
             self.band,
         )
 
-    def guard(self, proposed: Array, plan: Array) -> Cost:
+    def guard(self, proposed: Array, plan: Array) -> QuadraticCost:
         """The squared distance of the first control from one that was proposed, and of the rest from a `plan`
         of w.
         """
         weights, wanted = np.full_like(plan, LATER_MOVES / plan.size), plan.copy()
         weights[0], wanted[0] = 1, (proposed - self.low) / self.span
-        return Cost(
+        return QuadraticCost(
             np.diag(weights.ravel()),
             -2 * (weights * wanted).ravel(),
             slice(0),
@@ -136,10 +134,15 @@ class Costs:
             np.zeros(0),
         )
 
-
-@lru_cache(maxsize=4)
-def _quadratic(steps: int, from_before: bool, smoothing: float, move: tuple, effort: tuple) -> Array:
-    change = np.eye(steps) - np.eye(steps, k=-1)
-    moves, rough = change[0 if from_before else 1 :], change[1:].T @ change[1:]
-    terms = (moves.T @ moves, move), (rough, [smoothing] * len(move)), (np.eye(steps), effort)
-    return sum(np.kron(in_time, np.diag(weights)) for in_time, weights in terms) / (steps * len(move))  # type: ignore[return-value]
+    @lru_cache(maxsize=4)  # noqa: B019  (a loop asks for the same at every step)
+    def _of_controls(self, steps: int, from_before: bool, phase: int) -> tuple[Array, Array]:
+        """P, and the part of p that does not depend on the control in force."""
+        change, size = np.eye(steps) - np.eye(steps, k=-1), steps * len(self.low)
+        moves, rough = change[0 if from_before else 1 :], change[1:].T @ change[1:]
+        quadratic = (
+            np.kron(moves.T @ moves, np.diag(self.move))
+            + np.kron(rough, self.smoothing * np.eye(len(self.low)))
+            + np.kron(np.eye(steps), np.diag(self.effort))
+        )
+        prices = self.price.take(phase + np.arange(steps), 0, mode="wrap")
+        return quadratic / size, (prices + 2 * self.effort * self.low / self.span).ravel() / size

@@ -1,5 +1,7 @@
 """Plans for actuators with only a few settings. Descent cannot move those, so neighbours are tried."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,12 +10,18 @@ from pdeguard.control.models.plant import Estimate
 from pdeguard.control.optimize.descent import descend
 from pdeguard.control.optimize.problem import PlanningProblem
 
-SWEEPS, ITERATIONS = 3, 15
+SWEEPS = 3  # over all steps, since a switch at one step changes what is best at those before it
+ITERATIONS = 15  # of descent on the other actuators after each, which start near their best
 SAFETY = 100.0  # the weight of a missed margin beside J
 
 
-def settle(problem: PlanningProblem, estimate: Estimate, code: Tensor) -> Tensor:
-    """A control's code with each such actuator on its settings, and the others adjusted to them."""
+def settle(
+    problem: PlanningProblem, estimate: Estimate, code: Tensor, proceed: Callable[[], bool] = lambda: True
+) -> Tensor:
+    """A control's code with each such actuator on its settings, and the others adjusted to them.
+
+    `proceed` allows each try.
+    """
     actuators, plant = problem.actuators, problem.plant
     stepped, codec = actuators.increment > 0, plant.coding.control
     if not actuators.stepped:
@@ -21,6 +29,8 @@ def settle(problem: PlanningProblem, estimate: Estimate, code: Tensor) -> Tensor
     control = _dither(problem, codec.decode(code.nan_to_num(0.0, 0.0, 0.0), torch.float64))
     for _ in range(SWEEPS):
         for step in range(control.shape[1]):
+            if not proceed():
+                return codec.encode(control)
             control = _best(problem, estimate, control[:, None] + _moves(actuators.increment, control, step))
         if not stepped.all():
 
@@ -30,7 +40,8 @@ def settle(problem: PlanningProblem, estimate: Estimate, code: Tensor) -> Tensor
             def predict(estimate: Estimate, code: Tensor) -> Forecast:
                 return plant.predict_code(estimate, codec.encode(held(code)))
 
-            adjusted = held(descend(problem, estimate, codec.encode(control), ITERATIONS, 10.0, predict))
+            start = codec.encode(control)
+            adjusted = held(descend(problem, estimate, start, ITERATIONS, 10.0, predict, proceed=proceed))
             control = _best(problem, estimate, torch.stack([control, adjusted], 1))
     return codec.encode(control)
 

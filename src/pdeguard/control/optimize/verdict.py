@@ -8,7 +8,26 @@ from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.runs import Runs
 from pdeguard.control.models.plant import Estimate
 from pdeguard.control.optimize.problem import PlanningProblem
+from pdeguard.control.task.criteria import Side
 from pdeguard.io.arrays import Arrays
+
+OUT_OF_REACH = "the control now in force is more than one step's rate outside its range"
+UNLIKE_LOGS = "outside the logs: the best plan found needs states or controls unlike any logged"
+
+
+def unsupported(obstacles: list[str]) -> str:
+    return f"the logs cannot support a plan: {obstacles[0].removesuffix('.')}"
+
+
+def starts_unsafe(side: Side, excess: float) -> str:
+    return f"starts unsafe: it passes {side.label} by {excess:.3g}"
+
+
+def missed_margin(side: Side, slack: float, margin: float) -> str:
+    return (
+        f"no plan inside the margin: the best found misses {side.label} by {-slack:.3g}, "
+        f"counting its margin of {margin:.3g}"
+    )
 
 
 def verdict(
@@ -22,17 +41,14 @@ def verdict(
 
     reasons = _objections(problem, cases, estimate)
     if obstacles:
-        reasons = [f"the logs cannot support a plan: {obstacles[0].removesuffix('.')}"] * len(cases)
+        reasons = [unsupported(obstacles)] * len(cases)
     for i in (~problem.accepts(prediction)).nonzero().flatten().tolist():
         if reasons[i]:
             continue
-        reasons[i] = "outside the logs: the best plan found needs states or controls unlike any logged"
+        reasons[i] = UNLIKE_LOGS
         if not slack[i] >= 0:
             side = problem.criteria.sides[int(tightest[i])]
-            reasons[i] = (
-                f"no plan inside the margin: the best found misses {side.label} by {-slack[i]:.3g}, "
-                f"counting its margin of {margin[i]:.3g}"
-            )
+            reasons[i] = missed_margin(side, float(slack[i]), float(margin[i]))
     accepted = np.array([not reason for reason in reasons])
     best_effort = runs.control.cpu().numpy()
     released = best_effort.copy()
@@ -61,7 +77,7 @@ def _objections(problem: PlanningProblem, cases: Cases, estimate: Estimate) -> l
     for side in (side for side in problem.criteria.sides if side.from_start):
         excess = side.excess(first, first=0).amax((1, 2))
         for i in (excess > 0).nonzero().flatten().tolist():
-            found[i] = [f"starts unsafe: it passes {side.label} by {excess[i]:.3g}"]
+            found[i] = [starts_unsafe(side, float(excess[i]))]
     for i, reason in enumerate(
         problem.support.objections(
             cases.latest(problem.plant.memory), estimate.reconstruction_error, problem.criteria.task
@@ -70,5 +86,5 @@ def _objections(problem: PlanningProblem, cases: Cases, estimate: Estimate) -> l
         found[i] = [reason, *found[i]] if reason else found[i]
     if estimate.in_force is not None and len(problem.actuators.rate):
         for i in problem.actuators.out_of_reach(estimate.in_force).nonzero().flatten().tolist():
-            found[i].append("the control now in force is more than one step's rate outside its range")
+            found[i].append(OUT_OF_REACH)
     return ["; ".join(reasons) for reasons in found]

@@ -1,75 +1,119 @@
-"""The closed loop's margin, which covers only what feedback cannot correct in time:
+"""The closed loop's margin. k steps ahead, with no feedback, it is
 
-    margin at step k = Q · c · √max(1, recent / 2) · s[min(k, reaction) + lost].
+    Q √(g² s²[k + unread] − (1 − stay²) R),   with g² = c² · max(1, recent / 2).
 
-s is the open-loop error out of fold, with as much of the past as is known. `reaction` is the first step by
-which the controls can outweigh it, and `lost` the steps since the last reading.
+Feedback holds it to its value at `reaction`, the first step by which the controls can outweigh the error.
+
+s² is the mean square error of the loop's predictor in `replay.py`, with as much of the past as is known, and
+R the part of it that is the sensor's noise and not the plant's doing. An upset cannot be told from that noise
+until it is as large, and a loop that stays at a limit will meet one. So R comes back with `stay`, the recent
+share of steps that the margin held back.
+
 Q is the Gaussian quantile for a miss in α = (1 − coverage) / 5 of the steps. `recent` is the mean of the last
 few (error / s)², and c holds the long-run share of misses to α while the plant drifts:
 log c moves by γ (miss − α), as in adaptive conformal inference (Gibbs and Candès, 2021).
 """
 
 from dataclasses import dataclass
+from functools import cached_property
+from math import exp
 
 import numpy as np
 from scipy.special import ndtri
 
+from pdeguard.control.safety.errors import Errors
+
 Array = np.ndarray
 
 STEPS_AT_LIMIT = 5  # a loop's coverage is that of a stay of so many steps
-MOST_RESERVE = 0.1
-LEARNING_RATE, FORGETTING = 0.1, 0.15  # γ, and the weight of the newest error in `recent`
+LEARNING_RATE = 0.1  # γ: each miss widens the margin by a tenth
+FORGETTING = 0.15  # the weight of the newest error in `recent`, which so answers within a few steps
+STAYING = 0.05  # the weight of the newest step in `stay`
+SHORT_STAY, LONG_STAY = 0.2, 0.5  # five steps at a limit pass the first, and fourteen the second
 
 
 @dataclass(frozen=True)
 class Adaptation:
     inflation: float = 0.0  # log c
     square: float = 1.0  # the recent mean of (error / s)²
+    stay: float = 0.0
+
+    def staying(self, held_back: bool) -> "Adaptation":
+        return Adaptation(self.inflation, self.square, self.stay + STAYING * (held_back - self.stay))
 
 
 @dataclass(frozen=True)
 class LoopMargin:
-    error: Array  # s, (frames, limited values)
+    errors: Errors
+    lengths: Array  # of the known past, as in `Replay`
     reaction: Array  # (limited values,), a frame
-    ignorance: Array  # by what s grows where only so many steps of the past are known
-    reserve: float  # the share of the controls' range that correcting an error of one margin takes
+    usual: Array  # the error in one step of each value that is monitored
     miss_rate: float
+    scale: float
     substeps: int
 
     @classmethod
     def of(
-        cls, error: Array, authority: Array, ignorance: Array, coverage: float, substeps: int
+        cls,
+        errors: Errors,
+        lengths: Array,
+        authority: Array,
+        usual: Array,
+        coverage: float,
+        scale: float,
+        substeps: int,
     ) -> "LoopMargin":
-        """`authority` is how far the controls can move each value by each frame.
-
-        One beyond them reacts never.
-        """
-        rate = (1 - coverage) / STEPS_AT_LIMIT
+        """A value that is beyond the controls reacts where they come nearest."""
+        rate, error = (1 - coverage) / STEPS_AT_LIMIT, np.sqrt(errors.total[-1])
         able = authority >= -ndtri(rate) * error
         reaction = np.where(able.any(0), able.argmax(0), (authority / error).argmax(0))
-        reaction = reaction - reaction % substeps + substeps - 1
-        needed = (-ndtri(rate) * error / (authority + 1e-300))[reaction, np.arange(len(reaction))]
         return cls(
-            error, reaction, ignorance, float(min(np.median(needed) / 2, MOST_RESERVE)), rate, substeps
+            errors, lengths, reaction - reaction % substeps + substeps - 1, usual, rate, scale, substeps
         )
 
-    def widths(self, frames: int, known: int, lost: int, adapted: Adaptation) -> Array:
-        """(frames, limited values), in physical units, given so many `known` steps of the past."""
-        ahead = np.minimum(np.arange(frames)[:, None], self.reaction) + lost * self.substeps
-        error = self.error[np.minimum(ahead, len(self.error) - 1), np.arange(len(self.reaction))]
-        error = error * self.ignorance[min(known, len(self.ignorance) - 1)]
+    def widths(self, frames: int, known: int, unread: int, adapted: Adaptation) -> tuple[Array, Array]:
+        """With feedback and without it: (frames, limited values), given so many `known` steps of the past."""
+        total = self.errors.total[self.lengths.searchsorted(known, "right") - 1]
+        if unread:
+            total = total.take(np.arange(len(total)) + unread * self.substeps, 0, mode="clip")
         # By chance alone, the recent mean square often reaches 2.
-        return self._quantile(adapted) * max(1, adapted.square / 2) ** 0.5 * error
+        growth, size = (
+            exp(2 * adapted.inflation) * max(1, adapted.square / 2),
+            (self.scale * self._quantile) ** 2,
+        )
+        spared = min(max((LONG_STAY - adapted.stay) / (LONG_STAY - SHORT_STAY), 0), 1)
+        widths = np.sqrt(size * growth * total - size * spared * self.errors.noise)
+        widths, reacting = widths[:frames], widths.take(self._reacting)
+        return np.minimum(widths, reacting), np.minimum(widths, reacting * self._reactions[:frames])
+
+    def noise_in(self, surprises: Array) -> Array:
+        """How much of each limited value's surprise toward its limit is taken for the sensor's noise."""
+        share, most = self._noise_terms
+        return np.fmax(np.minimum(share * surprises, most), 0)
 
     def after(self, errors: Array, adapted: Adaptation) -> Adaptation:
-        """Given the limited values' errors (toward their limits) in one step, NaN where unread."""
-        if not len(scaled := (errors / self.error[self.substeps - 1])[np.isfinite(errors)]):
+        """Given the monitored values' errors (toward their limits) in one step, NaN where unread."""
+        if not len(scaled := (errors / self.usual)[np.isfinite(errors)]):
             return adapted
-        missed = scaled.max() > self._quantile(adapted)
-        inflation = max(adapted.inflation + LEARNING_RATE * (missed - self.miss_rate), 0.0)
-        return Adaptation(
-            float(inflation), float(adapted.square + FORGETTING * (np.square(scaled).mean() - adapted.square))
-        )
+        missed = scaled.max() > self._quantile * exp(adapted.inflation)
+        inflation = max(adapted.inflation + LEARNING_RATE * (float(missed) - self.miss_rate), 0.0)
+        square = adapted.square + FORGETTING * (float(scaled @ scaled) / len(scaled) - adapted.square)
+        return Adaptation(inflation, square, adapted.stay)
 
-    def _quantile(self, adapted: Adaptation) -> float:
-        return float(max(-ndtri(self.miss_rate), 0) * np.exp(adapted.inflation))
+    @cached_property
+    def _quantile(self) -> float:
+        return float(max(-ndtri(self.miss_rate), 0))
+
+    @cached_property
+    def _reacting(self) -> Array:
+        return self.reaction * len(self.reaction) + np.arange(len(self.reaction))
+
+    @cached_property
+    def _reactions(self) -> Array:
+        """How many of them each frame lies ahead."""
+        return np.maximum((np.arange(self.errors.total.shape[1])[:, None] + 1) / (self.reaction + 1), 1)
+
+    @cached_property
+    def _noise_terms(self) -> tuple[Array, Array]:
+        noise = self.errors.noise
+        return noise / self.errors.total[-1, self.substeps - 1], self._quantile * np.sqrt(noise)

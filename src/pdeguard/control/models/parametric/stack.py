@@ -72,10 +72,15 @@ class Stack(Dynamics):
         return ", ".join(f"{share:.0%} " * (len(kinds) > 1) + kind for kind, share in kinds.most_common())
 
     def estimate(self, past: Coded) -> Tensor:
-        z, v = _array(past.z), _array(past.v)
+        return torch.from_numpy(self._observed(_array(past.z), _array(past.v))).to(past.z.device)
+
+    def latest(self, z: Array, v: Array, device: torch.device) -> Tensor:
+        return torch.from_numpy(self._observed(z[None], v[None])).to(device)
+
+    def _observed(self, z: Array, v: Array) -> Array:
         case, member = np.divmod(np.arange(len(z) * FOLDS), FOLDS)
         states = [model.observe(z, v, member, case)[1].reshape(len(z), -1) for model in self.models]
-        return torch.from_numpy(np.concatenate(states, 1)).to(past.z.device)
+        return np.concatenate(states, 1)
 
     def _rolled(self, x: Tensor, v: Tensor, drift: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The mean, each member's run, and the variances that are the model's own and the noise's."""

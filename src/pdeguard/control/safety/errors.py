@@ -1,0 +1,72 @@
+"""A loop's errors in its limited values, and how much of them is only the sensor's noise.
+
+Noise is new at each reading, while the plant's own error lasts. With e₁, e₂, e₃ the errors of one prediction
+at three frames in a row, the plant's part of E[e₁²] is E[e₁ e₂] / a, where a = E[e₁ e₃] / E[e₁ e₂] is the share
+that lasts a frame. Where the logs leave a open, it is that of a control's effect.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pdeguard.control.safety.replay import Replay
+
+Array = np.ndarray
+
+NEAREST = 0.1  # the share of the logs, nearest to a limit, whose errors count if they are clearly the larger
+FEWEST = 20  # independent errors, with fewer of which their spread cannot be told
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Mean squares, in physical units."""
+
+    total: Array  # (lengths of the known past, frames, values), which never falls with the frame
+    noise: Array  # (values,)
+
+    @classmethod
+    def of(cls, replay: Replay, watched: Array, limit: Array, authority: Array, substeps: int) -> "Errors":
+        """For the values z · `watched`, which should stay under `limit`.
+
+        `authority` (frames, values) is how far the controls can move each by each frame.
+        """
+        errors, inside, near = [], [np.ones((len(replay.errors), 1), bool)], []
+        for frame in range(replay.errors.shape[1]):
+            room = limit - replay.predicted[:, frame] @ watched
+            errors.append(replay.errors[:, frame] @ watched)
+            inside.append(inside[-1] & (room >= 0).all(1, keepdims=True))
+            if not frame:
+                nearest = np.quantile(room[inside[-1][:, 0]] if inside[-1].any() else room, NEAREST, 0)
+            near.append(inside[-1] & (room <= nearest))
+
+        def moment(first: int, second: int) -> tuple[Array, Array]:
+            """The mean product of two frames' errors, and its standard error.
+
+            It is that of all the logs, unless it is clearly another inside the limits, or larger near them.
+            """
+            products, share = errors[first] * errors[second], replay.count / len(replay.errors)
+            mean, doubt = _mean(products, True, share)
+            there, doubt_there = _mean(products, inside[first + 1], share)
+            mean = mean.clip(there - 2 * doubt_there, there + 2 * doubt_there)
+            there, doubt_there = _mean(products, near[first], share)
+            return np.maximum(np.abs(mean), there - 2 * doubt_there), doubt
+
+        total = np.maximum.accumulate([moment(frame, frame)[0] for frame in range(len(errors))])
+        noise, step = np.zeros(len(limit)), substeps - 1
+        if len(errors) > step + 2:
+            (square, _), (second, doubt), (third, _) = (moment(step, step + lag) for lag in range(3))
+            lasting = 1 - np.diff(authority, axis=0, prepend=0).max(0) / (authority.max(0) + 1e-300)
+            lasting = lasting.clip(
+                (third - 2 * doubt) / (second + 1e-300), (third + 2 * doubt) / (second + 1e-300)
+            )
+            noise = np.clip(square - (second + doubt) / np.maximum(lasting, 1e-9), 0, total[0])
+        return cls(total + np.stack([np.square(shift @ watched).mean(0) for shift in replay.shifts]), noise)
+
+
+def _mean(values: Array, where: Array | bool, share: float) -> tuple[Array, Array]:
+    """The mean of each column's finite values `where`, and its standard error if each counts for a `share`."""
+    where = where & np.isfinite(values)
+    count, known = where.sum(0), np.where(where, values, 0)
+    mean = known.sum(0) / count.clip(1)
+    variance = (np.square(known).sum(0) / count.clip(1) - mean**2).clip(0)
+    return mean, np.where(share * count < FEWEST, np.inf, np.sqrt(variance / (share * count.clip(1))))
