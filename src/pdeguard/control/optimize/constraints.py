@@ -2,7 +2,7 @@
 
 A loop's margin is narrow because feedback corrects the rest of the error, and an actuator at the end of its
 range corrects nothing. So its first move must also leave a recovery: at each frame, the later moves that push
-a value furthest from its limit must clear the open-loop margin. To first order that binds the first move only.
+a value furthest from its limit must clear the open-loop margin. To first order this binds no other move.
 """
 
 from functools import lru_cache

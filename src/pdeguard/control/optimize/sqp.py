@@ -99,7 +99,7 @@ class _Search:
         return w, z
 
     def explored(self, w: Array, z: Array, seed: np.random.Generator | Sequence[int]) -> Array | None:
-        """A better plan than a poor w, among some that depart from it in a few blocks of time, near or far."""
+        """A better plan than a poor w, among some that depart from it, near or far, in a few blocks."""
         dynamics, (steps, m) = self.program.dynamics, w.shape
         count = min(SAMPLED_WORK // (dynamics.work * len(z)), MOST_SAMPLES) if dynamics.compiled else 0
         if count < 16 or not (self.size_of(z) > FAR and self.proceed()):

@@ -1,8 +1,8 @@
 """A loop's errors in its limited values, and how much of them is only the sensor's noise.
 
 Noise is new at each reading, while the plant's own error lasts. With e₁, e₂, e₃ the errors of one prediction
-at three frames in a row, the plant's part of E[e₁²] is E[e₁ e₂] / a, where a = E[e₁ e₃] / E[e₁ e₂] is the share
-that lasts a frame. Where the logs leave a open, it is that of a control's effect.
+at three frames in a row, the plant's part of E[e₁²] is E[e₁ e₂] / a, where a = E[e₁ e₃] / E[e₁ e₂] is the
+share that lasts a frame. Where the logs leave a open, it is that of a control's effect.
 """
 
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ class Errors:
 
 
 def _mean(values: Array, where: Array | bool, share: float) -> tuple[Array, Array]:
-    """The mean of each column's finite values `where`, and its standard error if each counts for a `share`."""
+    """Of each column's finite values `where`, and its standard error if each counts for a `share`."""
     where = where & np.isfinite(values)
     count, known = where.sum(0), np.where(where, values, 0)
     mean = known.sum(0) / count.clip(1)

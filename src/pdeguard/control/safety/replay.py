@@ -75,8 +75,8 @@ class Replay:
             [prediction(history + steps, known, v[:, history * s :], 0 * lasting) for known in lengths]
         )
         independent = min(origins, (history + steps) * float(windows.share.mean())) * count
-        flat = (part.reshape(-1, *part.shape[2:]) for part in (predicted, errors))
-        return cls(*flat, independent, lengths, runs - runs[-1])
+        predicted, errors = (part.reshape(-1, *part.shape[2:]) for part in (predicted, errors))
+        return cls(predicted, errors, independent, lengths, runs - runs[-1])
 
 
 def _array(values: Tensor) -> Array:
