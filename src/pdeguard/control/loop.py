@@ -94,7 +94,7 @@ def _margin(
     values = ORIGINS * layout.steps * layout.substeps * sum(watched.shape)
     stride = -(-len(held_out) // int(np.clip(REPLAYED_VALUES // values, *REPLAYED)))
     windows = replace(held_out[::stride], share=(stride * held_out.share[::stride]).clamp_max(1))
-    replay, authority = Replay.of(observer, windows), np.abs(watched.T @ _responses(model, observer)).sum(2)
+    replay, authority = Replay.of(observer, windows), _authority(model, observer, watched)
     errors = Errors.of(replay, watched, np.nan_to_num(limit), authority, layout.substeps)
     # A score has its error over a whole plan, which a short past widens as it does the codes'.
     ignorance = 1 + np.square(replay.shifts[:, :, 0] / observer.noise).mean((1, 2), keepdims=True)
@@ -114,8 +114,11 @@ def _margin(
     )
 
 
-def _responses(model: Model, observer: Observer) -> Array:
-    """(frames, r, codes): z's step response from the mean logged state, to half of each control's range."""
+def _authority(model: Model, observer: Observer, watched: Array) -> Array:
+    """(frames, values): how far steps of half the controls' ranges move them, from the mean logged state.
+
+    A response that starts out the wrong way counts only once it has turned.
+    """
     plant, (x, v) = model.plant, observer.at_rest()
     moves, frames = (
         3**0.5 * plant.coding.control.spread.double().cpu().numpy(),
@@ -126,7 +129,10 @@ def _responses(model: Model, observer: Observer) -> Array:
             moves, model.actuators.rate.cpu().numpy() @ np.abs(observer.codecs["control"].analysis)
         )
     directions = moves[:, None] * np.eye(len(moves), len(v))
-    return plant.dynamics.linearised(x, np.tile(v, (frames, 1)), 0 * observer.noise, directions, frames)[1]
+    slopes = plant.dynamics.linearised(x, np.tile(v, (frames, 1)), 0 * observer.noise, directions, frames)[1]
+    responses = watched.T @ slopes
+    peaks = np.take_along_axis(responses, np.abs(responses).argmax(0)[None], 0)
+    return (responses * np.sign(peaks)).clip(0).sum(2)
 
 
 def _dropped(model: Model, windows: HeldOut, watched: Selection) -> Array:

@@ -63,10 +63,9 @@ class LoopMargin:
         scale: float,
         substeps: int,
     ) -> "LoopMargin":
-        """A value that is beyond the controls reacts where they come nearest."""
-        rate, error = (1 - coverage) / STEPS_AT_LIMIT, np.sqrt(errors.total[-1])
-        able = authority >= -ndtri(rate) * error
-        reaction = np.where(able.any(0), able.argmax(0), (authority / error).argmax(0))
+        """Where the controls hardly ever outweigh the error, they react by doing half as well as they can."""
+        rate, ratio = (1 - coverage) / STEPS_AT_LIMIT, authority / np.sqrt(errors.total[-1])
+        reaction = (ratio >= np.minimum(-ndtri(rate), ratio.max(0) / 2)).argmax(0)
         return cls(
             errors, lengths, reaction - reaction % substeps + substeps - 1, usual, rate, scale, substeps
         )
