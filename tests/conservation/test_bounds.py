@@ -26,8 +26,9 @@ def test_the_mean_is_the_optimum_and_samples_are_feasible(structure, falling):
     assert_allclose(posterior.mean, best, atol=1e-7)
     fields = np.vstack([posterior.mean, posterior.sample(6, seed=0)])
     assert max(relative_residual(fields, W, 0.45), relative_residual(fields, W * X, 0.19)) < 1e-12
-    assert (fields >= lower).all() and (fields <= upper).all() and (fields == upper).any()
-    assert not falling or (np.diff(fields) <= 0).all()
+    assert (fields >= lower).all() and (fields <= upper).all()
+    assert (posterior.mean[best > upper - 1e-10] == upper).all()
+    assert (np.diff(fields) <= 0).all() if falling else (fields == upper).any()
 
 
 @given(
@@ -59,6 +60,7 @@ def test_totals_at_the_edge_of_the_range(total):
 
 def test_an_ensemble_of_sparse_rain():
     members = np.random.default_rng(0).normal(-0.3, 1, (5, N)).clip(0)
+    members[:, 3] = 0
     dry = members.max(0) == 0
     posterior = conserve(Gaussian.from_samples(members), Integral(X, total=0.15), Bounds(0))
     fields = np.vstack([posterior.mean, posterior.members, posterior.sample(10, seed=0)])

@@ -1,5 +1,6 @@
 """The layer where Python cannot read its values: compiled, exported, traced or mapped."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -59,7 +60,31 @@ def test_the_atmosphere(way):
     names = {"pressure": 0, "water": [1], "temperature": [2], "heating": 3}
     scales = {"mean": [1e5, 1e-3, 260.0, 0.0], "std": [1e3, 4e-3, 10.0, 50.0]}
     step = layer(pg.Atmosphere(AREA, [0, 0], [0, 1], timestep=600, **names), **scales)
+    with torch.no_grad():  # a quarter of the water is negative, where random weights may make all of it so
+        step.model.weight[1, :, 0, 0], step.model.bias[1] = torch.eye(4)[1], -0.5
     assert_same_step(WAYS[way](step, draw(2, 4, 6, 6)), step, draw(2, 4, 6, 6, seed=1))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("c++") is None, reason="Inductor needs a C++ compiler")
+def test_inductor_keeps_the_rounding_the_gradient_and_the_refusal():
+    air = {"pressure": 4, "water": [5], "temperature": [6], "heating": 7}
+    step = pg.Conserving(
+        lambda z: z + 0.1 * z.roll(1, -1).sin(),
+        pg.OnChannels([0, 1], pg.DivergenceFree(X, X, period=(6, 6), stencil="spectral")),
+        pg.Total(AREA, channels=2),
+        pg.Total(AREA, channels=3, lower=0),
+        pg.Atmosphere(AREA, [0, 0], [0, 1], timestep=600, **air),
+        mean=[0, 0, 0, 0, 1e5, 1e-3, 260.0, 0],
+        std=[1, 2, 3, 1, 1e3, 4e-3, 10.0, 50],
+    )
+    torch.compiler.reset()
+    compiled, z = torch.compile(step, fullgraph=True, backend="inductor"), draw(2, 8, 6, 6)
+    assert_same_step(compiled, step, z)
+    drift = (AREA.double() * (compiled(z).double() - z)[:, 2:4]).sum((2, 3))
+    assert drift.abs().max() <= 2 * torch.finfo(z.dtype).eps  # one cell's step, at the greatest weight
+    with pytest.raises(RuntimeError, match="cannot be met"):
+        compiled((z.detach() - 2 * (torch.arange(8) == 3)[:, None, None]).requires_grad_())
 
 
 @pytest.mark.parametrize("way", WAYS)
