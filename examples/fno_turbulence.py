@@ -8,7 +8,10 @@ The velocity u of decaying turbulence in a periodic square obeys
     u_t + (u·∇)u = −∇p + ν ∇²u,    ∇·u = 0.
 
 One FNO learns a step of it, and is rolled out for 30 steps from fresh flows with each fix in turn. The error
-is ‖prediction − truth‖ / ‖truth‖ at the last step, averaged over the flows.
+is ‖prediction − truth‖ / ‖truth‖ at the last step, averaged over the flows. That of one step starts
+from the truth, half-way through.
+
+The flow holds wavenumbers up to 10. The FNO's filters stop at 8, or see them all with `--modes 22`.
 """
 
 import argparse
@@ -63,9 +66,9 @@ def by_hand(u: Tensor) -> Tensor:
 class Stepper(nn.Module):
     """An FNO that predicts the change over one step."""
 
-    def __init__(self) -> None:
+    def __init__(self, modes: int) -> None:
         super().__init__()
-        self.fno = FNO((16, 16), 2, 2, hidden_channels=16, n_layers=3, positional_embedding=None)
+        self.fno = FNO((modes, modes), 2, 2, hidden_channels=16, n_layers=3, positional_embedding=None)
 
     def forward(self, u: Tensor) -> Tensor:
         return u + STEP * self.fno(u)
@@ -84,20 +87,23 @@ def train(model: nn.Module, runs: Tensor, steps: int) -> nn.Module:
 
 
 @torch.no_grad()
-def score(step: Step, runs: Tensor) -> tuple[float, float]:
-    """At the last step: the relative error, and the RMS of the divergence over that of the gradient."""
-    u, truth = runs[:, 0], runs[:, -1]
+def score(step: Step, runs: Tensor) -> tuple[float, float, float]:
+    """The errors of one step and of the last, and there the RMS divergence over the RMS gradient."""
+
+    def error(u: Tensor, truth: Tensor) -> float:
+        return float(((u - truth).flatten(1).norm(dim=1) / truth.flatten(1).norm(dim=1)).mean())
+
+    u, one_step = runs[:, 0], error(step(runs[:, HORIZON // 2]), runs[:, HORIZON // 2 + 1])
     for _ in range(HORIZON):
         u = step(u)
-    error = ((u - truth).flatten(1).norm(dim=1) / truth.flatten(1).norm(dim=1)).mean()
     modes = torch.fft.rfft2(u.double())
-    return float(error), float((K * modes).sum(1).norm() / (K2.sqrt() * modes).norm())
+    return one_step, error(u, runs[:, -1]), float((K * modes).sum(1).norm() / (K2.sqrt() * modes).norm())
 
 
-def compare(steps: int, seed: int, cases: int) -> dict[str, tuple[float, float]]:
+def compare(steps: int, seed: int, cases: int, modes: int) -> dict[str, tuple[float, float, float]]:
     torch.manual_seed(seed)
     training, test = simulate(2 * cases), simulate(cases)
-    fno = train(Stepper(), training, steps)
+    fno = train(Stepper(modes), training, steps)
 
     law = pg.DivergenceFree(X, X, period=(LENGTH, LENGTH), stencil="spectral")
     methods: dict[str, Step] = {
@@ -113,11 +119,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=1500, help="training steps")
     parser.add_argument("--cases", type=int, default=64, help="test flows; it trains on twice as many")
+    parser.add_argument("--modes", type=int, default=16, help="Fourier modes of the FNO along each axis")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    if min(options.steps, options.cases) < 1:
-        parser.error("--steps and --cases must be at least 1")
-    scores = compare(options.steps, options.seed, options.cases)
-    print(f"{'':25}{'divergence':>12}{'error':>9}{'of raw':>8}")
-    for name, (error, divergence) in scores.items():
-        print(f"{name:25}{divergence:12.1e}{error:9.4f}{error / scores['raw'][0]:8.3f}")
+    if min(options.steps, options.cases, options.modes) < 1:
+        parser.error("--steps, --cases and --modes must be at least 1")
+    scores = compare(options.steps, options.seed, options.cases, options.modes)
+    print(f"{'':25}{'divergence':>12}{'one step':>10}{'error':>9}{'of raw':>8}")
+    for name, (one_step, error, divergence) in scores.items():
+        print(f"{name:25}{divergence:12.1e}{one_step:10.5f}{error:9.4f}{error / scores['raw'][1]:8.3f}")

@@ -31,7 +31,7 @@ def test_rollouts_through_pdeguard_do_not_drift(table):
 
 def test_the_layer_projects_turbulence_as_an_fft_by_hand_does(table):
     pytest.importorskip("neuralop.models")
-    divergence, error, _ = table("fno_turbulence.py", 3, steps=5, cases=2)
+    divergence, _, error, _ = table("fno_turbulence.py", 4, steps=5, cases=2)
     assert divergence.pop("raw") > 1e-5 > max(divergence.values())
     assert error["pdeguard"] == pytest.approx(error["FFT by hand"], rel=1e-3)
 
