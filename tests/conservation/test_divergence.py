@@ -11,13 +11,15 @@ from dense_reference import equation_5, quadratic_program
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy import sparse
+from scipy import ndimage, sparse
 from scipy.sparse import linalg
 
 from pdeguard.conservation import Bounds, DivergenceFree, Fixed, Gaussian, Integral, Linear, conserve, project
+from pdeguard.conservation.solvers.newton import Projection
 from pdeguard.errors import InputError
 
 GRIDS = [("spectral", True), ("central", True), ("staggered", True), ("central", False), ("staggered", False)]
+RIPPLE = 0.05 * np.sin(np.arange(180.0) ** 2).reshape(2, 9, 10)
 SYSTEM = "pdeguard.conservation.solvers.system"
 
 
@@ -193,7 +195,8 @@ def test_any_feasible_bounds_in_any_units(seed, unit, decades, limit):
     assert ours <= theirs * (1 + 1e-7)
 
 
-@pytest.mark.parametrize("bounds", [[], [Bounds(-0.8, 0.8)]])
+# Under equal bounds a cell can balance with every face held, and there the answer has a kink in the matrix.
+@pytest.mark.parametrize("bounds", [[], [Bounds(-0.8 - RIPPLE, 0.8 + RIPPLE)]])
 @pytest.mark.parametrize("stencil", ["spectral", "staggered", "matrix"])
 def test_gradients_for_the_prior_and_the_law(stencil, bounds):
     flow = Flow("spectral" if stencil == "spectral" else "staggered", stencil != "staggered")
@@ -261,6 +264,43 @@ def test_bounds_and_their_gradient_by_iteration(stencil, wraps):
         torch.testing.assert_close(run(), expected, atol=1e-6, rtol=0)
 
 
+@settings(max_examples=12)
+@given(
+    st.integers(0, 10**6),
+    st.sampled_from(GRIDS[1:]),
+    st.sampled_from([(2, 9), (7, 12), (3, 4, 5)]),
+    st.sampled_from([0.0, 0.3]),
+)
+def test_multigrid_alone_for_a_batch_with_its_own_obstacles(seed, grid, shape, share):
+    flow = Flow(*grid, shape, seed)
+    solid = flow.rng.random((2, 1, *shape)) < share
+    variance = 10 ** -flow.rng.uniform(0, 3, (2, 2, *flow.shape))
+    prior = Gaussian(np.broadcast_to(flow.u, variance.shape), variance, ndim=len(shape) + 2)
+    with patch(f"{SYSTEM}._SMALL", 10**6):  # dense
+        expected = conserve(prior, flow.law(obstacles=solid)).mean
+    with iterating(), patch.object(linalg, "splu", side_effect=AssertionError("multigrid gave up")):
+        assert_allclose(conserve(prior, flow.law(obstacles=solid)).mean, expected, atol=1e-8)
+
+
+@pytest.mark.parametrize(("decades", "most"), [(1, 12), (6, 400)])
+def test_bounds_that_hold_whole_eddies(decades, most):
+    """A field without divergence is the optimum if it is the clipped response to some pressure."""
+    flow, x = Flow("staggered", True), np.arange(32)
+    u = ndimage.gaussian_filter(flow.rng.normal(size=(2, 32, 32)), (0, 2, 2), mode="wrap")
+    u, variance = u / u.std(), 10 ** -flow.rng.uniform(0, decades, u.shape)
+    law, duals, search = DivergenceFree(x, x, period=32, stencil="staggered"), [], Projection.search
+    with (
+        patch("pdeguard.conservation.solvers.newton._LOCAL_STEPS", most),
+        patch.object(Projection, "search", lambda *given: duals.append(search(*given)) or duals[-1]),
+    ):
+        found = conserve(Gaussian(u, variance), law, Bounds(-0.5, 0.5)).mean
+    (dual,) = duals
+    pressure = dual.multiplier.reshape(32, 32).numpy()
+    pushed = u + variance * np.stack([pressure - np.roll(pressure, 1, axis) for axis in (0, 1)])
+    assert_allclose(found, pushed.clip(-0.5, 0.5), atol=1e-7)
+    assert abs(divergence(found, [1, 1], "staggered", [True, True])).max() < 1e-11
+
+
 def test_a_large_volume_is_solved_by_iteration():
     flow = Flow("staggered", True, (5, 4, 5))
     with patch(f"{SYSTEM}.SparseLU.affordable", return_value=False), iterating():
@@ -272,7 +312,7 @@ def test_the_estimated_spread_of_a_large_field():
     """On a square grid each component keeps half of its variance. A density rules out the exact shortcut."""
     x = np.arange(40.0)
     law = DivergenceFree(x, x, period=40, stencil="staggered", density=1.0)
-    with patch("pdeguard.conservation.solvers.spread._PROBED", 0):
+    with patch("pdeguard.conservation.spread._PROBED", 0):
         assert_allclose(conserve(Gaussian(np.zeros((2, 40, 40)), 3.0), law).variance, 1.5, rtol=0.08)
 
 
@@ -283,7 +323,7 @@ def test_an_ensemble_and_a_noisy_law():
     assert abs(flow.divergence(posterior.members)).max() < 1e-10 and abs(posterior.members).max() == 1
     prior, covariance = flow.prior("low rank")
     mean, spread = equation_5(flow.u.ravel(), covariance, flow.matrix, 0.2, 0.25)
-    with patch("pdeguard.conservation.solvers.spread.DENSE", 0):
+    with patch("pdeguard.conservation.spread.DENSE", 0):
         noisy = conserve(prior, Linear(sparse.csr_array(flow.matrix), 0.2, noise_std=0.5))
         assert_allclose([noisy.mean.ravel(), noisy.variance.ravel()], [mean, np.diag(spread)], atol=1e-10)
 

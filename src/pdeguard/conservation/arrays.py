@@ -94,12 +94,14 @@ def broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 def settled(done: Tensor) -> bool:
     """Whether work may stop early, which it never may in a trace."""
-    return not traced(done) and bool(done.all())
+    return not traced(done) and bool(done.all() if done.ndim else done)
 
 
 def surely_finite(tensor: Tensor) -> bool:
     """A quick test that can save a careful one. It is also false where the sum overflows."""
-    return not traced(tensor) and not tensor.is_meta and math.isfinite(tensor.detach().sum().item())
+    if traced(tensor) or tensor.is_meta:
+        return False
+    return math.isfinite((tensor if tensor.numel() == 1 else tensor.detach().sum()).item())
 
 
 def needs_gradient(*tensors: Tensor) -> bool:

@@ -15,12 +15,12 @@ Idle = Callable[[], Tensor]  # gives the cells that no law reads, which takes a 
 
 def align(tensor: Tensor, shape: Sequence[int], name: str, target: str = "the field's shape") -> Tensor:
     """`tensor` with as many axes as `shape`, to which it must broadcast."""
-    own, shape = tuple(tensor.shape), tuple(shape)
-    padded = (1,) * (len(shape) - len(own)) + own
-    extra = len(padded) - len(shape)
-    if any(size != 1 and size != full for size, full in zip(padded, (1,) * extra + shape, strict=True)):
-        raise InputError(f"`{name}` has shape {own}, which does not broadcast to {target} {shape}.")
-    return tensor.reshape(padded[extra:])
+    own, extra = tensor.shape, tensor.ndim - len(shape)
+    for axis, size in enumerate(own, -extra):
+        if size != 1 and (axis < 0 or size != shape[axis]):
+            wanted = f"{target} {tuple(shape)}"
+            raise InputError(f"`{name}` has shape {tuple(own)}, which does not broadcast to {wanted}.")
+    return tensor.reshape((1,) * -extra + tuple(own[max(extra, 0) :])) if extra else tensor
 
 
 def subset(tensor: Tensor, chosen: Tensor, axes: int = 1) -> Tensor:
@@ -33,7 +33,7 @@ def subset(tensor: Tensor, chosen: Tensor, axes: int = 1) -> Tensor:
     )
 
 
-class Layout:
+class FieldLayout:
     """Brings arrays to the form (*batch, n) in float64, leaving broadcast batch axes at size 1.
 
     A strict layout raises at a value that cannot be used. A lenient one replaces it, and marks its
@@ -58,7 +58,7 @@ class Layout:
         """Like `flatten`, but keeps the dtype."""
         tensor = align(tensor, self.shape, name)
         batch = tensor.shape[: len(self.batch)]
-        return tensor.expand(*batch, *self.event).reshape(*batch, self.n)
+        return _spread(tensor, batch, self.event)
 
     def unflatten(self, tensor: Tensor) -> Tensor:
         return tensor.unflatten(-1, self.event)
@@ -68,13 +68,13 @@ class Layout:
         shape = (*self.shape[:-span], *rows)
         target = f"the shape that a law over the last {span} axes leaves of a field {self.shape}, which is"
         tensor = align(tensor.to(self.device, torch.float64), shape, name, target)
-        batch, groups = tensor.shape[: len(self.batch)], shape[len(self.batch) :]
-        return tensor.expand((*batch, *groups)).reshape(*batch, math.prod(groups))
+        return _spread(tensor, tensor.shape[: len(self.batch)], shape[len(self.batch) :])
 
     def admit(self, tensor: Tensor, good: Tensor, name: str, fault: str, advice: str = "") -> Tensor:
         """`tensor`, zero where it is not `good`. The batch axes of both come first."""
-        if self.strict or good.all():
+        if self.strict:
             require(good, name, fault, advice)
+        if self.strict or good.all():
             return tensor
         self.usable = self.usable & good.flatten(len(self.batch)).all(-1)
         return torch.where(good, tensor, 0.0)
@@ -91,3 +91,10 @@ class Layout:
         if idle is not None:
             tensor, good = torch.where(good, tensor, 0.0), good | idle()
         return self.admit(tensor, good, name, "NaN or infinite", advice)
+
+
+def _spread(tensor: Tensor, batch: Sequence[int], cells: tuple[int, ...]) -> Tensor:
+    """`tensor` with a value for each of the `cells`, along one last axis."""
+    if tensor.shape[len(batch) :] != cells:
+        tensor = tensor.expand((*batch, *cells))
+    return tensor if len(cells) == 1 else tensor.reshape(*batch, math.prod(cells))

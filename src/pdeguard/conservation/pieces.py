@@ -1,8 +1,9 @@
 """One integral within constant bounds, over slices that are stored in pieces and never held whole.
 
-The corrected field is clip(μ - λ v w), with one λ for each slice. `solve` finds it as the kernel does
-for a whole row, from that kernel's sums over the pieces, reading them once for each step. `apply` then
-corrects each piece on its own. Both run on the CPU, since a piece takes longer to move than to correct.
+The corrected field is clip(μ - λ v w), with one λ for each slice. The sums, Newton's step and its tolerance
+are the compiled kernel's. `solve` only changes their order, so that one reading of the pieces serves a step
+of every slice, and `apply` then corrects each piece on its own. Both run on the CPU, since a piece takes
+longer to move than to correct.
 """
 
 from collections.abc import Callable
@@ -49,7 +50,7 @@ def solve(total: np.ndarray, summed: Summed, dtype: np.dtype) -> np.ndarray:
     step, working = np.zeros((*total.shape, 2)), np.ones(total.shape, bool)
     fresh = np.array([0.0, -np.inf, np.inf])  # λ, and the bracket around it
     state, widened = np.tile(fresh, (*total.shape, 1)), False
-    aim, start = 1e-13 if dtype == np.float64 else 1e-8, None
+    aim, start = kernel().aim_for(dtype.itemsize), None
     for taken in range(_ROUNDS):
         value, size, slope, steepest, present, bounded = np.moveaxis(summed(_sums, step, working), -1, 0)
         left = np.where(working & (present > 0), value - total, 0.0)
@@ -63,8 +64,7 @@ def solve(total: np.ndarray, summed: Summed, dtype: np.dtype) -> np.ndarray:
         else:
             kernel().step_rows(moving := state[working], np.stack([left, slope, steepest], -1)[working])
             state[working] = moving
-            # With no bounds the first step is exact, unless so much cancels that its rounding matters.
-            rough = (bounded > 0) | (1e-14 * (size + np.abs(left)) >= aim * np.abs(total))
+            rough = (bounded > 0) | ~kernel().one_step_serves.py_func(size, left, total, aim)
             working = working & (rough | (taken > 0))
         step[..., 0] = state[..., 0]
         if not working.any():
@@ -105,8 +105,8 @@ class _Cells:
         self.limits = limits(piece.bounds, piece.values.dtype, (), ())
 
     def run(self, step: np.ndarray, sums: np.ndarray | None, out: np.ndarray | None) -> None:
-        given = self.mean, self.v, self.plain or None, self.weights, *self.limits
-        kernel().pass_over_pieces(*given, np.array(step, float, order="C"), sums, out)
+        prior = self.mean, self.v, self.plain or None, self.weights, *self.limits
+        kernel().pass_over_pieces(prior, np.array(step, float, order="C"), sums, out)
 
     def corrected(self, step: np.ndarray) -> np.ndarray:
         self.run(step, None, out := np.empty_like(self.mean))

@@ -27,8 +27,8 @@ from .solvers.conditioning import Metric
 from .solvers.dense import Cholesky
 from .solvers.problem import Problem, Solution, tolerance
 from .solvers.refusal import require_met
-from .solvers.shortcuts import quick_mean, quick_variance
-from .solvers.spread import PART, posterior_variance
+from .solvers.shortcuts import shortcut_mean, shortcut_variance
+from .spread import PART, posterior_variance
 
 __all__ = ["Posterior"]
 
@@ -41,6 +41,11 @@ def lazy(compute: Callable[[Any], Value]) -> cached_property[Value]:
 
     @wraps(compute)
     def as_when_made(posterior: "Posterior") -> Value:
+        if (torch.is_grad_enabled(), torch.is_inference_mode_enabled()) == (
+            posterior.tracking,
+            posterior.inferring,
+        ):
+            return compute(posterior)
         with torch.inference_mode(posterior.inferring), torch.set_grad_enabled(posterior.tracking):
             return compute(posterior)
 
@@ -72,6 +77,7 @@ class Posterior:
 
     @lazy
     def std(self) -> Array:
+        """The square root of `variance`, in the field's shape and units."""
         return self.kind.restore(root(self._variance).to(self.field.dtype))
 
     @lazy
@@ -96,18 +102,27 @@ class Posterior:
         )
 
     def sample(self, count: int, *, seed: int | None = None) -> Array:
-        """`count` draws along a new first axis. Each is a draw of the prior, corrected to meet the laws."""
+        """Draws of shape (count, *field), each a draw of the prior that is corrected to meet the laws.
+
+        Args:
+            count: The number of draws.
+            seed: Makes them repeatable on one device. By default torch's global generator is used.
+        """
         if not isinstance(count, numbers.Integral) or count < 1:
             raise InputError(f"The number of samples must be a whole number from 1 up, but is {count!r}.")
         generator = None if seed is None else torch.Generator(self.field.device).manual_seed(int(seed))
         return self.kind.restore(self.problem.restore(self.draw(int(count), generator)))
 
     def log_density(self, value: Array) -> Array:
-        """The log-density of each cell of `value` on its own."""
+        """The log-density of each cell on its own, for a field or a stack of fields `value`, in its shape."""
         return self._export(self._unless_absent(self.pointwise(self._flatten(value))))
 
     def joint_log_density(self, value: Array) -> Array:
-        """The log-density of whole fields, on the plane of the exact laws. It is -inf off that plane."""
+        """The log-density of whole fields, on the plane of the exact laws. It is -inf off that plane.
+
+        Args:
+            value: Shape (..., *field), in the field's units. The result has shape (..., *batch).
+        """
         others = any(not isinstance(law, Integral | Linear) for law, _ in self.problem.laws)
         if others or max(self.problem.equations.sizes) > _EVIDENCE:
             raise InputError(
@@ -165,13 +180,15 @@ class GaussianPosterior(Posterior):
         super().__init__()
         self.prior, self.laws, self.ndim, self.kind = prior, laws, ndim, prior.kind
         self.field = self.problem.restore(self.solution.field) if field is None else field
-        self.quick = field is not None
-        sums = [law for law in laws if self.quick and not isinstance(law, Bounds)]
+        self.shortcut = field is not None
+        sums = [law for law in laws if self.shortcut and not isinstance(law, Bounds)]
         self.looped = sums[0] if len(sums) == 1 and isinstance(sums[0], Integral) else None
 
     @lazy
     def _variance(self) -> Tensor:
-        return quick_variance(self.field, self.prior.own, self.laws) if self.quick else super()._variance
+        return (
+            shortcut_variance(self.field, self.prior.own, self.laws) if self.shortcut else super()._variance
+        )
 
     @lazy
     def problem(self) -> Problem:
@@ -295,5 +312,5 @@ class GaussianPosterior(Posterior):
         aimed = law.with_total(self.problem.units[0] * totals[..., 0])
         aimed.ndim = layout.ndim
         bounds = [Bounds(*law.representable(dtype)) for law in self.laws if isinstance(law, Bounds)]
-        found = quick_mean(layout.unflatten(fields), self.prior.own, [aimed, *bounds])
+        found = shortcut_mean(layout.unflatten(fields), self.prior.own, [aimed, *bounds])
         return None if found is None else found.flatten(-layout.ndim)

@@ -32,7 +32,7 @@ class Postponable:
     """A class whose constructor gives a `Postponed` when an argument is traced."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return Postponed(cls, args, kwargs) if traced(args, kwargs.values()) else super().__new__(cls)
+        return Postponed(cls, args, kwargs) if has_tracer(args, kwargs.values()) else super().__new__(cls)
 
 
 def postponable(function: Function) -> Function:
@@ -40,17 +40,21 @@ def postponable(function: Function) -> Function:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return Postponed(call, args, kwargs) if traced(args, kwargs.values()) else function(*args, **kwargs)
+        return (
+            Postponed(call, args, kwargs) if has_tracer(args, kwargs.values()) else function(*args, **kwargs)
+        )
 
     return cast(Function, call)
 
 
-def traced(*groups: Iterable) -> bool:
+def has_tracer(*groups: Iterable) -> bool:
     """Whether any of these arguments is a JAX tracer or a postponed call, or a list that holds one."""
     if (jax := _jax()) is None:
         return False
     return any(
-        traced(value) if isinstance(value, list | tuple) else isinstance(value, (Postponed, jax.core.Tracer))
+        has_tracer(value)
+        if isinstance(value, list | tuple)
+        else isinstance(value, (Postponed, jax.core.Tracer))
         for group in groups
         for value in group
     )
@@ -58,7 +62,7 @@ def traced(*groups: Iterable) -> bool:
 
 def involves_jax(prediction: Any, *others: Any) -> bool:
     """Whether the prediction is a JAX array, or anything is traced."""
-    return is_jax(prediction) or traced([prediction], others)
+    return is_jax(prediction) or has_tracer([prediction], others)
 
 
 def is_jax(array: Any) -> bool:

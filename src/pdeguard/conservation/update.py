@@ -22,7 +22,7 @@ from .priors.covariance import root
 from .priors.gaussian import Gaussian, Mixture, as_field, diagonal_plus_low_rank
 from .solvers.problem import Problem
 from .solvers.refusal import require_met
-from .solvers.shortcuts import quick_mean
+from .solvers.shortcuts import shortcut_mean
 from .tracing import must_record, outside_graphs, record, recordable
 
 __all__ = ["Projected", "conserve", "project"]
@@ -54,7 +54,7 @@ def conserve(prior: Array, *laws: Law) -> Array:
                 else _without_recipe(prior, *laws)
             )
         simple = prior.is_diagonal and prior.field.dtype == prior.dtype
-        known = quick_mean(prior.field, prior.own, laws, prior.ndim) if simple else None
+        known = shortcut_mean(prior.field, prior.own, laws, prior.ndim) if simple else None
         kept = laws if known is not None else on_present_cells(laws, prior.field, masked=prior.kind.masked)
         return GaussianPosterior(prior, kept, prior.ndim, known)
     if not laws:
@@ -174,7 +174,7 @@ def _projected(
     *laws: Law, field: Tensor, ndim: int, variance: Tensor | None = None, factor: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     usable = factor is None and (variance is None or bool((variance >= 0).all()))
-    if usable and (known := quick_mean(as_field(field, "field"), variance, laws, ndim)) is not None:
+    if usable and (known := shortcut_mean(as_field(field, "field"), variance, laws, ndim)) is not None:
         span = max(ndim, *(law.span(field) for law in laws))
         return known, field.new_ones(field.shape[:-span], dtype=torch.bool)
     problem, covariance = Problem(field, laws, field.dtype, ndim, strict=False), None
@@ -196,7 +196,7 @@ def _plain(field: Tensor, laws: Sequence[Law], masked: bool = False) -> Tensor:
         if len(paired) < len(laws):
             raise InputError("A complex field takes Invariant laws only. Correct its two parts separately.")
         return torch.complex(*_plain(torch.stack([field.real, field.imag], -1), paired).unbind(-1))
-    known = quick_mean(as_field(field, "prediction"), None, laws)
+    known = shortcut_mean(as_field(field, "prediction"), None, laws)
     if known is not None:
         return known
     if (fewer := on_present_cells(laws, field, masked=masked)) is not laws:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pdeguard import conservation
 from pdeguard.conservation.arrays import Kind
-from pdeguard.conservation.postponed import Postponed, traced
+from pdeguard.conservation.postponed import Postponed, has_tracer
 from pdeguard.errors import InputError
 
 __all__ = ["conserve_jax"]
@@ -114,12 +114,12 @@ def _call(call: Postponed, like: jax.ShapeDtypeStruct) -> jax.Array:
     function = jax.custom_vjp(lambda *arrays: _on_host(value, like, *arrays))
     function.defvjp(forward, backward, symbolic_zeros=True)
     arrays = list(_arrays(call))
-    return function(*arrays) if traced(arrays) else _on_host(value, like, *arrays)
+    return function(*arrays) if has_tracer(arrays) else _on_host(value, like, *arrays)
 
 
 def _on_host(function: Callable, shapes: Any, *arrays: jax.Array) -> Any:
     """Values that exist need no callback, so that an `InputError` reaches the caller as it is."""
-    if traced(arrays):
+    if has_tracer(arrays):
         return jax.pure_callback(function, shapes, *arrays, vmap_method="sequential")
     return jax.tree.map(jnp.asarray, function(*arrays))
 

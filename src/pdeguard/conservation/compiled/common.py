@@ -1,4 +1,4 @@
-"""How loops are compiled, and how they read bounds."""
+"""How loops are compiled, and how they read their arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,21 +18,15 @@ inlined = compiled(inline="always", **_OPTIONS)
 
 
 @inlined
-def aim_for(field: np.ndarray) -> float:
-    """The residual at which a loop stops, relative to Σ|wᵢuᵢ|."""
-    return 1e-13 if field.itemsize == 8 else 1e-8
-
-
-@inlined
 def clip(y: float, lower: float, upper: float) -> float:
     return lower if y < lower else upper if y > upper else y
 
 
-# Bounds are None, one for each row or one for each cell. These two choose by type when a loop is compiled, so
-# that it pays nothing for the kinds that it does not have.
+# An argument is None, or has one entry for all rows, for each row or for each cell. These two choose by type
+# when a loop is compiled, so that it pays nothing for the kinds that it does not have.
 
 
-def of_row(bound: np.ndarray | None, row: int, otherwise: float) -> Any:
+def of_row(bound: np.ndarray | None, row: int, otherwise: float = 0.0) -> Any:
     return otherwise if bound is None else bound[min(row, len(bound) - 1)]
 
 
@@ -41,10 +35,10 @@ def of_cell(bound: Any, i: int | np.uint64) -> float:
 
 
 @overload(of_row, strict=False)
-def _of_row(bound: Any, row: Any, otherwise: Any) -> Callable:
+def _of_row(bound: Any, row: Any, otherwise: Any = 0.0) -> Callable:
     if isinstance(bound, types.Array):
-        return lambda bound, row, otherwise: bound[min(row, len(bound) - 1)]
-    return lambda bound, row, otherwise: otherwise
+        return lambda bound, row, otherwise=0.0: bound[min(row, len(bound) - 1)]
+    return lambda bound, row, otherwise=0.0: otherwise
 
 
 @overload(of_cell, inline="always", strict=False)

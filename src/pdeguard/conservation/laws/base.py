@@ -16,7 +16,7 @@ from torch import Tensor
 from pdeguard.errors import InputError
 
 from ..arrays import Array, as_real
-from ..layout import Layout
+from ..layout import FieldLayout
 from ..postponed import Postponable, postponable
 from .equations import Equations, Rows
 
@@ -73,10 +73,10 @@ class LinearLaw(Law):
         """The shape of the equations that take the place of the law's axes in a field of this `shape`."""
         return ()
 
-    def rows(self, layout: Layout, span: int) -> Rows:
+    def rows(self, layout: FieldLayout, span: int) -> Rows:
         raise NotImplementedError
 
-    def equations(self, layout: Layout, span: int) -> tuple[Equations, float]:
+    def equations(self, layout: FieldLayout, span: int) -> tuple[Equations, float]:
         """The equations, and the unit by which they were divided: a power of two, and seldom other than 1."""
         rows, shape = self.rows(layout, span), self.row_shape(layout.shape)
         total = layout.finite(rows.where_kept(layout.per_row(self.total, span, "total", shape)), "total")
@@ -110,7 +110,7 @@ def axes_holding(cells: int, field: Tensor, name: str) -> int:
     )
 
 
-def as_channels(channels: Sequence[Any]) -> tuple[int, ...]:
+def as_indices(channels: Sequence[Any]) -> tuple[int, ...]:
     try:
         return tuple(index(channel) for channel in channels)
     except TypeError:

@@ -13,7 +13,12 @@ from .base import Law
 
 
 class Bounds(Law):
-    """lower ≤ u ≤ upper in every cell. Each is a number, or an array that broadcasts to the field."""
+    """lower ≤ u ≤ upper in every cell.
+
+    Args:
+        lower, upper: In the field's units. Each is a number, an array that broadcasts to the field, or None.
+            An infinite value leaves its cell unbounded on that side.
+    """
 
     def __init__(self, lower: Array = None, upper: Array = None) -> None:
         if lower is None and upper is None:
@@ -38,7 +43,9 @@ class Bounds(Law):
             lower, upper = lower.to(device), upper.to(device)
         if dtype == torch.float64:
             return lower, upper
-        low, high = _round_up(lower, dtype), -_round_up(-upper, dtype)
+        low, high = _inwards(lower, 1, dtype), _inwards(upper, -1, dtype)
+        if low is lower and high is upper:
+            return lower, upper
         return torch.where(low > high, lower, low), torch.where(low > high, upper, high)
 
 
@@ -63,9 +70,11 @@ class Fixed(Law):
         return {"values": field.ndim, "mask": field.ndim}, {}
 
 
-def _round_up(bound: Tensor, dtype: torch.dtype) -> Tensor:
+def _inwards(bound: Tensor, side: int, dtype: torch.dtype) -> Tensor:
+    """A lower bound (`side` 1) rounded up to `dtype`, or an upper one (-1) rounded down."""
     near = bound.detach().to(dtype)
     if settled(near == bound):
         return bound
-    above = torch.where(near < bound, near.nextafter(torch.full_like(near, math.inf)), near).double()
-    return carry_gradient(above, bound.nan_to_num()) if needs_gradient(bound) else above
+    further = near.nextafter(torch.full_like(near, side * math.inf))
+    inner = torch.where(side * near < side * bound, further, near).double()
+    return carry_gradient(inner, bound.nan_to_num()) if needs_gradient(bound) else inner

@@ -11,12 +11,12 @@ from pdeguard.errors import InputError, unknown
 
 from ..arrays import Array, Kind, as_real, require
 from ..grids import ghosted_gaps
-from ..layout import Layout, align
+from ..layout import FieldLayout, align
 from .base import Law, LinearLaw, for_each_axis
 from .bounds import Fixed
 from .equations import Equations
 from .operators import Memo, OperatorRows
-from .stencils import STENCILS, Grid
+from .stencils import STENCILS, StencilGrid
 
 
 class DivergenceFree(LinearLaw):
@@ -75,10 +75,10 @@ class DivergenceFree(LinearLaw):
         return f"DivergenceFree(<grid {self.shape}>, stencil={self.stencil!r}, ends={self.ends})"
 
     @property
-    def grid(self) -> Grid:
-        def build() -> Grid:
+    def grid(self) -> StencilGrid:
+        def build() -> StencilGrid:
             gaps = self.gaps.cpu().split([n + 1 for n in self.shape])
-            return Grid(
+            return StencilGrid(
                 [gap.numpy().copy() for gap in gaps], [end == "periodic" for end in self.ends], self.stencil
             )
 
@@ -114,14 +114,14 @@ class DivergenceFree(LinearLaw):
         constants = {"shape": self.shape, "ends": self.ends, "stencil": self.stencil}
         return tensors | self._state_of_totals(field), constants
 
-    def equations(self, layout: Layout, span: int) -> tuple[Equations, float]:
+    def equations(self, layout: FieldLayout, span: int) -> tuple[Equations, float]:
         law = self
         if self.obstacles is not None:
             source = self._on_cells(self.total, layout.shape, layout.device, "source")
             law = self.with_total(torch.where(self._solid(layout.shape, layout.device), 0.0, source))
         return LinearLaw.equations(law, layout, span)
 
-    def rows(self, layout: Layout, span: int) -> OperatorRows:
+    def rows(self, layout: FieldLayout, span: int) -> OperatorRows:
         grid, scale, kept = self.grid, None, None
         if self.obstacles is not None or "open" in self.ends:
             kept = self._with_equations(layout.shape, layout.device)
@@ -136,7 +136,7 @@ class DivergenceFree(LinearLaw):
     def divergence(self, field: Array) -> Array:
         """∇ · (density u) of `field`, of shape (..., *grid) in float64. It is 0 in cells left out."""
         u = as_real(field, "field")
-        layout = Layout(u, self.span(u))
+        layout = FieldLayout(u, self.span(u))
         found = self.rows(layout, layout.ndim).apply(layout.flatten(u, "field"))
         return Kind.of(field).restore(found.unflatten(-1, self.shape))
 

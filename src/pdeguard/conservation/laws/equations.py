@@ -5,12 +5,13 @@ Fields have shape (..., *batch, n) and multipliers (..., *batch, m).
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ..layout import subset
 
@@ -46,8 +47,8 @@ class Rows:
         raise NotImplementedError
 
     def mapped(self, function: Entrywise) -> Self:
-        rows = copy.copy(self)
-        rows.tensor = function(self.tensor)
+        rows = object.__new__(type(self))
+        vars(rows).update(vars(self), tensor=function(self.tensor))
         return rows
 
     def power(self, exponent: int) -> Self:
@@ -98,6 +99,8 @@ class Sums(Rows):
         return (self.tensor * u).unflatten(-1, (self.m, -1)).sum(-1)
 
     def adjoint(self, y: Tensor) -> Tensor:
+        if self.m == 1:
+            return self.tensor * y
         return (self.tensor.unflatten(-1, (self.m, -1)) * y[..., None]).flatten(-2)
 
     def sparse(self) -> Any:
@@ -174,6 +177,15 @@ class Equations:
         self.sizes = [part.m for part in parts]
         self.m, self.local = sum(self.sizes), any(part.local for part in parts)
 
+    @cached_property
+    def stacked(self) -> Tensor | None:
+        """G as one matrix, if it is a few totals whose weights the batch shares: one call for a product."""
+        weights = [part.tensor for part in self.parts if isinstance(part, Sums) and part.m == 1]
+        if not 1 < len(weights) == self.m <= FEW or not all(w.numel() == self.n <= _SHORT for w in weights):
+            return None
+        with torch.enable_grad():  # in whatever mode it is first asked for
+            return torch.stack([w.flatten() for w in weights])
+
     def __add__(self, other: "Equations") -> "Equations":
         total, noise = join(self.total, other.total), join(self.noise, other.noise)
         return Equations([*self.parts, *other.parts], total, noise, self.n)
@@ -183,10 +195,12 @@ class Equations:
 
     def split(self, y: Tensor) -> Sequence[Tensor]:
         """The share of `y` that belongs to each law."""
-        return y.split(self.sizes, -1) if len(self.parts) > 1 else [y]
+        return y.split_with_sizes(self.sizes, -1) if len(self.parts) > 1 else [y]
 
     def only(self, chosen: Sequence[bool]) -> "Equations":
         """The equations of the chosen laws."""
+        if all(chosen):
+            return self
         parts, total, noise = (
             [one for one, kept in zip(each, chosen, strict=True) if kept]
             for each in (self.parts, self.split(self.total), self.split(self.noise))
@@ -209,10 +223,18 @@ class Equations:
 
     def apply(self, u: Tensor) -> Tensor:
         """G u."""
+        if self.stacked is not None and u.ndim >= self.total.ndim:
+            return linear(u, self.stacked)
         return join(*[part.apply(u) for part in self.parts])
+
+    def residual(self, u: Tensor, multiplier: Tensor) -> Tensor:
+        """G u - b - σ_G² λ."""
+        return (self.apply(u) - self.total).addcmul(self.noise, multiplier, value=-1)
 
     def adjoint(self, y: Tensor) -> Tensor:
         """Gᵀ y."""
+        if self.stacked is not None and y.ndim >= self.total.ndim:
+            return y @ self.stacked
         terms = [part.adjoint(piece) for part, piece in zip(self.parts, self.split(y), strict=True)]
         return sum(terms[1:], terms[0])
 
@@ -230,6 +252,9 @@ class Equations:
 
     def gram(self, variance: Tensor) -> Tensor:
         """G diag(variance) Gᵀ."""
+        if self.stacked is not None and variance.ndim >= self.total.ndim and self.m**2 * self.n <= _CHUNK:
+            pairs = (self.stacked[:, None] * self.stacked).flatten(0, 1)
+            return linear(variance, pairs).unflatten(-1, (self.m, self.m))
         sums = [part for part in self.parts if isinstance(part, Sums)]
         if len(sums) < len(self.parts):
             rank = max(variance.ndim, self.total.ndim)
@@ -242,7 +267,8 @@ class Equations:
 
     def with_rank(self, ndim: int) -> "Equations":
         """The same equations, for fields that have `ndim` axes, such as a stack of samples."""
-        return self.aiming_at(self.total[(None,) * (ndim - self.total.ndim)])
+        extra = ndim - self.total.ndim
+        return self.aiming_at(self.total[(None,) * extra]) if extra > 0 else self
 
     def key(self) -> list:
         """What decides G and σ_G."""

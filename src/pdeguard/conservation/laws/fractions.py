@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..arrays import Array, as_real
-from ..layout import Layout, align
-from .base import Law, LinearLaw, as_channels, axes_from, channels_among
+from ..layout import FieldLayout, align
+from .base import Law, LinearLaw, as_indices, axes_from, channels_among
 from .bounds import Bounds
 from .equations import ChannelSums
 
@@ -26,7 +26,7 @@ class Fractions(LinearLaw):
 
     def __init__(self, *channels: int, axis: int, mask: Array = None) -> None:
         super().__init__(1.0, 0.0)
-        self.channels, self.axis = as_channels(channels), axis
+        self.channels, self.axis = as_indices(channels), axis
         self.mask = as_real(1.0 if mask is None else mask, "mask")
 
     def __repr__(self) -> str:
@@ -50,7 +50,7 @@ class Fractions(LinearLaw):
         tensors = {"mask": field.ndim - 1, **self._state_of_totals(field)}
         return tensors, {"channels": self.channels, "axis": -self.span(field)}
 
-    def rows(self, layout: Layout, span: int) -> ChannelSums:
+    def rows(self, layout: FieldLayout, span: int) -> ChannelSums:
         weights = layout.flatten(self._counted(layout.shape, layout.device), "mask")
         return ChannelSums(
             weights, *(math.prod(x) for x in (layout.event[:-span], self.row_shape(layout.shape)))

@@ -13,7 +13,7 @@ from pdeguard.errors import InputError, unknown
 
 from .. import grids
 from ..arrays import Array, Kind, as_real, broadcast, summary, surely_finite
-from ..layout import Layout, align
+from ..layout import FieldLayout, align
 from ..postponed import postponable
 from .base import Law, LinearLaw, for_each_axis
 from .equations import Sums
@@ -26,9 +26,9 @@ class Integral(LinearLaw):
 
     Args:
         coordinates: One array for each integrated axis, in the field's order, ascending or descending.
-        total: The integral, which broadcasts over the axes that are left.
+        total: The integral, in the units of w u. It broadcasts over the axes that are left.
         weights: Cell sizes. With coordinates, a density that multiplies their cell sizes.
-        noise_std: σ_G, the uncertainty of `total`. Zero makes the law exact.
+        noise_std: σ_G, the standard deviation of `total`, in its units. Zero makes the law exact.
         mask: True for the cells that count. The others may hold NaN.
         rule: What the coordinates are: nodes (`"trapezoid"`), cell centres (`"cells"`) or `"edges"`.
         period: The length of a periodic axis, or one entry for each axis with None where it is not periodic.
@@ -75,7 +75,14 @@ class Integral(LinearLaw):
     def on_sphere(
         cls, latitudes: Array, longitudes: Array, *, total: Array, radius: float = 1.0, **options: Array
     ) -> "Integral":
-        """The integral over the last two axes of a latitude-longitude grid, given in degrees."""
+        """The integral over the last two axes of a latitude-longitude grid.
+
+        Args:
+            latitudes, longitudes: The cells' centres in degrees, one 1-D array each.
+            total: In the field's units times those of `radius` squared.
+            radius: Of the sphere. With 1, the areas are in steradians.
+            options: As for `Integral`.
+        """
         bands = as_real(grids.latitude_bands(latitudes), "latitudes")
         widths = as_real(grids.longitude_widths(longitudes), "longitudes")
         area = radius**2 * bands[:, None] * widths.to(bands.device)
@@ -97,7 +104,7 @@ class Integral(LinearLaw):
     def state(self, field: Tensor) -> tuple[dict[str, int | None], dict[str, Any]]:
         return {"weights": field.ndim, **self._state_of_totals(field)}, {"ndim": self.span(field)}
 
-    def rows(self, layout: Layout, span: int) -> Sums:
+    def rows(self, layout: FieldLayout, span: int) -> Sums:
         weights = layout.flatten(self.weights, "weights")
         weights = layout.finite(weights, "weights", advice="Leave those cells out with `mask=`.")
         return Sums(weights, math.prod(layout.event[:-span]))

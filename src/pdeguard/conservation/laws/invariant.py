@@ -10,7 +10,7 @@ from torch import Tensor
 from pdeguard.errors import InputError
 
 from ..arrays import Array, as_real
-from ..layout import Layout
+from ..layout import FieldLayout
 from ..postponed import postponable
 from .base import Law
 from .equations import Equations, Sums
@@ -40,7 +40,13 @@ class Invariant(Law):
     def quadratic(
         cls, *coordinates: Array, total: Array, tolerance: float = 1e-12, **grid: Array
     ) -> "Invariant":
-        """Σ wᵢ |uᵢ|² = total, such as an energy or a wave function's norm. The grid is as for `Integral`."""
+        """Σ wᵢ |uᵢ|² = total, such as an energy or a wave function's norm.
+
+        Args:
+            coordinates, grid: They give the weights w, as the arguments of `Integral` do.
+            total: In the units of w u². It broadcasts over the axes that are not summed.
+            tolerance: On the residual, relative to `total`.
+        """
         return Quadratic(Integral(*coordinates, total=total, **grid), tolerance)
 
     def function(self, u: Tensor) -> Tensor:
@@ -75,13 +81,13 @@ class Invariant(Law):
             raise InputError("An Invariant's function must return a real torch tensor.")
         return value
 
-    def values(self, u: Tensor, layout: Layout) -> Tensor:
+    def values(self, u: Tensor, layout: FieldLayout) -> Tensor:
         """f(u), as (..., *batch, rows). The function sees one sample of a stack at a time."""
         if u.ndim > len(layout.batch) + 1:
             return torch.stack([self.values(one, layout) for one in u])
         return self.evaluate(layout.unflatten(u)).reshape(*layout.batch, -1)
 
-    def linearised(self, u: Tensor, layout: Layout, total: Tensor) -> tuple[Equations, Tensor]:
+    def linearised(self, u: Tensor, layout: FieldLayout, total: Tensor) -> tuple[Equations, Tensor]:
         """The tangent equations at `u`, and the residual there as a multiple of the tolerance."""
         with torch.inference_mode(False), torch.enable_grad():
             point = u if u.requires_grad else u.clone().requires_grad_()

@@ -1,4 +1,4 @@
-"""Any linear law, given as its matrix G."""
+"""Any linear law G u = b + σ_G ε, given as its matrix G."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 from pdeguard.errors import InputError
 
 from ..arrays import Array, as_real, needs_gradient, summary
-from ..layout import Layout, align
+from ..layout import FieldLayout, align
 from .base import LinearLaw, axes_holding
 from .equations import DenseRows, Rows
 from .operators import Memo, OperatorRows, SparseMatrix
@@ -61,7 +61,7 @@ class Linear(LinearLaw):
         axes = field.ndim - self.span(field) + 2 if self.indices is None else None
         return {"indices": None, "values": axes, **self._state_of_totals(field)}, {"shape": self.shape}
 
-    def rows(self, layout: Layout, span: int) -> Rows:
+    def rows(self, layout: FieldLayout, span: int) -> Rows:
         values, groups = self.values.to(layout.device, torch.float64), layout.event[:-span]
         if self.indices is not None:
             values = layout.finite(values[(None,) * len(layout.batch)], "matrix").flatten()

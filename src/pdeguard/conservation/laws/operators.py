@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import is_differentiated, linear_map
-from ..layout import Layout, subset
+from ..layout import FieldLayout, subset
 from .equations import Rows
 
 Value = TypeVar("Value")
@@ -51,7 +51,7 @@ class Operator:
     """A constant matrix A."""
 
     def __init__(self, shape: tuple[int, int], grid: Any = None) -> None:
-        self.shape, self.grid = shape, grid  # the `Grid` on which it is a divergence, if it is one
+        self.shape, self.grid = shape, grid  # the `StencilGrid` on which it is a divergence, if it is one
         self.memo = Memo()  # where solvers keep their factorisations
         self.identity = object()  # stands for it in a memo's key, which must not keep it alive
 
@@ -67,8 +67,8 @@ class Operator:
         raise NotImplementedError
 
     def surroundings(self, size: Tensor) -> Tensor:
-        """As for `Rows`."""
-        raise NotImplementedError
+        """As for `Rows`. On an even grid, all rows are connected and much alike."""
+        return size.mean(-1, keepdim=True).expand_as(size)
 
 
 class SparseMatrix(Operator):
@@ -88,10 +88,11 @@ class SparseMatrix(Operator):
         if not x.is_cpu:
             indices, values = self.memo.get("entries", [x.device], partial(self._on, x.device))
             return gathered_product(indices, values, self.shape, x, transposed)
-        there, back = (partial(self._product, flipped) for flipped in (transposed, not transposed))
-        return linear_map(there, back, x)
+        return linear_map(partial(self._product, transposed), partial(self._product, not transposed), x)
 
     def surroundings(self, size: Tensor) -> Tensor:
+        if self.grid is not None and self.grid.even:
+            return super().surroundings(size)
         mean, spread = self._averaging
         return spread.times(mean.times(size), transposed=True)
 
@@ -108,10 +109,8 @@ class SparseMatrix(Operator):
         from scipy.sparse.csgraph import connected_components
 
         m, sizes = self.shape[0], self.power(1).csr
-        labels = np.zeros(m, int)
-        if self.grid is None:
-            graph = bmat([[None, self.csr != 0], [csr_matrix(self.shape[::-1], dtype=bool), None]])
-            labels = connected_components(graph, directed=False)[1][:m]
+        graph = bmat([[None, self.csr != 0], [csr_matrix(self.shape[::-1], dtype=bool), None]])
+        labels = np.zeros(m, int) if self.grid else connected_components(graph, directed=False)[1][:m]
         extent = sizes @ np.ones(self.shape[1])
         shares = 1 / np.where(extent > 0, extent * np.bincount(labels)[labels], np.inf)
         mean, spread = (SparseMatrix(csr_matrix((x, (labels, np.arange(m))))) for x in (shares, extent))
@@ -152,7 +151,7 @@ class OperatorRows(Rows):
     def __init__(
         self,
         operator: Operator,
-        layout: Layout,
+        layout: FieldLayout,
         scale: Tensor | None = None,
         kept: Tensor | None = None,
         learned: tuple[Tensor, Tensor] | None = None,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pdeguard.errors import InputError, unknown
 
-from .base import Law, as_channels, axes_from, channels_among
+from .base import Law, as_indices, axes_from, channels_among
 
 
 class OrderLaw(Law):
@@ -23,7 +23,12 @@ class OrderLaw(Law):
 
 
 class Monotone(OrderLaw):
-    """The field never rises (`"decreasing"`) or never falls (`"increasing"`) as the index of `axis` grows."""
+    """The field never rises, or never falls, as an index grows.
+
+    Args:
+        direction: `"decreasing"` or `"increasing"`. Neighbours may be equal.
+        axis: The axis of the field along which that holds.
+    """
 
     def __init__(self, direction: str = "decreasing", *, axis: int = -1) -> None:
         if direction not in ("decreasing", "increasing"):
@@ -49,7 +54,7 @@ class Ordered(OrderLaw):
     """
 
     def __init__(self, *channels: int, axis: int) -> None:
-        self.channels, self.axis = as_channels(channels), axis
+        self.channels, self.axis = as_indices(channels), axis
         if len(channels) < 2:
             raise InputError("Ordered needs two or more channels, as in Ordered(0, 1, axis=1) for u₀ ≤ u₁.")
 

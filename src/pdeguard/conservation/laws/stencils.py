@@ -14,7 +14,7 @@ On an even grid the Laplacian Σₐ ∂ₐ ∂ₐᵀ has the eigenvalues
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial, reduce
 from typing import Any
 
@@ -27,7 +27,7 @@ from .operators import Operator, SparseMatrix
 STENCILS = ("spectral", "central", "staggered")
 
 
-class Grid:
+class StencilGrid:
     """`gaps` holds, for each axis of n cells, the n + 1 signed steps from the centre before the first."""
 
     def __init__(self, gaps: Sequence[np.ndarray], periodic: Sequence[bool], stencil: str) -> None:
@@ -55,7 +55,7 @@ class Grid:
             blocks.append(reduce(partial(sparse.kron, format="csr"), factors))
         matrix = sparse.hstack(blocks, format="csr")
         matrix.eliminate_zeros()
-        return SparseMatrix(matrix, self)
+        return Differences(matrix, self) if self.even else SparseMatrix(matrix, self)
 
     def symbols(self) -> list[np.ndarray]:
         """s for each axis, shaped to broadcast over a spectrum. The FFT's last axis has half its waves."""
@@ -117,6 +117,23 @@ class Grid:
         ]
         return np.abs(np.stack(sizes))
 
+    def blocks(self) -> Iterator[np.ndarray]:
+        """For ever coarser copies of an even grid, the block of the next one in which each cell lies.
+
+        A block joins two cells that the Laplacian links along each axis, but for axes whose cells are long.
+        """
+        shape, widths = np.array(self.shape), np.abs([width[0] for width in self.widths])
+        reach = 2 if self.stencil == "central" else 1
+        while (shape > reach).any():
+            halved = (shape > reach) & (widths < 2 * widths[shape > reach].min())
+            cells = [np.arange(n) for n in shape]
+            places = [
+                i // (2 * reach) * reach + i % reach if cut else i
+                for i, cut in zip(cells, halved, strict=True)
+            ]
+            shape, widths = np.array([place.max() + 1 for place in places]), widths * (1 + halved)
+            yield np.ravel_multi_index(np.ix_(*places), tuple(shape)).ravel()
+
     def along(self, axis: int, values: np.ndarray) -> np.ndarray:
         return values.reshape(-1, *[1] * (len(self.shape) - axis - 1))
 
@@ -130,10 +147,40 @@ class Grid:
         return sparse.diags(1 / self.widths[axis]) @ (ahead - sparse.identity(n)) @ flux
 
 
+class Differences(SparseMatrix):
+    """A stencil on an even grid. Its products read no entries one by one, and so take a third of the time."""
+
+    def __init__(self, matrix: Any, grid: StencilGrid | None, runs: np.ndarray | None = None) -> None:
+        from ..compiled.stencils import add_product
+
+        super().__init__(matrix, grid)
+        self.loop = add_product
+        if runs is None:
+            entries = self.csr.tocoo()
+            order = np.argsort(entries.col - entries.row, kind="stable")
+            i, j, values = entries.row[order], entries.col[order], entries.data[order]
+            starts = np.flatnonzero(
+                np.r_[True, (np.diff(i) != 1) | (np.diff(j) != 1) | (np.diff(values) != 0)]
+            )
+            runs = np.stack([i[starts], j[starts], np.diff(starts, append=len(i))], -1).astype(np.uint64)
+        self.runs, self.values = runs, np.asarray(self.csr[runs[:, 0], runs[:, 1]]).ravel()
+
+    def power(self, exponent: int) -> "Differences":
+        return self.memo.get(
+            ("power", exponent), [], lambda: Differences(abs(self.csr).power(exponent), None, self.runs)
+        )
+
+    def _product(self, transposed: bool, x: Tensor) -> Tensor:
+        given = np.ascontiguousarray(x.numpy()).reshape(-1, x.shape[-1])
+        found = np.zeros((len(given), self.shape[transposed]))
+        self.loop(self.runs, self.values, transposed, given, found)
+        return torch.from_numpy(found.reshape(*x.shape[:-1], self.shape[transposed]))
+
+
 class Convolution(Operator):
     """Σₐ kₐ * uₐ on a periodic grid, where `symbol` holds the spectrum of each kernel kₐ."""
 
-    def __init__(self, grid: Grid, symbol: Tensor) -> None:
+    def __init__(self, grid: StencilGrid, symbol: Tensor) -> None:
         cells = math.prod(grid.shape)
         super().__init__((cells, len(grid.shape) * cells), grid)
         self.symbol, self.dims = symbol, tuple(range(-len(grid.shape), 0))
@@ -159,9 +206,6 @@ class Convolution(Operator):
             lambda: Convolution(self.grid, torch.fft.rfftn(self._kernels() ** exponent, dim=self.dims)),
         )
 
-    def surroundings(self, size: Tensor) -> Tensor:
-        return size.mean(-1, keepdim=True).expand_as(size)
-
     def largest(self) -> float:
         return self.memo.get("largest", [], lambda: self._kernels().max().item())
 
@@ -169,6 +213,6 @@ class Convolution(Operator):
         return torch.fft.irfftn(self.symbol, self.grid.shape, self.dims).abs()
 
 
-def stacked_symbols(grid: Grid) -> Tensor:
+def stacked_symbols(grid: StencilGrid) -> Tensor:
     """s, of shape (component, *spectrum)."""
     return torch.from_numpy(np.stack(np.broadcast_arrays(*grid.symbols())))

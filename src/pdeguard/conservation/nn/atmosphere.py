@@ -114,7 +114,13 @@ class Atmosphere(KeepsPrecision):
         self.da, self.db = _thicknesses(self.da, self.db.to(self.da.device))
 
     def forward(self, before: Fields, after: Fields, /, **forcing: Any) -> Fields:
-        """`after` with its budgets closed. Both are in physical units, with the batch on the first axis."""
+        """`after` with its budgets closed, in its own layout.
+
+        Args:
+            before, after: The states on either side of the step, in the units above. Each is a tensor of
+                shape (batch, channel, *grid), or a dictionary of fields with the batch on their first axis.
+            forcing: The fluxes that are in neither, each broadcasting to (batch, *grid).
+        """
         state = State(after, "output", dtype=precision(before, after))
         return refuse(*self.close(State(before, "input"), state, state, Forcing(forcing))).result()
 

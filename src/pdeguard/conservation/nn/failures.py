@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 
+from pdeguard.conservation.arrays import traced, transformed
 from pdeguard.errors import InputError
 
 from .state import State
@@ -22,7 +22,7 @@ class Check(NamedTuple):
 
 def tracing() -> bool:
     """Whether a graph is being recorded, or `torch.func` hides the values."""
-    return _recording() or _are_functorch_transforms_active()
+    return traced() or transformed()
 
 
 def per_sample(values: Tensor) -> Tensor:
@@ -42,10 +42,10 @@ def refuse(state: State, checks: Sequence[Check]) -> State:
                 raise InputError(
                     f"The laws of {int(failed.sum())} of {len(failed)} samples cannot be met. {why}"
                 )
-    elif not _recording():
+    elif not traced():
         _Unwrapped.apply(failed, _raise)
     else:
-        if not _are_functorch_transforms_active():
+        if not transformed():
             torch._assert_async(~failed.any(), "The laws cannot be met. Run untraced to see the numbers.")
         for channels in state.keys() if state.named else [None]:
             z = state.take(channels, state.z)
@@ -58,14 +58,10 @@ def refuse(state: State, checks: Sequence[Check]) -> State:
 
 def count(counter: Tensor, checks: Sequence[Check]) -> None:
     """Adds the failed samples to `counter`, with a warning each time that it has doubled."""
-    if checks and not _recording():
+    if checks and not traced():
         _Unwrapped.apply(_failed(checks), partial(_count, counter))
-    elif checks and not _are_functorch_transforms_active():
+    elif checks and not transformed():
         counter += _failed(checks).sum().to(counter.device)
-
-
-def _recording() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def _failed(checks: Sequence[Check]) -> Tensor:

@@ -25,9 +25,9 @@ def rounded(field: Tensor, weights: Tensor, summed: int, dtype: torch.dtype) -> 
     if dtype == field.dtype:
         return result
     near, weights = result.detach(), weights.detach()
-    lost = (field.detach() - near).nan_to_num_(0.0, 0.0, 0.0)
-    step = near.nextafter((lost * math.inf).to(dtype)).sub_(near).nan_to_num_(0.0, 0.0, 0.0)
-    debt = (weights * lost).flatten(-summed).sum(dim=-1, keepdim=True)
+    remainder = (field.detach() - near).nan_to_num_(0.0, 0.0, 0.0)
+    step = near.nextafter((remainder * math.inf).to(dtype)).sub_(near).nan_to_num_(0.0, 0.0, 0.0)
+    debt = (weights * remainder).flatten(-summed).sum(dim=-1, keepdim=True)
     paid = (weights * step).flatten(-summed).mul_(debt.sign()).relu_()  # by the cells whose step helps
     flipped = (paid > 0) & (paid.cumsum(dim=-1).sub_(paid, alpha=0.5) < debt.abs())
     return result + step * flipped.reshape(field.shape)

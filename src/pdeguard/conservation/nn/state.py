@@ -105,6 +105,8 @@ class State:
     def keys(self, channels: Channels = None) -> list[Any]:
         """The chosen channels, each once."""
         known: list[Any] = list(self.z) if self.named else list(range(self.z.shape[1]))
+        if known and (channels is None or channels == known):
+            return known
         if channels is None or (isinstance(channels, slice) and not self.named):
             chosen: list[Any] = known[channels or slice(None)]
         else:

@@ -49,7 +49,7 @@ def meet_together(
 
     # A graph holds all its sweeps. So many reach the precision where each leaves 2% of the error.
     most = sweeps or (torch.finfo(predicted.dtype).bits // 8 if tracing() else MOST_SWEEPS)
-    allowed, best = tolerance(predicted.dtype), None
+    allowed, best, error = tolerance(predicted.dtype), None, None
     for sweep in range(most):
         for g in moving if sweep else range(len(groups)):
             used[g] = latest.of(members[g])
@@ -58,7 +58,9 @@ def meet_together(
         for g, atmosphere in enumerate(atmospheres, len(groups)):
             closed, checks[g] = atmosphere.close(before, predicted, latest.state, forcing)
             latest.update(closed)
-        if tracing() and moving and sweep < most - 1:
+        if not moving:
+            break
+        if tracing() and sweep < most - 1:
             continue
         error = _worst(
             [pair for g in moving for pair in zip(latest.of(members[g]), used[g], strict=True)], latest.state

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..arrays import settled
 from ..laws.equations import Equations
-from ..layout import Layout
+from ..layout import FieldLayout
 
 
-def even_variance(sizes: Iterable[Tensor | None], layout: Layout) -> Tensor:
+def even_variance(sizes: Iterable[Tensor | None], layout: FieldLayout) -> Tensor:
     """1 / cell size, under which a total is corrected by the same amount in every cell."""
     size = torch.zeros([1] * len(layout.batch) + [layout.n], dtype=torch.float64, device=layout.device)
     for weights in sizes:

@@ -11,7 +11,7 @@ from pdeguard.errors import InputError, unknown
 
 from ..arrays import Array, Kind, as_real, least, require, traced
 from ..laws.base import axes_holding
-from ..layout import Idle, Layout, align
+from ..layout import FieldLayout, Idle, align
 from ..postponed import Postponable, postponable
 from .covariance import Covariance, Dense, Diagonal, LowRank, identity
 from .smoothing import Smoothed
@@ -22,8 +22,8 @@ class Gaussian(Postponable):
 
     Args:
         mean: The field. The axes in front of those that the laws read are a batch of independent problems.
-        variance: Of each cell on its own. It broadcasts to `mean`.
-        factor: Shape (*mean.shape, k), or broadcasting to it: k patterns of shared error.
+        variance: Of each cell on its own, in the field's units squared. It broadcasts to `mean`.
+        factor: Shape (*mean.shape, k), or broadcasting to it: k patterns of shared error, in its units.
         covariance: Shape (..., n, n), over the trailing axes of `mean` that hold n cells.
         ndim: The least number of trailing axes to correct as one problem, so that `factor` carries a
             correction across axes that no law reads.
@@ -62,7 +62,13 @@ class Gaussian(Postponable):
     @classmethod
     @postponable
     def from_samples(cls, members: Array, *, variance: Array = None, ndim: int = 1) -> "Gaussian":
-        """The mean and the unbiased covariance of an ensemble along the first axis, plus any `variance`."""
+        """The mean and the unbiased covariance of an ensemble.
+
+        Args:
+            members: Shape (members, *field), with two or more members.
+            variance: Added to each cell's, in the field's units squared. It broadcasts to the field.
+            ndim: As for `Gaussian`.
+        """
         stack = as_real(members, "members")
         if stack.ndim < 2 or len(stack) < 2:
             raise InputError(
@@ -78,12 +84,13 @@ class Gaussian(Postponable):
 
     @property
     def mean(self) -> Array:
+        """μ, as the kind of array that was given."""
         return self.kind.restore(self.field.to(self.dtype))
 
     @property
     def variance(self) -> Array:
         """The variance of each cell, from all parts of the covariance."""
-        layout = Layout(self.field, self.ndim)
+        layout = FieldLayout(self.field, self.ndim)
         absent = layout.cells(~self.field.isfinite(), "mean")
         marginal = torch.where(absent, math.nan, self.structure(layout, lambda: absent).diagonal())
         return self.kind.restore(layout.unflatten(marginal).to(self.dtype))
@@ -92,7 +99,7 @@ class Gaussian(Postponable):
     def is_diagonal(self) -> bool:
         return self.factor is None and self.matrix is None and self.rho is None
 
-    def structure(self, layout: Layout, idle: Idle | None) -> Covariance:
+    def structure(self, layout: FieldLayout, idle: Idle | None) -> Covariance:
         """The covariance within each problem of `layout`."""
         covariance = diagonal_plus_low_rank(self.own, self.factor, layout, idle)
         if self.rho is not None:
@@ -153,8 +160,12 @@ class Mixture(Postponable):
 def smooth(prior: Array, rho: float = 0.9) -> Array:
     """A diagonal Gaussian, or a mixture of them, after observing small second differences on the last axis.
 
-    Each difference is observed as zero, with the variance that it would have if neighbours had the
-    correlation `rho`. Time and memory are linear in the size of the field.
+    Time and memory are linear in the size of the field.
+
+    Args:
+        prior: A `Gaussian` with a `variance` alone and 3 or more points on its last axis, or a `Mixture`.
+        rho: In [0, 1). Each difference is observed as zero, with the variance that it would have if
+            neighbours had this correlation.
     """
     if isinstance(prior, Mixture):
         mixture = copy.copy(prior)
@@ -166,7 +177,7 @@ def smooth(prior: Array, rho: float = 0.9) -> Array:
         raise InputError(
             f"`smooth` needs 0 ≤ rho < 1 and 3 or more points, not {rho} and {prior.field.shape[-1]}."
         )
-    layout = Layout(prior.field, 1)
+    layout = FieldLayout(prior.field, 1)
     mean = layout.finite(layout.flatten(prior.field, "mean"), "mean")
     smoothed = copy.copy(prior)
     smoothed.rho = rho
@@ -182,7 +193,7 @@ def as_field(array: Array, name: str) -> Tensor:
 
 
 def diagonal_plus_low_rank(
-    variance: Tensor, factor: Tensor | None, layout: Layout, idle: Idle | None
+    variance: Tensor, factor: Tensor | None, layout: FieldLayout, idle: Idle | None
 ) -> Diagonal | LowRank:
     own = layout.finite(layout.flatten(variance, "variance"), "variance", idle)
     own = layout.admit(own, own >= 0, "variance", "negative")

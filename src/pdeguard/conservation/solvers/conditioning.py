@@ -116,12 +116,13 @@ class Gauge:
         self.reach = None if diagonal is None else diagonal.detach().clamp(min=0).sqrt()
         self.start = self.absolute.apply(start.detach().abs()).detach()
         self.extent = self.absolute.apply(start.new_ones(equations.n)).detach()
+        self.wanted, self.floor = equations.total.detach().abs(), self.start.mul(1e-8).add_(1e-300)
         self.aim = 2e-13 if equations.local else 1e-14  # where refinement stops
 
     @torch.no_grad()
     def error(self, left: Tensor, u: Tensor, multiplier: Tensor) -> Tensor:
         equations, magnitude = self.equations, u.detach().abs()
-        size = torch.maximum(self.absolute.apply(magnitude), equations.total.abs())
+        size = torch.maximum(self.absolute.apply(magnitude), self.wanted)
         # Where a law asks for zero, Σ|wᵢuᵢ| vanishes too, and only the terms that cancelled give a scale.
         moved = self.extent * magnitude.amax(-1, keepdim=True)
         if self.reach is not None:
@@ -129,7 +130,7 @@ class Gauge:
         if any(part.shares_rounding for part in equations.parts):
             levels = zip(equations.parts, equations.split(size + self.start), strict=True)
             size = size + join(*[part.surroundings(level) for part, level in levels])
-        return (left.abs() / (size + 1e-8 * (self.start + moved)).clamp(min=1e-300)).amax(-1).detach()
+        return (left / (size + self.floor).add_(moved, alpha=1e-8)).abs().amax(-1).detach()
 
 
 def condition(mean: Tensor, metric: Metric, equations: Equations) -> tuple[Tensor, Tensor]:
@@ -141,11 +142,11 @@ def condition(mean: Tensor, metric: Metric, equations: Equations) -> tuple[Tenso
     for taken in range(6):
         step = solve(left)
         u, multiplier = u - metric.times(equations.adjoint(step)), multiplier + step
-        left = equations.apply(u) - equations.total - equations.noise * multiplier
+        left = equations.residual(u, multiplier)
         error, before = gauge.error(left, u, multiplier), error
         # A solver that takes S for a constant misses its derivative, and a second step makes that good.
         if taken == 0 and equations.local and is_differentiated(u):
             continue
-        if settled((error <= gauge.aim) | (equations.local & (error > before / 2))):
+        if settled((error <= gauge.aim) | (error > before / 2) if equations.local else error <= gauge.aim):
             break
     return u, error

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..arrays import settled
 from ..laws.equations import Equations, join
 from ..priors.covariance import columns, identity, product
 
@@ -20,8 +21,7 @@ Solver = Callable[[Tensor], Tensor]  # r ↦ λ, on shapes (..., *batch, m)
 
 def reciprocal(diagonal: Tensor) -> Tensor:
     """1 / diagonal, and 0 for the rows that no cell can move."""
-    alive = diagonal > 1e-290
-    return torch.where(alive, 1 / torch.where(alive, diagonal, 1.0), 0.0)
+    return torch.threshold(diagonal, 1e-290, torch.inf).reciprocal()
 
 
 class Cholesky:
@@ -34,13 +34,17 @@ class Cholesky:
     def __init__(self, matrix: Tensor, diagonal: Tensor | None = None) -> None:
         self.matrix, m, scalar = matrix, matrix.shape[-1], matrix.shape[-1] == 1 and diagonal is None
         self.diagonal = diagonal = matrix.diagonal(dim1=-2, dim2=-1) if diagonal is None else diagonal
-        alive = diagonal > 1e-290
-        self.scale = torch.where(alive, torch.where(alive, diagonal, 1.0).rsqrt(), 0.0)
+        self.scale = torch.threshold(diagonal, 1e-290, torch.inf).rsqrt()
         self.lower = None
         if not scalar:
             unit = matrix * self.scale[..., None] * self.scale[..., None, :]
-            lower, failed = torch.linalg.cholesky_ex(unit + (1e-14 * (m + 8) + ~alive).diag_embed().double())
-            self.lower = torch.where((failed == 0)[..., None, None], lower, identity(lower))
+            lower, failed = torch.linalg.cholesky_ex(
+                unit + ((self.scale == 0).double() + 1e-14 * (m + 8)).diag_embed()
+            )
+            sound = failed == 0
+            self.lower = (
+                lower if settled(sound) else torch.where(sound[..., None, None], lower, identity(lower))
+            )
 
     def __call__(self, r: Tensor) -> Tensor:
         r = r * self.scale

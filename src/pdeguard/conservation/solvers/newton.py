@@ -5,8 +5,11 @@ G u(λ) - b - σ_G² λ and its curvature G P diag(v) Gᵀ + σ_G², where P is 
 method finds λ and keeps no graph. On the final face the problem is linear, so one more step, taken with
 gradients, gives the derivatives of the implicit function theorem.
 
-Among many local equations some always have every cell held. There P becomes P + δ I, as in the method of
-Levenberg and Marquardt, with δ falling after a long step and rising after a short one.
+Among many local equations some always have every cell held, and there the curvature is singular. So a cell
+that is held by a distance d gets P = ℓ / (ℓ + d), the slope of a secant, which allows for the cells that the
+step will set free. ℓ is in proportion to a damping δ. As in the method of Levenberg and Marquardt, δ falls
+after a long step and rises after a short one. Under an order, P becomes P + δ I instead. `splitting` gives
+the start.
 """
 
 from collections.abc import Callable
@@ -15,6 +18,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from ..arrays import carry_gradient, loopable, needs_gradient
 from ..laws import Bounds
@@ -23,13 +27,16 @@ from ..laws.operators import OperatorRows
 from ..layout import subset
 from .conditioning import Gauge
 from .dense import Cholesky, Solver, reciprocal
+from .iterative import ConjugateGradients
 from .region import Face, Region
 from .single_total import Inputs, Run
-from .system import GAIN, System, kept_solver
+from .splitting import split
+from .system import GAIN, System, even_solver, kept_solver
 
-State = TypeVar("State")
+Trial = TypeVar("Trial")
 NEWTON_STEPS, _LOCAL_STEPS = 200, 1000
-_FIRST_DAMPING, _LEAST_DAMPING = 0.3, 1e-10
+_DAMPING, _LEAST_DAMPING = 0.1, 1e-10  # δ after a long step, as a share of the relative error, and its floor
+_REACH = 0.02  # ℓ / δ, relative to the size of the field
 
 
 class Dual(NamedTuple):
@@ -73,34 +80,37 @@ class Projection:
             return found
         equations, v, local = self.equations, self.variance, self.equations.local
         gauge = Gauge(equations, centre, None if local else self._unbounded.diagonal(dim1=-2, dim2=-1))
-        rounding, precision = 1e-15 * centre.abs(), reciprocal(v) if local else v
+        rounding = 1e-15 * centre.abs()
 
         def at(y: Tensor, multiplier: Tensor) -> Dual:
-            y = y * (y.abs() >= rounding)
+            y = y * y.abs().ge_(rounding)
             face = self.region.nearest(y, v)
-            left = equations.apply(face.point) - equations.total - equations.noise * multiplier
+            left = equations.residual(face.point, multiplier)
             return Dual(y, multiplier, face, left, gauge.error(left, face.point, multiplier))
 
         def advance(dual: Dual, step: Tensor) -> tuple[Dual, Tensor]:
-            shift, slope = v * equations.adjoint(step), (step * dual.left).sum(-1)
+            shift, slope = v * equations.adjoint(step), vecdot(step, dual.left)
 
             def trial(t: Tensor) -> tuple[Dual, Tensor]:
-                moved = at(dual.y - t * shift, dual.multiplier + t * step)
-                rate = (step * moved.left).sum(-1) * (moved.error > (gauge.aim if local else 1e-9))
-                if local:  # some row always overshoots, so a step is also taken if the dual has gained enough
+                moved = at(dual.y.addcmul(t, shift, value=-1), dual.multiplier.addcmul(t, step))
+                rate = vecdot(step, moved.left) * (moved.error > (gauge.aim if local else 1e-9))
+                # Some local row always overshoots, so a step is also taken if the dual has gained enough.
+                if local and (rate < 0).any():
                     a, b = moved.face.point, dual.face.point
-                    gain = t[..., 0] * rate + ((a - b) * (a + b - 2 * dual.y) * precision).sum(-1) / 2
+                    spent = vecdot((a - b).mul_(self._precision), (a + b).sub_(dual.y, alpha=2))
+                    gain = t[..., 0] * rate + spent / 2
                     rate = torch.where(gain > 0.3 * t[..., 0] * slope, rate.relu(), rate)
                 return moved, rate
 
             return line_search(trial, slope)
 
         start = self._first_multiplier(centre) if guess is None else guess
-        dual = at(centre - v * equations.adjoint(start), start)
+        dual = at(centre.addcmul(v, equations.adjoint(start), value=-1), start)
         stalls, best = torch.zeros_like(dual.error), dual.error
         patience = 8.0 if local else 3.0  # an inexact step may leave the worst row as it was
-        damping = (10 * dual.error).clamp(_LEAST_DAMPING, _FIRST_DAMPING)
-        if local and (stuck := equations.gram_diagonal(v) == 0).any():  # rows whose cells are all certain
+        damping = (_DAMPING * dual.error).clamp(_LEAST_DAMPING, 1.0)
+        if local and not self._whitening[0].all():  # there are rows whose cells are all certain
+            stuck = self._whitening[0] == 0
             stalls = patience * (gauge.error(dual.left * stuck, dual.face.point, start) > 1e-6)
         for _ in range(_LOCAL_STEPS if local else NEWTON_STEPS):
             working = (dual.error > gauge.aim) & (stalls < patience)
@@ -111,8 +121,8 @@ class Projection:
             stalled = (dual.error < 1e-6) & (dual.error > 0.99 * before.error)  # at the rounding
             if local:
                 stalled = stalled | ((damping <= _LEAST_DAMPING) & (dual.error > 0.99 * best))
-                damping = torch.where(length > 0.5, torch.minimum(damping / 2, 10 * dual.error), damping * 4)
-                damping = damping.clamp(_LEAST_DAMPING, 1.0)
+                lighter = torch.minimum(damping / 2, _DAMPING * dual.error)
+                damping = torch.where(length > 0.5, lighter, damping * 4).clamp(_LEAST_DAMPING, 1.0)
                 best = torch.minimum(best, dual.error)
             else:
                 unmoved = (dual.left - before.left).abs() <= 1e-9 * before.left.abs()
@@ -142,19 +152,24 @@ class Projection:
         equations, v = self.equations, self.variance
         multiplier = torch.where(dual.error[..., None] < 1e-2, dual.multiplier, 0.0)
         face = self.region.nearest(carry_gradient(dual.y, centre - v * equations.adjoint(multiplier)), v)
-        left = equations.apply(face.point) - equations.total - equations.noise * multiplier
+        left = equations.residual(face.point, multiplier)
         step = self.solver(face)(left - left.detach())
         return carry_gradient(dual.face.point, face.point - face.tangent(v * equations.adjoint(step)))
 
     def _first_multiplier(self, centre: Tensor) -> Tensor:
-        """For local laws, roughly that with no bounds, which leaves few rows with every cell held."""
-        equations = self.equations
+        """For local laws, a λ that is near enough to leave few rows with every cell held."""
+        equations, v = self.equations, self.variance
         if not equations.local:
             return torch.zeros_like(equations.total)
-        left = equations.apply(centre) - equations.total
-        if any(part.operator.grid for part in equations.parts if isinstance(part, OperatorRows)):
-            return System(equations, self.variance).solver(0.1)(left)
-        return kept_solver(equations, self.variance)(left)
+        operators = [part.operator for part in equations.parts if isinstance(part, OperatorRows)]
+        if any(operator.grid for operator in operators):
+            metric, solve = even_solver(equations, v) or (v, System(equations, v).solver(0.1))
+        else:
+            metric, solve = v, kept_solver(equations, v)
+        direct = operators and not isinstance(solve, ConjugateGradients)
+        if direct and self.region.order is None and not equations.noise.any():
+            return split(centre, v, equations, self.region, metric, solve)
+        return solve(equations.apply(centre) - equations.total)
 
     def _proves_infeasible(self, multiplier: Tensor) -> Tensor:
         """Farkas's lemma: whether λ · (G u - b) > 0 for every u within the bounds."""
@@ -170,12 +185,26 @@ class Projection:
         """A solver for the next step. An iterative one need be no more exact than the face is settled."""
         if self.equations.local:
             error = dual.error[..., None].clamp(min=aim)
-            return self.solver(
-                dual.face, damping[..., None], torch.maximum(error.sqrt(), 0.1 * aim / error).clamp(max=0.1)
-            )
+            gain = torch.maximum(error, 0.3 * aim / error).clamp(max=0.1)
+            if dual.face.pools is not None:
+                return self.solver(dual.face, damping[..., None], gain)
+            rows, cells = self._whitening
+            size = (dual.left * rows).abs_().amax(-1, keepdim=True) / error
+            reach = (_REACH * damping[..., None] * size).clamp(min=1e-300)
+            slopes = (dual.y - dual.face.point).abs_().mul_(cells).div_(reach).add_(1).reciprocal_()
+            return self.solver(Face(dual.face.point, slopes), gain=gain)
         curvature = self._curvature(dual.face)
         flat = curvature.diagonal(dim1=-2, dim2=-1) == 0  # every cell of the law is held at a bound
         return Cholesky(curvature + 1e-12 * self._unbounded * flat.diag_embed())
+
+    @cached_property
+    def _precision(self) -> Tensor:
+        return reciprocal(self.variance.detach())
+
+    @cached_property
+    def _whitening(self) -> tuple[Tensor, Tensor]:
+        """One over the standard deviation of each row and of each cell, or 0 where that is 0."""
+        return reciprocal(self.equations.gram_diagonal(self.variance)).sqrt(), self._precision.sqrt()
 
     @torch.no_grad()
     def _curvature(self, face: Face) -> Tensor:
@@ -208,7 +237,7 @@ class Projection:
         return Dual(centre - self.variance * weights * multiplier, multiplier, face, zero, zero[..., 0])
 
 
-def line_search(trial: Callable[[Tensor], tuple[State, Tensor]], slope: Tensor) -> tuple[State, Tensor]:
+def line_search(trial: Callable[[Tensor], tuple[Trial, Tensor]], slope: Tensor) -> tuple[Trial, Tensor]:
     """The state after a step t ≤ 1 for each problem, and t. It gains, and stops short of the optimum.
 
     `trial(t)` gives the state there and the rate of improvement, which falls from `slope` at t = 0.
@@ -218,6 +247,8 @@ def line_search(trial: Callable[[Tensor], tuple[State, Tensor]], slope: Tensor) 
     for attempt in range(70):
         state, rate = trial(t[..., None])
         past = rate < -1e-12 * slope
+        if attempt == 0 and not past.any():
+            break
         done = (~past & ((rate <= 0.9 * slope) | (t == 1))) | (slope <= 0)
         if done.all():
             break

@@ -18,10 +18,11 @@ from ..arrays import settled
 from ..laws import Bounds, DivergenceFree, Fixed, Fractions, Invariant, Law, LinearLaw, Monotone
 from ..laws.equations import Equations, Sums
 from ..laws.order import OrderLaw
-from ..layout import Layout
+from ..layout import FieldLayout
 from ..priors.covariance import Covariance, Diagonal, Shift
 from ..priors.default import even_variance, height, in_own_units
 from .conditioning import Metric, choose_metric, condition
+from .dense import reciprocal
 from .low_rank import confine
 from .region import Order, Region
 
@@ -53,7 +54,7 @@ class Problem:
             raise InputError(
                 f"The laws and the prior span {ndim} axes, but the field has shape {tuple(field.shape)}."
             )
-        self.layout = layout = Layout(field, ndim, strict=strict)
+        self.layout = layout = FieldLayout(field, ndim, strict=strict)
         self.given = layout.flatten(field, "mean")
         self.absent = layout.missing(self.given)
         self.fixed, self.values = self._fixed_cells()
@@ -158,10 +159,13 @@ class Problem:
     def _attempt(self, centre: Tensor, metric: Metric, equations: Equations) -> tuple[Tensor, Tensor]:
         if not self.invariants:
             return self._nearest(centre, metric, equations)
-        # Each step is pulled back towards the centre, so that the limit is the nearest solution. The pull
-        # is halved whenever the steps grow, and dropped at the end, when Newton's method finishes the job.
-        u, pull, last = centre, torch.ones_like(centre[..., :1]), torch.full_like(centre[..., :1], math.inf)
+        # Each step is pulled back towards the centre, so that the limit is the nearest solution. That is
+        # gradient descent along the level set, and the pull is its length, which follows the curvature seen
+        # over the last step (Barzilai and Borwein). At the end it is dropped, and Newton's method finishes.
+        u, pull, last = centre, torch.ones_like(centre[..., :1]), torch.zeros_like(centre)
         met = torch.zeros_like(centre[..., 0], dtype=torch.bool)
+        precision = reciprocal(metric.mix(metric.prior.diagonal()).detach())
+        before = pull
         for iteration in range(_LINEARISATIONS):
             value = equations.apply(u)
             aim = torch.where(equations.noise > 0, value + pull * (equations.total - value), equations.total)
@@ -169,9 +173,13 @@ class Problem:
             if iteration and not pull.any() and ((excess <= 1) | ~met).all():
                 break
             moved, met = self._nearest(u + pull * (centre - u), metric, tangent)
-            step = (moved - u).detach().abs().amax(-1, keepdim=True)
-            arrived = step <= 1e-11 * moved.detach().abs().amax(-1, keepdim=True)
-            u, pull, last = moved, torch.where(step > 0.9 * last, pull / 2, pull), step
+            step = (moved - u).detach()
+            arrived = step.abs().amax(-1) <= 1e-11 * moved.detach().abs().amax(-1)
+            slope = step * reciprocal(pull)
+            left = ((slope * last * precision).sum(-1) / (last * last * precision).sum(-1))[..., None]
+            length = (before / (1 - left).clamp(min=1e-3)).clamp(pull / 4, 2 * pull)
+            length = torch.where(length.isnan() | arrived[..., None], pull, length)
+            u, last, before, pull = moved, slope, pull, length
             if arrived.all() or iteration >= _LINEARISATIONS - 50:
                 pull = torch.zeros_like(pull)
         return u, met & (self.tangent(u, equations)[1] <= 1)

@@ -6,7 +6,8 @@ are pooled at their weighted mean.
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
@@ -19,7 +20,7 @@ from pdeguard.errors import InputError
 from ..arrays import carry_gradient, is_differentiated, needs_gradient
 from ..laws import Bounds
 from ..laws.order import OrderLaw
-from ..layout import Layout, subset
+from ..layout import FieldLayout, subset
 
 
 class Order:
@@ -29,7 +30,7 @@ class Order:
     most their parents if `sign` is 1, or at least if it is -1.
     """
 
-    def __init__(self, laws: Sequence[tuple[OrderLaw, int]], layout: Layout) -> None:
+    def __init__(self, laws: Sequence[tuple[OrderLaw, int]], layout: FieldLayout) -> None:
         if len(spans := {span for _, span in laws}) > 1:
             raise InputError("A field can take Monotone and Ordered laws along one axis only.")
         span = spans.pop()
@@ -79,9 +80,16 @@ def _forest(pairs: set[tuple[int, int]]) -> tuple[int, list[int], np.ndarray]:
 class Face:
     """A projection onto the region: its `point`, and the face of the region on which that lies."""
 
-    def __init__(self, point: Tensor, free: Tensor, pools: tuple[Tensor, Tensor] | None = None) -> None:
-        self.point, self.free = point, free
+    def __init__(
+        self, point: Tensor, free: Tensor | Callable[[], Tensor], pools: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        self.point, self._free = point, free
         self.pools = pools  # for each cell: the label of its run of equal values, and its share of that run
+
+    @cached_property
+    def free(self) -> Tensor:
+        """The cells that no bound holds. Most trial steps never ask."""
+        return self._free() if callable(self._free) else self._free
 
     def tangent(self, x: Tensor) -> Tensor:
         """P x, where P is the Jacobian of the projection."""
@@ -95,7 +103,7 @@ class Region:
     """The fields between `lower` and `upper`, of shape (*batch, n), and in `order` if there is one."""
 
     def __init__(
-        self, lower: Tensor, upper: Tensor, order: Order | None, layout: Layout, dtype: torch.dtype
+        self, lower: Tensor, upper: Tensor, order: Order | None, layout: FieldLayout, dtype: torch.dtype
     ) -> None:
         self.order = order
         if order is not None:
@@ -122,7 +130,7 @@ class Region:
         """Minimises Σ (uᵢ - yᵢ)² / varianceᵢ over the region. A cell on its bound counts as held."""
         if self.order is None and not is_differentiated(y, self.lower, self.upper):
             point = y.clamp(self.lower, self.upper)
-            return Face(point, torch.minimum(point - self.lower, self.upper - point) > 0)
+            return Face(point, lambda: torch.minimum(point - self.lower, self.upper - point) > 0)
         if self.order is None:
             below, above = y <= self.lower, y >= self.upper
             return Face(torch.where(below, self.lower, torch.where(above, self.upper, y)), ~(below | above))

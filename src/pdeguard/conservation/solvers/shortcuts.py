@@ -1,5 +1,6 @@
 """The commonest updates, with no float64 copy of the field: one total, and a periodic divergence.
 
+The first is u = clip(μ - λ v w), and the second û - v s̄ (s · û) / (v · |s|²) for each wave of the FFT.
 On an even periodic grid a divergence does not see the mean of a component, so a total with equal weights can
 be met after it. Whatever a shortcut declines, the general path handles or explains.
 """
@@ -23,7 +24,9 @@ from .spectral import helmholtz
 _ONE = torch.ones((), dtype=torch.float64, device="cpu")
 
 
-def quick_mean(field: Tensor, variance: Tensor | None, laws: Sequence[Law], ndim: int = 1) -> Tensor | None:
+def shortcut_mean(
+    field: Tensor, variance: Tensor | None, laws: Sequence[Law], ndim: int = 1
+) -> Tensor | None:
     """The corrected field, or None. With no `variance`, the prior is that of a plain array."""
     totals, bounds, flows = [], [], []
     for law in laws:
@@ -112,8 +115,8 @@ def _one_total(
     return _WithGradient.apply(run, *inputs) if tracked else run.hand_over()
 
 
-def quick_variance(field: Tensor, variance: Tensor, laws: Sequence[Law]) -> Tensor:
-    """The posterior variance of a `field` that `quick_mean` gave for these arguments."""
+def shortcut_variance(field: Tensor, variance: Tensor, laws: Sequence[Law]) -> Tensor:
+    """The posterior variance of a `field` that `shortcut_mean` gave for these arguments."""
     totals = [law for law in laws if isinstance(law, Integral)]
     flow = next((law for law in laws if isinstance(law, DivergenceFree)), None)
     if flow is None:

@@ -44,7 +44,8 @@ class Run:
         self.batch, self.event = batch, event = shape[:-span], shape[-span:]
         self.mean, self.v, self.weights = (as_rows(x, batch, event) for x in inputs[:3])
         self.total, self.noise = _column(inputs.total, batch), _column(inputs.noise_std, batch)
-        self.limits = limits(bounds, inputs.mean.dtype, batch, event)
+        sides = limits(bounds, inputs.mean.dtype, batch, event)
+        self.prior = self.mean, self.v, plain or None, self.weights, *sides
         self.out, self.multipliers = np.empty(shape, self.mean.dtype), np.empty(len(self.mean))
 
     @classmethod
@@ -54,11 +55,10 @@ class Run:
             run = cls(inputs, bounds, span, plain)
         except (ValueError, RuntimeError):  # shapes that do not fit, or tensors that hold no data
             return None
-        given = run.mean, run.v, plain or None, run.weights, run.total, run.noise, *run.limits
-        found = run.out.reshape(run.mean.shape), run.multipliers
+        given = *run.prior, run.total, run.noise, run.out.reshape(run.mean.shape), run.multipliers
         if run.mean.shape[1] > 2 * SEGMENT:
-            return run if kernel().correct_long_rows(*given, *found) else None
-        return run if by_rows(kernel().correct_rows, *given, *found) else None
+            return run if kernel().correct_long_rows(*given) else None
+        return run if by_rows(kernel().correct_rows, *given) else None
 
     def hand_over(self) -> Tensor:
         """The corrected field, which the run then no longer keeps in memory."""
@@ -69,18 +69,8 @@ class Run:
         d_mean, d_total = np.empty_like(self.mean), np.empty(len(self.mean))
         d_v = np.zeros(self.v.shape) if wanted[1] and not self.plain else None
         d_weights = np.zeros(self.weights.shape) if wanted[2] else None
-        kernel().pull_back_rows(
-            *(
-                self.mean,
-                self.v,
-                self.plain or None,
-                self.weights,
-                self.noise,
-                *self.limits,
-                self.multipliers,
-            ),
-            *(as_rows(upstream, self.batch, self.event), d_mean, d_v, d_weights, d_total),
-        )
+        c = as_rows(upstream, self.batch, self.event)
+        kernel().pull_back_rows(self.prior, self.noise, self.multipliers, c, d_mean, d_v, d_weights, d_total)
         d_noise = 2 * self.noise[:, 0] * self.multipliers * d_total if wanted[4] else None
         return [
             _from_rows(rows, like, self.batch, self.event) if needed and rows is not None else None

@@ -9,6 +9,7 @@ For any other v, the same with the mean cₐ is a preconditioner.
 """
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch import Tensor
 from ..arrays import linear_map
 from ..laws import DivergenceFree
 from ..laws.operators import OperatorRows
-from ..laws.stencils import Grid, stacked_symbols
+from ..laws.stencils import StencilGrid, stacked_symbols
 
 
 class Spectral:
@@ -35,26 +36,39 @@ class Spectral:
             )
             return shares, roots, values, vectors  # type: ignore[return-value]
 
-        shares, self.roots, values, self.vectors = rows.operator.memo.get("modes", [device], prepared)
-        weights = (rows.tensor**2 * variance).unflatten(-1, (-1, *shares.shape))
-        level = weights.sum(self.dims, keepdim=True) / ((weights > 0) * shares).sum(self.dims, keepdim=True)
-        level = level.nan_to_num(0.0, 0.0)
-        self.variance = (level * shares).flatten(-2 - len(self.dims))
-        self.exact = rows.kept is None and bool(((weights - level * shares).abs() <= 1e-12 * weights).all())
-        terms = [c * value for c, value in zip(level.unbind(-1 - len(self.dims)), values, strict=True)]
+        shares, self.roots, self.values, self.vectors = rows.operator.memo.get("modes", [device], prepared)
+        self.waves, self.walled = (
+            [dim for dim, own in zip(self.dims, grid.transforms, strict=True) if own == kind]
+            for kind in ("fft", "dct")
+        )
+        weights = (rows.tensor**2 * variance if rows.scaled else variance).unflatten(-1, (-1, *shares.shape))
+        level = weights.sum(self.dims, keepdim=True) / weights.sign().mul_(shares).sum(
+            self.dims, keepdim=True
+        )
+        self.level, self.weights, self.whole = level.nan_to_num(0.0, 0.0), weights, rows.kept is None
+        self.variance = (self.level * shares).flatten(-2 - len(self.dims))
+
+    @cached_property
+    def exact(self) -> bool:
+        weights = vars(self).pop("weights").flatten(-2 - len(self.dims))
+        return self.whole and not (weights - self.variance).abs_().sub_(weights, alpha=1e-12).relu_().sum()
+
+    @cached_property
+    def inverse(self) -> Tensor:
+        """One over each eigenvalue."""
+        terms = [
+            c * value for c, value in zip(self.level.unbind(-1 - len(self.dims)), self.values, strict=True)
+        ]
         eigenvalues = sum(terms[1:], terms[0])
         # A mode that S does not see gets the next eigenvalue, since other boundaries may bring it into play.
         least = torch.where(eigenvalues > 0, eigenvalues, math.inf).amin(self.dims, keepdim=True)
-        self.inverse = 1 / torch.maximum(eigenvalues, least)
-        if grid.even:
-            self.inverse = self.inverse * self.roots.flatten()[0] ** 2
+        return (self.roots.flatten()[0] ** 2 if self.grid.even else 1) / torch.maximum(eigenvalues, least)
 
     def __call__(self, r: Tensor) -> Tensor:
         return linear_map(self._solve, self._solve, r)
 
     def _solve(self, r: Tensor) -> Tensor:
-        waves = [dim for dim, kind in zip(self.dims, self.grid.transforms, strict=True) if kind == "fft"]
-        x = r.unflatten(-1, (-1, *self.grid.shape))
+        x, waves = r.unflatten(-1, (-1, *self.grid.shape)), self.waves
         x = self._transform(x if self.grid.even else x * self.roots, inverse=False)
         if waves and x.numel():
             x = torch.fft.irfftn(
@@ -67,14 +81,12 @@ class Spectral:
 
     def _transform(self, x: Tensor, *, inverse: bool) -> Tensor:
         """Along the axes that take no FFT."""
-        if walled := [
-            dim for dim, kind in zip(self.dims, self.grid.transforms, strict=True) if kind == "dct"
-        ]:
+        if self.walled:
             from scipy.fft import dctn, idctn
 
             transform, threads = idctn if inverse else dctn, torch.get_num_threads()
             x = torch.from_numpy(
-                transform(x.numpy(force=True), axes=walled, norm="ortho", workers=threads)
+                transform(x.numpy(force=True), axes=self.walled, norm="ortho", workers=threads)
             ).to(x.device)
         for dim, vectors in zip(self.dims, self.vectors, strict=True):
             if vectors is not None:
@@ -87,7 +99,7 @@ def helmholtz(field: Tensor, law: DivergenceFree, variance: Tensor) -> Tensor:
 
     `variance` holds one positive number for each component.
     """
-    grid: Grid = law.grid
+    grid: StencilGrid = law.grid
     dims, u = tuple(range(-len(grid.shape), 0)), field if field.element_size() > 2 else field.float()
 
     def prepared() -> list[Tensor]:

@@ -5,7 +5,7 @@ solves again for what is left. S is a constant to it: gradients pass through r a
 
 The local laws are solved under diag(v), by the first of these that applies: a division, where no two rows
 share a cell; the spectrum of the grid; a sparse factorisation. Totals and U are then added by `dense`. Where
-none applies, conjugate gradients take the whole of S.
+none applies, conjugate gradients take the whole of S, under multigrid or the spectrum for a divergence.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from ..laws.equations import Equations, join
 from ..laws.operators import Memo, OperatorRows, SparseMatrix
 from ..priors.covariance import NEGLIGIBLE, product
 from .dense import Cholesky, Solver, bordered, reciprocal, woodbury
-from .iterative import ConjugateGradients
+from .iterative import ConjugateGradients, Multigrid
 from .sparse import SparseLU
 from .spectral import Spectral
 
@@ -32,6 +32,16 @@ def kept_solver(equations: Equations, variance: Tensor, factor: Tensor | None = 
     memo, mode = _memo(equations), torch.is_inference_mode_enabled()
     key = [*equations.key(), variance, factor, equations.total.ndim, mode]
     return memo.get("solver", key, lambda: System(equations, variance, factor, memo).solver())
+
+
+def even_solver(equations: Equations, variance: Tensor) -> tuple[Tensor, Solver] | None:
+    """The mean w of a variance over a divergence's grid, and a solver under w, if the spectrum gives one."""
+    system = System(equations, variance)
+    (rows, *others), spectrum = system.local.parts, next(filter(None, system.spectra), None)
+    if others or spectrum is None or not isinstance(rows, OperatorRows) or rows.kept is not None:
+        return None
+    even = spectrum.variance * reciprocal(rows.tensor**2) if rows.scaled else spectrum.variance
+    return even, bordered(spectrum, system.equations, system.solved, even)
 
 
 class System:
@@ -52,7 +62,11 @@ class System:
     @torch.no_grad()
     def solver(self, gain: Tensor | float = GAIN, times: Callable[[Tensor], Tensor] | None = None) -> Solver:
         """`times` multiplies by M, if diag(v) + U Uᵀ is only an approximation to it."""
-        direct = self._direct()
+        first, *others = self.equations.parts
+        alone = not others and times is None and self.factor is None
+        multigrid = alone and self.equations.m > _SMALL and Multigrid.takes(first, self.own)
+        rough = multigrid and isinstance(gain, Tensor)  # a step of Newton's method, under an uneven variance
+        direct = None if rough else self._direct()
         if direct is not None and times is None:
             return direct
         equations, covariance = self.equations, times or self._covariance
@@ -70,6 +84,8 @@ class System:
 
         if equations.m <= _SMALL:
             return dense()
+        if multigrid:
+            return Multigrid(first, self.own, gain, otherwise)
         return ConjugateGradients(product_with_s, direct or self._preconditioner(), gain, otherwise)
 
     def _covariance(self, x: Tensor) -> Tensor:
@@ -81,7 +97,7 @@ class System:
         if not others and first.disjoint:
             inverse = reciprocal(self.local.gram_diagonal(self.own))
             return self._completed(lambda r: inverse * r)
-        spectra = [spectrum for spectrum in self._spectra if spectrum is not None]
+        spectra = [spectrum for spectrum in self.spectra if spectrum is not None]
         if spectra and not others and spectra[0].exact and not self.local.noise.any():
             return self._completed(spectra[0])
         # Iteration under a spectrum beats a factorisation that is used once, or that is of a volume.
@@ -104,7 +120,7 @@ class System:
         return solve if self.factor is None else woodbury(solve, self.equations, self.factor)
 
     @cached_property
-    def _spectra(self) -> list[Spectral | None]:
+    def spectra(self) -> list[Spectral | None]:
         """One for each law that is a divergence."""
         return [
             Spectral(part, self.own)
@@ -114,13 +130,16 @@ class System:
         ]
 
     def _preconditioner(self) -> Solver:
-        """Jacobi's. A divergence has its spectrum instead, plus what that lacks where v is below its mean."""
+        """Jacobi's. A divergence has multigrid, or its spectrum plus what that lacks where v is small."""
         equations = self.equations
         blocks: list[Solver] = []
         inverses = equations.split(reciprocal(equations.gram_diagonal(self.own)))
-        for part, spectrum, inverse in zip(equations.parts, self._spectra, inverses, strict=True):
+        for part, spectrum, inverse in zip(equations.parts, self.spectra, inverses, strict=True):
             if spectrum is None or not isinstance(part, OperatorRows):
                 blocks.append(inverse.mul)
+                continue
+            if Multigrid.takes(part, self.own):
+                blocks.append(Multigrid(part, self.own, GAIN, lambda: None).cycle)
                 continue
             squares = part.operator.power(2)
             even = squares.times(spectrum.variance.unflatten(-1, (part.runs, -1))).flatten(-2)

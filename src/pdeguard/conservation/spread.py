@@ -13,18 +13,18 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from ..laws.equations import Equations
-from ..layout import Layout
-from .conditioning import Metric, condition
-from .dense import Cholesky
-from .system import DENSE
+from .laws.equations import Equations
+from .layout import FieldLayout
+from .solvers.conditioning import Metric, condition
+from .solvers.dense import Cholesky
+from .solvers.system import DENSE
 
 PART = 1 << 20  # values that are corrected at a time
 _LEAST_PROBES, _PROBED = 256, 1 << 24  # more probes are taken while they hold no more than so many values
 _SPELT_OUT = 1 << 27  # values of K
 
 
-def posterior_variance(metric: Metric, equations: Equations, layout: Layout) -> Tensor:
+def posterior_variance(metric: Metric, equations: Equations, layout: FieldLayout) -> Tensor:
     if equations.local and (equations.m > DENSE or equations.m * equations.n > _SPELT_OUT):
         probes = _probes(metric, equations, layout)
         squares = (condition(x, metric, equations.aiming_at(b))[0].square().sum(0) for x, b in probes)
@@ -39,7 +39,7 @@ def posterior_variance(metric: Metric, equations: Equations, layout: Layout) -> 
     return (prior.diagonal() - (gain * (2 * reach - spread)).sum(0)).clamp(min=0)
 
 
-def _probes(metric: Metric, equations: Equations, layout: Layout) -> Iterator[tuple[Tensor, Tensor]]:
+def _probes(metric: Metric, equations: Equations, layout: FieldLayout) -> Iterator[tuple[Tensor, Tensor]]:
     """Stacks of A z and σ_G z. Each source of noise that a draw calls on is probed on its own."""
     generator, most = torch.Generator().manual_seed(0), max(_LEAST_PROBES, _PROBED // layout.n)
     lead, sizes = [1] * len(layout.batch), []
