@@ -301,6 +301,14 @@ def test_bounds_that_hold_whole_eddies(decades, most):
     assert abs(divergence(found, [1, 1], "staggered", [True, True])).max() < 1e-11
 
 
+def test_an_empty_batch_and_a_grid_too_small_to_have_a_divergence():
+    flow = Flow("staggered", False)
+    with iterating():
+        assert conserve(np.zeros((0, *flow.shape)), flow.law(), Bounds(-1, 1)).shape == (0, *flow.shape)
+    flow = Flow("central", True, (2, 2))
+    assert_allclose(conserve(flow.u, flow.law(), Bounds(-0.1, 0.1)), flow.u.clip(-0.1, 0.1))
+
+
 def test_a_large_volume_is_solved_by_iteration():
     flow = Flow("staggered", True, (5, 4, 5))
     with patch(f"{SYSTEM}.SparseLU.affordable", return_value=False), iterating():

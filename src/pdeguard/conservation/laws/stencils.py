@@ -159,11 +159,15 @@ class Differences(SparseMatrix):
             entries = self.csr.tocoo()
             order = np.argsort(entries.col - entries.row, kind="stable")
             i, j, values = entries.row[order], entries.col[order], entries.data[order]
-            starts = np.flatnonzero(
-                np.r_[True, (np.diff(i) != 1) | (np.diff(j) != 1) | (np.diff(values) != 0)]
+            breaks = (
+                (np.diff(i, prepend=-2) != 1)
+                | (np.diff(j, prepend=0) != 1)
+                | (np.diff(values, prepend=0) != 0)
             )
+            starts = np.flatnonzero(breaks)
             runs = np.stack([i[starts], j[starts], np.diff(starts, append=len(i))], -1).astype(np.uint64)
-        self.runs, self.values = runs, np.asarray(self.csr[runs[:, 0], runs[:, 1]]).ravel()
+        first = tuple(runs[:, :2].T.astype(int))
+        self.runs, self.values = runs, np.asarray(self.csr[first]).ravel() if len(runs) else np.empty(0)
 
     def power(self, exponent: int) -> "Differences":
         return self.memo.get(

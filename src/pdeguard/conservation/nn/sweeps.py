@@ -19,7 +19,7 @@ from .failures import Check, tracing
 from .forcing import Forcing
 from .groups import Prior, group_channels, meet
 from .state import Key, State
-from .terms import StepLaw, Term, tolerance
+from .terms import StepLaw, Term, rounded_tolerance
 
 MOST_SWEEPS = 200  # enough for float64 where a sweep removes a seventh of the error
 AIM = 1e-4  # of the tolerance: what is left has one sign, so a rollout adds it up
@@ -49,7 +49,7 @@ def meet_together(
 
     # A graph holds all its sweeps. So many reach the precision where each leaves 2% of the error.
     most = sweeps or (torch.finfo(predicted.dtype).bits // 8 if tracing() else MOST_SWEEPS)
-    allowed, best, error = tolerance(predicted.dtype), None, None
+    allowed, best, error = rounded_tolerance(predicted.dtype), None, None
     for sweep in range(most):
         for g in moving if sweep else range(len(groups)):
             used[g] = latest.of(members[g])

@@ -21,7 +21,7 @@ from .forcing import Forcing
 from .state import Channels, Key, State, is_single
 
 
-def tolerance(dtype: torch.dtype) -> float:
+def rounded_tolerance(dtype: torch.dtype) -> float:
     """The relative error to which a law holds in this precision."""
     return 1e-12 if dtype == torch.float64 else 1e-6
 
@@ -105,7 +105,7 @@ class Other(NamedTuple):
             return None
         u = state.physical(self.channels)
         error = _relative((project(u, self.law).field - u).abs(), u)
-        return error * (error > tolerance(state.dtype))  # below which it is the state's rounding
+        return error * (error > rounded_tolerance(state.dtype))  # below which it is the state's rounding
 
 
 Term = Sum | Box | Other

@@ -27,7 +27,7 @@ from ..laws.operators import OperatorRows
 from ..layout import subset
 from .conditioning import Gauge
 from .dense import Cholesky, Solver, reciprocal
-from .iterative import ConjugateGradients
+from .iterative import ConjugateGradients, Multigrid
 from .region import Face, Region
 from .single_total import Inputs, Run
 from .splitting import split
@@ -166,7 +166,7 @@ class Projection:
             metric, solve = even_solver(equations, v) or (v, System(equations, v).solver(0.1))
         else:
             metric, solve = v, kept_solver(equations, v)
-        direct = operators and not isinstance(solve, ConjugateGradients)
+        direct = operators and not isinstance(solve, ConjugateGradients | Multigrid)
         if direct and self.region.order is None and not equations.noise.any():
             return split(centre, v, equations, self.region, metric, solve)
         return solve(equations.apply(centre) - equations.total)
