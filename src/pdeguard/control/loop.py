@@ -15,7 +15,7 @@ from pdeguard.control.optimize.receding import Receding
 from pdeguard.control.safety.adaptive import LoopMargin
 from pdeguard.control.safety.errors import Errors
 from pdeguard.control.safety.hindcast import HeldOut
-from pdeguard.control.safety.replay import ORIGINS, Replay
+from pdeguard.control.safety.replay import ORIGINS, Followed, Replay
 from pdeguard.control.settings import Settings
 from pdeguard.control.task.criteria import Side
 
@@ -39,8 +39,8 @@ class Loop:
     @classmethod
     @torch.no_grad()
     def of(cls, model: Model, settings: Settings) -> "Loop":
-        observer, sides = Observer(model.plant, *_noise_and_reach(model)), model.criteria.sides
-        solver, r = Receding(model.problem(settings), observer.reach), len(observer.noise)
+        reach, sides = _reach(model), model.criteria.sides
+        solver, r = Receding(model.problem(settings), reach), reach.shape[1]
         readouts = [
             [side.sign * part for part in model.plant.decoder.of_readings(side.watched)]
             if isinstance(side.watched, Selection)
@@ -52,9 +52,9 @@ class Loop:
         # A Python score may read any code, so with one, the errors of all are followed.
         every = np.hstack([np.eye(r), -np.eye(r)])[:, : 2 * r * np.isinf(limit).any()]
         monitored = np.hstack([watched[:, np.isfinite(limit)], every])
-        margin = _margin(
-            model, observer, watched, limit, observer.noise @ np.abs(every), settings.margin_scale
-        )
+        logs = Followed(model.plant, _windows(model, sum(watched.shape)))
+        observer = logs.observer(reach)
+        margin = _margin(model, observer, logs, watched, limit, settings.margin_scale)
         ranges = {
             name: getattr(model.support, name).cpu().numpy() for name in (*READINGS, "control", "disturbance")
         }
@@ -86,15 +86,20 @@ class Loop:
         return codec.decode(frames[:, : len(codec.synthesis)]).reshape(-1, *layout.state)
 
 
+def _windows(model: Model, values: int) -> HeldOut:
+    """As many held-out windows as can be replayed with so many `values` in a frame."""
+    layout, held_out = model.plant.layout, model.held_out
+    most = REPLAYED_VALUES // (ORIGINS * layout.steps * layout.substeps * values)
+    stride = -(-len(held_out) // int(np.clip(most, *REPLAYED)))
+    return replace(held_out[::stride], share=(stride * held_out.share[::stride]).clamp_max(1))
+
+
 def _margin(
-    model: Model, observer: Observer, watched: Array, limit: Array, also_usual: Array, scale: float
+    model: Model, observer: Observer, logs: Followed, watched: Array, limit: Array, scale: float
 ) -> LoopMargin:
     """For the values z · `watched` under their `limit`, which is ∞ for a Python score."""
-    layout, held_out = model.plant.layout, model.held_out
-    values = ORIGINS * layout.steps * layout.substeps * sum(watched.shape)
-    stride = -(-len(held_out) // int(np.clip(REPLAYED_VALUES // values, *REPLAYED)))
-    windows = replace(held_out[::stride], share=(stride * held_out.share[::stride]).clamp_max(1))
-    replay, authority = Replay.of(observer, windows), _authority(model, observer, watched)
+    layout, windows = model.plant.layout, logs.windows
+    replay, authority = Replay.of(observer, logs), _authority(model, observer, watched)
     errors = Errors.of(replay, watched, np.nan_to_num(limit), authority, layout.substeps)
     # A score has its error over a whole plan, which a short past widens as it does the codes'.
     ignorance = 1 + np.square(replay.shifts[:, :, 0] / observer.noise).mean((1, 2), keepdims=True)
@@ -108,7 +113,10 @@ def _margin(
     errors = Errors(
         errors.total + np.concatenate(further, 2), errors.noise * (not model.task.margin.readings)
     )
-    usual = np.r_[np.sqrt(errors.total[-1, layout.substeps - 1, np.isfinite(limit)]), also_usual]
+    usual = np.r_[
+        np.sqrt(errors.total[-1, layout.substeps - 1, np.isfinite(limit)]),
+        np.tile(observer.noise, 2 * np.isinf(limit).any()),
+    ]
     return LoopMargin.of(
         errors, replay.lengths, authority, usual, model.task.margin.coverage, scale, layout.substeps
     )
@@ -143,25 +151,12 @@ def _dropped(model: Model, windows: HeldOut, watched: Selection) -> Array:
     return watched.pick(dropped).square().nanmean((0, 1)).nan_to_num().cpu().numpy()
 
 
-def _noise_and_reach(model: Model) -> tuple[Array, Array]:
-    """The codes' error in one step out of fold, and the box around them that the model is asked about."""
-    plant, layout, errors, codes = model.plant, model.plant.layout, [], []
-    for piece in model.held_out[:: len(model.held_out) // 500 + 1].pieces():
-        forecast, runs = (
-            plant.hindcast(piece.runs, model.criteria, piece.fold)[1],
-            piece.runs.to(plant.device),
-        )
-        codes.append(
-            torch.cat(
-                [getattr(plant.coding, name).encode_readings(flat(getattr(runs, name))) for name in READINGS],
-                2,
-            )
-        )
-        predicted = torch.cat([forecast.codes[name][:, layout.substeps - 1] for name in READINGS], 1)
-        errors.append(codes[-1][:, (layout.history + 1) * layout.substeps] - predicted)
-    error, z = (torch.cat(parts).double().cpu().numpy() for parts in (errors, codes))
-    low, high = np.nanmin(z, (0, 1)), np.nanmax(z, (0, 1))
-    reach = np.stack([low - LEEWAY * (high - low), high + LEEWAY * (high - low)])
-    return np.sqrt(
-        np.nanmean(error**2, 0)
-    ) + 1e-6, reach if plant.dynamics.box is None else plant.dynamics.box
+def _reach(model: Model) -> Array:
+    """(2, r): the box around the logged codes that the model is asked about."""
+    plant = model.plant
+    if plant.dynamics.box is not None:
+        return plant.dynamics.box
+    pieces = model.held_out[:: len(model.held_out) // 500 + 1].pieces()
+    z = torch.cat([plant.coding.encode(piece.runs.to(plant.device), history=1).z for piece in pieces])
+    low, high = (extreme(z.double().cpu().numpy(), (0, 1)) for extreme in (np.nanmin, np.nanmax))
+    return np.stack([low - LEEWAY * (high - low), high + LEEWAY * (high - low)])

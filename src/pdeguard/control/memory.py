@@ -73,7 +73,7 @@ class Memory:
             expected = predicted + observer.lasting(track.disturbance)
 
         objections = []
-        if signals.outside(readings).any():
+        if np.count_nonzero(signals.outside(readings)):
             readings = signals.believed(readings, observer.sensors.decode(expected), faults)
             if (outside := signals.outside(readings)).any():
                 objections.append(f"outside the logs: {signals.described(readings, outside)}")
@@ -96,9 +96,12 @@ class Memory:
             )
         else:
             memory = replace(self, track=replace(track, z=np.concatenate([track.z[:-1], z[None]])))
-        noise = loop.margin.noise_in((z - expected) @ loop.watched)
-        passed = signals.passed(readings, memory.upcoming.phase, noise)
-        return memory, objections + [starts_unsafe(side, excess) for side, excess in passed]
+        if signals.passed(readings, memory.upcoming.phase):
+            noise = loop.margin.noise_in((z - expected) @ loop.watched)
+            objections += [
+                starts_unsafe(*found) for found in signals.passed(readings, memory.upcoming.phase, noise)
+            ]
+        return memory, objections
 
     def decided(self, plan: Array, z: Array, accepted: bool, held_back: bool) -> "Memory":
         """After a step that gave this plan, which the margin may have `held_back`."""
@@ -126,7 +129,7 @@ def _held(loop: Loop, upcoming: Upcoming) -> Array:
 
 def _onward(rows: Array, step: int, recede: bool) -> Array:
     """Rows over a horizon, one step later."""
-    return np.concatenate([rows[step:], rows[-1:].repeat(step, 0)]) if recede else rows[step:]
+    return np.concatenate([rows[step:]] + [rows[-1:]] * step) if recede else rows[step:]
 
 
 def _flattened(whole: Any) -> dict[str, Any]:

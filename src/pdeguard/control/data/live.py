@@ -116,15 +116,15 @@ class Signals:
         low, high = self._logged[:, value := int(which.argmax())]
         return f"{names[value]} is {readings[value]:.4g}, and the logs cover {low:.4g} to {high:.4g}"
 
-    def passed(self, readings: Array, phase: int, noise: Array) -> list[tuple[Side, float]]:
-        """The limits that these readings pass by more than each limited value's `noise`, and by how much."""
+    def passed(self, readings: Array, phase: int, noise: Array | None = None) -> list[tuple[Side, float]]:
+        """The limits that these readings pass by more than any `noise` in each value, and by how much."""
         found, count = [], self._sizes["state"]
         parts = {"state": readings[:count], "output": readings[count:]}
         for side, watched, schedule, values in self._limits:
             excess = side.sign * (
                 _picked(watched, parts[watched.of]) - schedule[max(phase - 1, 0) % len(schedule)]
             )
-            if np.count_nonzero(excess > noise[values]):
+            if np.count_nonzero(excess > (0 if noise is None else noise[values])):
                 found.append((side, float(np.nanmax(excess))))
         return found
 
@@ -148,7 +148,7 @@ class Signals:
         objective = self.criteria.objective
         frames = self._frames(value, "target", objective.of)
         frames = frames[-1:] if objective.follows == "final" or len(frames) == 1 else frames[1:]
-        if not objective.function and np.isnan(_picked(self.criteria.wanted, frames)).any():
+        if not objective.function and np.count_nonzero(np.isnan(_picked(self.criteria.wanted, frames))):
             raise InputError("`target` is NaN in values that the objective reads.")
         return frames
 

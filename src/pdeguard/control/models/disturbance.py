@@ -15,8 +15,12 @@ Array = np.ndarray
 
 GUESSES = 12
 HAZARD = 0.005  # the chance of a jump in a step
-JUMP, DRIFT = 2.0, 0.03  # of b, in standard deviations of the noise; a jump may also be as large as the error
-OFFSET = 0.3  # the same, of b at the start
+# These are of b, in standard deviations of the noise.
+OFFSET, JUMP = 0.3, 2.0  # at the start, and of a jump, which may also be as large as the error
+DRIFT = 0.03  # in a step: small, since its estimate's own noise widens the margin
+OWN_DRIFT = 0.12  # the more, where errors persist: those are the model's, and change as the state moves
+CHANCE = 4.0  # the factor by which that variance's estimate may fall short by chance
+QUIETEST = 0.01  # the least that it is taken to be, since a coarse sensor may rest on one digit
 FORGETTING = 0.1  # the weight of the newest change of e in the noise's variance
 
 
@@ -39,16 +43,26 @@ class Disturbance:
     def mean(self) -> Array:
         return np.exp(self.scores) @ self.means
 
-    def after(self, error: Array) -> "Disturbance":
-        """Given one more error (r,), which is NaN where there was no reading."""
+    def after(self, error: Array, persistence: Array) -> "Disturbance":
+        """Given one more error (r,), which is NaN where there was no reading.
+
+        `persistence` is the correlation of the logs' errors from one step to the next.
+        """
         parts = [part.copy() for part in (self.means, self.variances, self.scores, self.last, self.jitter)]
-        _update(*parts, self.mean, error)
+        _update(*parts, self.mean, error, persistence)
         return Disturbance(*parts)
 
 
 @compiled
 def _update(
-    means: Array, variances: Array, scores: Array, last: Array, jitter: Array, before: Array, error: Array
+    means: Array,
+    variances: Array,
+    scores: Array,
+    last: Array,
+    jitter: Array,
+    before: Array,
+    error: Array,
+    persistence: Array,
 ) -> None:
     """In place. The least likely guess gives way to a jump now, from the mean `before`."""
     new = scores.argmin()
@@ -57,10 +71,11 @@ def _update(
     # The codes of a field err together, so all of them count as no more than a few independent ones.
     weight = min(1.0, 4 / len(error))
     for i in range(len(error)):
-        read, noise = np.isfinite(error[i]), max(jitter[i], 1.0)
+        read, size = np.isfinite(error[i]), max(jitter[i], 1.0)
+        noise = min(size, max(CHANCE * jitter[i], QUIETEST))
         e = error[i] if read else before[i]
         for guess in range(len(scores)):
-            variances[guess, i] += DRIFT**2 * noise
+            variances[guess, i] += (DRIFT + OWN_DRIFT * persistence[i]) ** 2 * size
         means[new, i], variances[new, i] = before[i], max(JUMP**2 * noise, (e - before[i]) ** 2)
         for guess in range(len(scores) if read else 0):
             surprise, spread = e - means[guess, i], noise + variances[guess, i]

@@ -52,10 +52,16 @@ class Track:
     disturbance: Disturbance
 
 
+def window_of(plant: PlantModel) -> int:
+    """The steps that a loop remembers. An observer gains from as long a past as it was fitted with."""
+    return plant.memory and max(plant.memory, min(plant.layout.history + plant.layout.steps, LONGEST_HISTORY))
+
+
 @dataclass(frozen=True)
 class Observer:
     plant: PlantModel
     noise: Array  # (r,), the codes' error in one step
+    persistence: Array  # (r,), the correlation of that error with the next
     reach: Array  # (2, r), the box of codes that the model is asked about
 
     @cached_property
@@ -82,14 +88,12 @@ class Observer:
 
     @cached_property
     def window(self) -> int:
-        """An observer gains from as long a past as it was fitted with."""
-        plant = self.plant
-        return plant.memory and max(
-            plant.memory, min(plant.layout.history + plant.layout.steps, LONGEST_HISTORY)
-        )
+        return window_of(self.plant)
 
     def given(self, disturbance: Array, step: int) -> Array:
         """The inputs (steps, ·) that no plan can move, from this step on."""
+        if not (disturbance.size or self.clock.size):
+            return disturbance
         times = self.clock.take(
             np.arange(len(disturbance)) + (self.plant.layout.history + step), 0, mode="clip"
         )
@@ -139,8 +143,11 @@ class Observer:
         return Track(
             np.concatenate([track.z, z[None]])[old:],
             np.concatenate([track.v, v[None]])[old:],
-            track.disturbance.after(error / self.noise),
+            self.learned(track.disturbance, error),
         )
+
+    def learned(self, disturbance: Disturbance, error: Array) -> Disturbance:
+        return disturbance.after(error / self.noise, self.persistence)
 
     def at_rest(self) -> tuple[Tensor, Array]:
         """The hidden state at the mean logged reading, and the mean logged input."""

@@ -3,6 +3,7 @@
 A loop's margin is narrow because feedback corrects the rest of the error, and an actuator at the end of its
 range corrects nothing. So its first move must also leave a recovery: at each frame, the later moves that push
 a value furthest from its limit must clear the open-loop margin. To first order this binds no other move.
+It is not asked where that margin exceeds the value's spread, since the model says little so far ahead.
 """
 
 from functools import lru_cache
@@ -45,15 +46,9 @@ class Constraints:
         """State the recovery along this plan."""
         program, open_loop = self.program, self.case.open_loop
         if open_loop is not None:
+            values = self.bounds, z, open_loop, self.case.margin, self.spread, program.matrix
             self.at, self.gains, self.recoverable = _recoveries(
-                self.bounds - z @ program.matrix,
-                open_loop / self.spread,
-                self.case.margin / self.spread,
-                program.matrix,
-                slopes,
-                w,
-                program.top,
-                np.ones(len(program.top)) if program.rate is None else program.rate,
+                *values, slopes, w, program.top, program.stride
             )
 
     def within(self, w: Array) -> Array:
@@ -104,16 +99,27 @@ def _peaks(values: Array) -> Array:
 
 @compiled
 def _recoveries(
-    room: Array, wide: Array, narrow: Array, matrix: Array, slopes: Array, w: Array, top: Array, rate: Array
+    limits: Array,
+    z: Array,
+    wide: Array,
+    narrow: Array,
+    spread: Array,
+    matrix: Array,
+    slopes: Array,
+    w: Array,
+    top: Array,
+    rate: Array,
 ) -> tuple[Array, Array, Array]:
     """The frames and values at which some first move leaves no recovery, and the inequalities on it."""
     (frames, values), (steps, m) = wide.shape, w.shape
     at, gains, bounds = np.empty((2, wide.size), np.int64), np.empty((wide.size, m)), np.empty(wide.size)
-    count = 0
+    count, slowest = 0, rate.min()
     for value in range(values):
         peak = 0.0
         for k in range(frames):
-            left, effect = room[k, value] - (1 + CUSHION[0]) * wide[k, value], 0.0
+            left, effect = limits[k, value] - (1 + CUSHION[0]) * wide[k, value] / spread[value], 0.0
+            for i in range(len(matrix)):
+                left -= z[k, i] * matrix[i, value]
             for j in range(k * steps // frames + 1):
                 for c in range(m):
                     gain = 0.0
@@ -128,8 +134,12 @@ def _recoveries(
                         gains[count, c], effect = gains[count, c] + gain, effect + abs(gain) * top[c]
                 if not j:
                     peak = max(peak, effect)
-                    left = left if effect > FADED * peak and wide[k, value] > narrow[k, value] else np.inf
-                if left > effect and j * rate.min() >= 1:
+                    left = (
+                        left
+                        if effect > FADED * peak and narrow[k, value] < wide[k, value] < spread[value]
+                        else np.inf
+                    )
+                if left == np.inf or (left > effect and j * slowest >= 1):
                     break
             if left < effect:
                 at[0, count], at[1, count], bounds[count] = k, value, left

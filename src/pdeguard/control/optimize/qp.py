@@ -22,7 +22,7 @@ ROUNDS, ROWS = 8, 2  # of adding those, and the most for each frame in one round
 FREE = 1e30  # DAQP's infinity
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Quadratic:
     """In DAQP's form: the first entries of `upper` and `lower` bound the variables, and the rest the rows."""
 
@@ -71,7 +71,7 @@ def gauss_newton_step(
     included = new = _least(room, NEAR, most)
     for _ in range(ROUNDS):
         quadratic, hard = plain, None
-        if new.any():
+        if np.count_nonzero(new):
             penalised.append(_rows(limits, new, room, slopes))
         if penalised:
             rows, bounds, groups = map(np.concatenate, zip(*penalised, strict=True))
@@ -83,9 +83,9 @@ def gauss_newton_step(
         step, price = x[:n], 0.1 if hard is None else 0.1 + 4 * HARD**0.5 * x[size:][hard].max(initial=0)
         left = limits.room(z + slopes @ step)
         left[included] = np.inf
-        if not left.min() < 0:
+        if not np.count_nonzero(new := _least(left, 0, most)):
             break
-        included = included | (new := _least(left, 0, most))
+        included = included | new
     return step.reshape(w.shape), price
 
 

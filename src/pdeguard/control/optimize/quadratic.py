@@ -15,7 +15,7 @@ from pdeguard.control.optimize.quadratic_cost import Costs
 Array = np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Instance:
     """One case. Its frames are the model's steps."""
 
@@ -32,7 +32,7 @@ class Instance:
     held: bool = False  # whether the plan should end where the plant is not running toward a limit
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Planned:
     control: Array  # (steps, actuators)
     z: Array  # (frames, r), the predicted readings
@@ -53,6 +53,9 @@ class Program:
         self.low, high, rate = (_array(part) for part in (actuators.low, actuators.high, actuators.rate))
         self.span, self.top = np.where(high > self.low, high - self.low, 1), 1.0 * (high > self.low)
         self.rate = rate / self.span if len(rate) else None
+        self.stride = (
+            np.ones(len(self.span)) if self.rate is None else self.rate
+        )  # the most that w moves in a step
         codec = plant.coding.control
         encoder = _array(codec.basis * codec.gain) / _array(codec.scale)[:, None]
         self.encoder, self.origin = self.span[:, None] * encoder, (self.low - _array(codec.mean)) @ encoder

@@ -22,7 +22,7 @@ PROXIMAL = 1e-4  # the price of a step where J is linear, and so has no least va
 LATER_MOVES = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class QuadraticCost:
     """Of one case."""
 

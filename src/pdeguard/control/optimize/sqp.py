@@ -64,6 +64,7 @@ class _Search:
             if case.proposed is None
             else program.costs.guard(case.proposed, self.start)
         )
+        self.size: float | None = None
 
     def followed(self, iterations: int) -> tuple[Array, Array | None]:
         """Full steps, and their z if those settle. Otherwise the start."""
@@ -72,7 +73,7 @@ class _Search:
             if not self.proceed():
                 break
             z, slopes = self.linearised(w, nominal)
-            step, _ = self.step(w, z, slopes, self.weight(z if nominal is None else nominal))
+            step, _ = self.step(w, z, slopes, self.weight(z))
             w, z = w + step, z + slopes @ step.ravel()
             if affine or (
                 (change := np.abs(z - nominal))[: len(z) // 4 + 1].max() < CLOSE and change.max() < 6 * CLOSE
@@ -115,7 +116,10 @@ class _Search:
         return tried[best] if best else None
 
     def size_of(self, z: Array) -> float:
-        return abs(float(self.cost.of_readings(z[None])[0]))
+        """|J| of the first run that is asked about."""
+        if self.size is None:
+            self.size = abs(float(self.cost.of_readings(z[None])[0]))
+        return self.size
 
     def weight(self, z: Array) -> float:
         """Of J, so that a far target does not outweigh the limits."""

@@ -15,7 +15,7 @@ log c moves by γ (miss − α), as in adaptive conformal inference (Gibbs and C
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import exp
 
 import numpy as np
@@ -42,7 +42,7 @@ class Adaptation:
         return Adaptation(self.inflation, self.square, self.stay + STAYING * (held_back - self.stay))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LoopMargin:
     errors: Errors
     lengths: Array  # of the known past, as in `Replay`
@@ -64,7 +64,7 @@ class LoopMargin:
         substeps: int,
     ) -> "LoopMargin":
         """Where the controls hardly ever outweigh the error, they react by doing half as well as they can."""
-        rate, ratio = (1 - coverage) / STEPS_AT_LIMIT, authority / np.sqrt(errors.total[-1])
+        rate, ratio = (1 - coverage) / STEPS_AT_LIMIT, authority / np.sqrt(errors.total[-1, substeps - 1])
         reaction = (ratio >= np.minimum(-ndtri(rate), ratio.max(0) / 2)).argmax(0)
         return cls(
             errors, lengths, reaction - reaction % substeps + substeps - 1, usual, rate, scale, substeps
@@ -72,18 +72,10 @@ class LoopMargin:
 
     def widths(self, frames: int, known: int, unread: int, adapted: Adaptation) -> tuple[Array, Array]:
         """With feedback and without it: (frames, limited values), given so many `known` steps of the past."""
-        total = self.errors.total[self.lengths.searchsorted(known, "right") - 1]
-        if unread:
-            total = total.take(np.arange(len(total)) + unread * self.substeps, 0, mode="clip")
         # By chance alone, the recent mean square often reaches 2.
-        growth, size = (
-            exp(2 * adapted.inflation) * max(1, adapted.square / 2),
-            (self.scale * self._quantile) ** 2,
-        )
+        growth = exp(2 * adapted.inflation) * max(1, adapted.square / 2)
         spared = min(max((LONG_STAY - adapted.stay) / (LONG_STAY - SHORT_STAY), 0), 1)
-        widths = np.sqrt(size * growth * total - size * spared * self.errors.noise)
-        widths, reacting = widths[:frames], widths.take(self._reacting)
-        return np.minimum(widths, reacting), np.minimum(widths, reacting * self._reactions[:frames])
+        return self._widths(frames, known, unread, growth, spared)
 
     def noise_in(self, surprises: Array) -> Array:
         """How much of each limited value's surprise toward its limit is taken for the sensor's noise."""
@@ -99,18 +91,20 @@ class LoopMargin:
         square = adapted.square + FORGETTING * (float(scaled @ scaled) / len(scaled) - adapted.square)
         return Adaptation(inflation, square, adapted.stay)
 
+    @lru_cache(maxsize=1)  # noqa: B019  (they seldom change from step to step)
+    def _widths(
+        self, frames: int, known: int, unread: int, growth: float, spared: float
+    ) -> tuple[Array, Array]:
+        total = self.errors.total[self.lengths.searchsorted(known, "right") - 1]
+        total = total.take(np.arange(len(total)) + unread * self.substeps, 0, mode="clip")
+        widths = self.scale * self._quantile * np.sqrt(growth * total - spared * self.errors.noise)
+        return np.minimum(widths[:frames], widths[self.reaction, np.arange(len(self.reaction))]), widths[
+            :frames
+        ]
+
     @cached_property
     def _quantile(self) -> float:
         return float(max(-ndtri(self.miss_rate), 0))
-
-    @cached_property
-    def _reacting(self) -> Array:
-        return self.reaction * len(self.reaction) + np.arange(len(self.reaction))
-
-    @cached_property
-    def _reactions(self) -> Array:
-        """How many of them each frame lies ahead."""
-        return np.maximum((np.arange(self.errors.total.shape[1])[:, None] + 1) / (self.reaction + 1), 1)
 
     @cached_property
     def _noise_terms(self) -> tuple[Array, Array]:

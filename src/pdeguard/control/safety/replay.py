@@ -1,6 +1,7 @@
 """A loop's own predictor, run along logs that its model was not fitted to.
 
 It follows each window's readings, learns a lasting disturbance as it goes, and predicts from each step on.
+All is in codes.
 """
 
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from torch import Tensor
 from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.disturbance import Disturbance
 from pdeguard.control.models.dynamics import Coded
-from pdeguard.control.models.observer import Observer
+from pdeguard.control.models.observer import Observer, window_of
+from pdeguard.control.models.plant import PlantModel
 from pdeguard.control.safety.hindcast import HeldOut
 
 Array = np.ndarray
@@ -20,10 +22,52 @@ Array = np.ndarray
 ORIGINS = 20  # the steps of a window that are predicted from, at most, and as many before them are followed
 
 
+class Followed:
+    """Windows, with the model's hidden state at some of their steps, and its error in the step after each."""
+
+    @torch.no_grad()
+    def __init__(self, plant: PlantModel, windows: HeldOut) -> None:
+        (history, steps), s = (plant.layout.history, plant.layout.steps), plant.layout.substeps
+        coded = plant.coding.encode(windows.runs.to(plant.device), history)
+        times = plant.times(-history, steps).repeat_interleave(s, 0).expand(len(windows), -1, -1)
+        self.plant, self.windows, self.z, self.v = (
+            plant,
+            windows,
+            _array(coded.z),
+            torch.cat([coded.v, times], 2),
+        )
+        self._past = Coded(coded.z[:, ::s], self.v.unflatten(1, (-1, s)).mean(2))
+        self._filled = interpolated(self._past.z)
+        followed = range(max(history - ORIGINS, 0), history + min(steps, ORIGINS))
+        self.states = {now: self.state(now, window_of(plant)) for now in followed}
+        self.errors = np.stack(
+            [
+                self.z[:, (now + 1) * s] - self.prediction(x, self.v[:, now * s : (now + 1) * s])[:, -1]
+                for now, x in self.states.items()
+            ]
+        )
+
+    def state(self, now: int, known: int) -> Tensor:
+        """At a step, from so many before it."""
+        first, past = max(now - known, 0), self._past
+        z = torch.cat([self._filled[:, first, None], past.z[:, first + 1 : now + 1]], 1)
+        return self.plant.observe(Coded(z, past.v[:, first:now]))
+
+    def prediction(self, x: Tensor, v: Tensor, drift: Array | None = None) -> Array:
+        push = None if drift is None else torch.from_numpy(drift).to(v)
+        return _array(self.plant.dynamics.simulate(x, v, push, self.windows.fold).mean)
+
+    def observer(self, reach: Array) -> Observer:
+        """With those errors' size once the history is known, and their correlation from step to step."""
+        errors = self.errors[min(self.plant.layout.history, ORIGINS) :]
+        pairs, errors = np.nan_to_num(errors[1:] * errors[:-1]), np.square(errors)
+        squares = np.nansum(errors, (0, 1))
+        noise = np.sqrt(squares / np.isfinite(errors).sum((0, 1)).clip(1)) + 1e-6
+        return Observer(self.plant, noise, (pairs.sum((0, 1)) / (squares + 1e-300)).clip(0), reach)
+
+
 @dataclass(frozen=True)
 class Replay:
-    """All is in codes."""
-
     predicted: Array  # (origins · windows, frames, r), NaN past a window's end
     errors: Array  # the same, and NaN where there was no reading
     count: float  # the independent origins that those are worth
@@ -32,49 +76,28 @@ class Replay:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, observer: Observer, windows: HeldOut) -> "Replay":
-        plant, history, steps = observer.plant, observer.plant.layout.history, observer.plant.layout.steps
-        s, count = plant.layout.substeps, len(windows)
-        coded = plant.coding.encode(windows.runs.to(plant.device), history)
-        times = plant.times(-history, steps).repeat_interleave(s, 0).expand(count, -1, -1)
-        z, v = coded.z, torch.cat([coded.v, times], 2)
-        readings, filled, inputs = z[:, ::s], interpolated(z[:, ::s]), v.unflatten(1, (-1, s)).mean(2)
-
-        def prediction(now: int, known: int, coming: Tensor, lasting: Array) -> Array:
-            first = max(now - known, 0)
-            past = torch.cat([filled[:, first, None], readings[:, first + 1 : now + 1]], 1)
-            x = plant.observe(Coded(past, inputs[:, first:now]))
-            drift = torch.from_numpy(observer.drift(lasting)).to(z)
-            return _array(plant.dynamics.simulate(x, coming, drift, windows.fold).mean)
-
-        true, origins = _array(z), min(steps, ORIGINS)
-        predicted, errors = np.full((2, origins, count, steps * s, true.shape[2]), np.nan)
-        disturbances = [Disturbance.none(true.shape[2])] * count
-        for now in range(max(history - ORIGINS, 0), history + origins):
-            lasting = np.array([observer.lasting(disturbance) for disturbance in disturbances])
-            run = prediction(
-                now, observer.window, v[:, now * s : None if now >= history else (now + 1) * s], lasting
-            )
-            error = true[:, now * s + 1 :][:, : run.shape[1]] - run
+    def of(cls, observer: Observer, logs: Followed) -> "Replay":
+        layout, (count, _, r) = observer.plant.layout, logs.z.shape
+        history, s, length = layout.history, layout.substeps, layout.history + layout.steps
+        predicted, errors = np.full((2, min(layout.steps, ORIGINS), count, layout.steps * s, r), np.nan)
+        disturbances = [Disturbance.none(r)] * count
+        for (now, x), one_step in zip(logs.states.items(), logs.errors, strict=True):
             if now >= history:
-                predicted[now - history, :, : run.shape[1]], errors[now - history, :, : run.shape[1]] = (
-                    run,
-                    error,
-                )
-            own = (error[:, s - 1] + lasting) / observer.noise
-            disturbances = [
-                disturbance.after(row) for disturbance, row in zip(disturbances, own, strict=True)
-            ]
+                lasting = np.array([observer.lasting(disturbance) for disturbance in disturbances])
+                run = logs.prediction(x, logs.v[:, now * s :], observer.drift(lasting))
+                at = now - history, slice(None), slice(run.shape[1])
+                predicted[at], errors[at] = run, logs.z[:, now * s + 1 :] - run
+            disturbances = list(map(observer.learned, disturbances, one_step))
 
         # These need no outcome, so they start from a window's end, under any of its inputs.
-        enough = min(observer.window, history + steps)
+        enough = min(observer.window, length)
         lengths = np.unique(
             [0, min(history, enough), enough, *(2**power for power in range(enough.bit_length()))]
         )
         runs = np.stack(
-            [prediction(history + steps, known, v[:, history * s :], 0 * lasting) for known in lengths]
+            [logs.prediction(logs.state(length, known), logs.v[:, history * s :]) for known in lengths]
         )
-        independent = min(origins, (history + steps) * float(windows.share.mean())) * count
+        independent = min(len(errors), length * float(logs.windows.share.mean())) * count
         predicted, errors = (part.reshape(-1, *part.shape[2:]) for part in (predicted, errors))
         return cls(predicted, errors, independent, lengths, runs - runs[-1])
 

@@ -52,7 +52,7 @@ class Stack(Dynamics):
         own, noise = (part.sum((1, 2)).median() for part in stack._rolled(x, v[:, folds.history :], None)[2:])
         return replace(stack, own_share=float(own / (own + noise + 1e-30)) ** 0.5)
 
-    @property
+    @cached_property
     def affine(self) -> bool:  # type: ignore[override]
         return not any(len(model.terms) for model in self.models)
 
@@ -78,7 +78,7 @@ class Stack(Dynamics):
         return torch.from_numpy(self._observed(z[None], v[None])).to(device)
 
     def _observed(self, z: Array, v: Array) -> Array:
-        case, member = np.divmod(np.arange(len(z) * FOLDS), FOLDS)
+        case, member = _members(len(z))
         states = [model.observe(z, v, member, case)[1].reshape(len(z), -1) for model in self.models]
         return np.concatenate(states, 1)
 
@@ -219,6 +219,12 @@ class _Rollouts(torch.autograd.Function):
         return torch.from_numpy(gradient).to(context.like), None, None, None, None
 
 
+@lru_cache(maxsize=4)
+def _members(cases: int) -> tuple[Array, Array]:
+    """The case and the member of each path, for every member on every case."""
+    return np.divmod(np.arange(cases * FOLDS), FOLDS)
+
+
 @lru_cache(maxsize=32)
 def _paths(members: int, cases: int) -> Array:
     """Every member on every case, with no readings and the one push."""
@@ -226,4 +232,4 @@ def _paths(members: int, cases: int) -> Array:
 
 
 def _array(values: Tensor) -> Array:
-    return np.ascontiguousarray(values.detach().cpu().numpy(), np.float64)
+    return np.ascontiguousarray(values.numpy(force=True), np.float64)

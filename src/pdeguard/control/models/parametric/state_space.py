@@ -85,8 +85,12 @@ class StateSpace:
 
         z may be shorter than v, and the model then runs free. A path is a `member` on a `case`.
         """
-        opening, z, v = (np.array(part, np.float64, order="C") for part in (self.opening, z, v))
-        return kernels.observed(self.arrays, opening, z, v, member, case)
+        z, v = np.array(z, np.float64, order="C"), np.array(v, np.float64, order="C")
+        return kernels.observed(self.arrays, self._opening, z, v, member, case)
+
+    @cached_property
+    def _opening(self) -> Array:
+        return np.array(self.opening, np.float64, order="C")
 
     def errors(self, folds: Folds, one_step: bool, windows: Array | None = None) -> Array:
         """Out-of-fold errors (windows, horizon, r), of a free run or of each step alone; 0 if unread."""
