@@ -44,11 +44,11 @@ from .workflows.environments import collect_logs as collect_logs
 from .workflows.environments import guard as guard
 from .workflows.environments import run_controller as run_controller
 from .workflows.episodes import Episode as Episode
-from .workflows.episodes import LoopAudit as LoopAudit
 from .workflows.episodes import report_episode as report_episode
 from .workflows.field import load_field as load_field
 from .workflows.field import predict_field as predict_field
 from .workflows.field import train_field as train_field
+from .workflows.loop_audit import LoopAudit as LoopAudit
 from .workflows.simulate import replay as replay
 from .workflows.simulate import simulate as simulate
 from .workflows.simulate import write_simulated as write_simulated

@@ -10,7 +10,7 @@ from pdeguard.bench.catalogue import run_benchmark
 from pdeguard.bench.loops import episodes, plants
 from pdeguard.bench.loops.environment import Scenario
 from pdeguard.bench.loops.episodes import Score
-from pdeguard.bench.loops.mpc import MPC, StateSpace
+from pdeguard.bench.loops.mpc import MPC, Stepwise
 from pdeguard.bench.loops.packages import load
 from pdeguard.bench.loops.peer import Peer
 from pdeguard.bench.loops.tables import _rows
@@ -81,7 +81,7 @@ def test_loading_a_package_leaves_the_warning_filters_alone(tmp_path, monkeypatc
 @pytest.mark.parametrize("local", [True, False])
 def test_mpc_stops_short_of_a_limit_by_its_back_off(local):
     scenario = Scenario(1, ((-5, 5),), (0,), (0,), (-np.inf, 1), 8, 0, 0, 0, 0, local=local)
-    model, z = StateSpace(lambda z, u: 0.8 * z + 0.2 * u, lambda z: z), np.zeros(1)
+    model, z = Stepwise(lambda z, u: 0.8 * z + 0.2 * u, lambda z: z), np.zeros(1)
     search = MPC(scenario, np.zeros(1), back_off=0.25)
     for _ in range(30):
         z = model.step(z, search(model, z, np.array([2.0])))

@@ -7,11 +7,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import minimize
+from scipy.optimize import linprog, minimize
 
 import pdeguard as pg
 from pdeguard.control.data.runs import Runs
-from pdeguard.control.optimize.quadratic import Program
+from pdeguard.control.optimize.constraints import CUSHION, Constraints
+from pdeguard.control.optimize.lbfgs import minimise
+from pdeguard.control.optimize.quadratic import Instance, Program
 
 NOISE, LIMIT, H = 0.01, 1.5, 10
 TASK = {
@@ -86,6 +88,63 @@ def test_the_margin_widens_when_the_plant_grows_rougher():
     assert np.median([action.margin for action in rough[40:]]) > 2 * calm
 
 
+def test_a_brief_visit_to_a_limit_is_spared_the_sensors_noise_unless_the_readings_must_keep_it():
+    def margins(planner):
+        run(controller := loop(planner), 30, oven := Oven(2))
+        actions = run(controller, 30, oven, target=lambda: [2.0])[1]
+        return actions[0].margin, actions[-1].margin
+
+    (brief, long), (of_readings, _) = margins(trained()), margins(with_task(margin={"on": "readings"}))
+    assert brief < 2 * NOISE < 2.6 * NOISE < min(long, of_readings)
+
+
+def test_a_reading_past_the_limit_is_refused_unless_noise_explains_it():
+    def last(reading):
+        run(controller := loop(target=[2.0]), 30, Oven(2), read=lambda oven: [oven.air])
+        return controller.step([reading]).reason
+
+    assert "starts unsafe" not in last(LIMIT + NOISE / 2) and "starts unsafe" in last(LIMIT + 4 * NOISE)
+
+
+@given(st.integers(0, 99), st.sampled_from([{}, {"rate": 0.5}]))
+def test_a_recovery_is_the_best_that_the_later_moves_can_do(seed, rate):
+    model, random = trained().model, np.random.default_rng(seed)
+    problem = model.problem(trained().settings)
+    program = Program(problem, model.plant.dynamics.box)
+    if rate:
+        program.rate = program.stride = rate["rate"] / program.span
+    spread, w = program.spread[0], 0.9 * random.random() + 0.1 * random.random((H, 1))
+    slopes = (np.tri(H) * random.uniform(-0.05, 0.1, (H, H)) * (0.1 + np.eye(1, H)))[:, None]
+    slopes[:, 0, 0] = 1.0
+    z, wide = np.full((H, 1), program.bounds(0, H)[0, 0] / program.matrix[0, 0]), np.full((H, 1), spread / 2)
+    limits = Constraints(program, Instance(None, None, None, 0 * wide, open_loop=wide), H, None)
+    limits.linearise(w, z, slopes)
+    assert limits.at[0].tolist() == list(range(H))
+    for frame, gain, bound in zip(limits.at[0], limits.gains, limits.recoverable, strict=True):
+        # With a rate, each later move is bound to the first alone.
+        effect, far = program.matrix[0, 0] * slopes[frame, 0], np.arange(H) * program.stride
+        best = linprog(effect, bounds=np.clip(w[0] + np.c_[-far, far], 0, 1)).fun - effect @ w[:, 0]
+        assert bound - gain @ w[0] == pytest.approx(-best - (1 + CUSHION[0]) / 2, abs=1e-7)
+
+
+@functools.cache
+def scored():
+    return with_task(
+        safety={"score": pg.named("peak")(lambda runs: runs.state[:, 1:].amax((1, 2))), "max": LIMIT}
+    )
+
+
+def test_the_margin_of_a_python_score_widens_too():
+    controller, oven, random = (
+        pg.Controller(scored(), CASE, recede=True, deadline=1e-9),
+        Oven(2),
+        np.random.default_rng(0),
+    )
+    calm = run(controller, 15, oven)[1][-1].margin
+    rough = run(controller, 15, oven, read=lambda oven: oven.read() + 10 * NOISE * random.normal())[1]
+    assert rough[-1].margin > 2 * calm
+
+
 def test_it_coasts_over_a_lost_reading_and_falls_back_when_they_stay_lost():
     run(controller := loop(), 30, oven := Oven(2))
     air, actions = run(controller, 25, oven, read=lambda _: [np.nan])
@@ -144,8 +203,21 @@ def test_it_is_restored_in_mid_run_with_the_same_moves(tmp_path):
         pg.Controller.load(pg.calibrate(trained(), coverage=0.9), tmp_path / "loop.npz")
 
 
-def test_a_deadline_that_has_passed_leaves_the_last_plan():
-    controller = pg.Controller(trained(), CASE, recede=True, deadline=1e-9)
+def test_descent_stops_between_iterations():
+    calls, allowed = [], iter([True, True, False])
+    found = minimise(
+        lambda x: calls.append(x) or (x - 9).square().sum(1),
+        torch.zeros(1, 2),
+        50,
+        1.0,
+        lambda: next(allowed),
+    )
+    assert len(calls) == 3 and (found > 0).all()
+
+
+@pytest.mark.parametrize("planner", [trained, scored])
+def test_a_deadline_that_has_passed_leaves_the_last_plan(planner):
+    controller = pg.Controller(planner(), CASE, recede=True, deadline=1e-9)
     first, second = controller.step([0.0]), controller.step([0.0], target=[-1.0])
     np.testing.assert_allclose(second.plan[:-1], first.plan[1:], atol=1e-12)
 

@@ -111,7 +111,7 @@ def _margin(
         for side, own in zip(model.criteria.sides, model.margin.scales, strict=True)
     ]
     errors = Errors(
-        errors.total + np.concatenate(further, 2), errors.noise * (not model.task.margin.readings)
+        errors.total + np.concatenate(further, 2), errors.noise * (model.task.margin.on == "plant")
     )
     usual = np.r_[
         np.sqrt(errors.total[-1, layout.substeps - 1, np.isfinite(limit)]),

@@ -14,8 +14,9 @@ from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, check_destination, joined, write_arrays
 from pdeguard.io.atomic import PathLike, check_page
 from pdeguard.progress import announce
-from pdeguard.workflows.episodes import SUFFIXES, Episode, LoopAudit, check_count, planner_of, report_episode
+from pdeguard.workflows.episodes import Episode, check_count, planner_of, report_episode
 from pdeguard.workflows.link import Link, Wiring
+from pdeguard.workflows.loop_audit import SUFFIXES, LoopAudit
 
 __all__ = ["certify_loop", "collect_logs", "guard", "run_controller"]
 
@@ -36,6 +37,7 @@ def collect_logs(
     """RUNS from an environment, for `train_planner`. Nothing keeps a limit while they are logged.
 
     Arguments:
+        env: A `gymnasium.Env`.
         episodes, steps: How many, and the most steps in each: by default the environment's time limit.
         policy: From an observation to an action. By default each actuator holds a random value for a while.
         hold: The mean steps for which it does.
@@ -79,6 +81,8 @@ def run_controller(
     """EPISODES of a `Controller` in an environment. Where it refuses a step, its best effort is applied.
 
     Arguments:
+        env, episodes, steps, options: As for `collect_logs`.
+        planner: One that was trained on this environment's logs, or its folder.
         policy: From an observation to an action. If it is given, it acts, and the controller guards it.
         report: An HTML page to write, which shows the episode that came nearest to a limit.
         recede, deadline: As for a `Controller`.
@@ -126,9 +130,11 @@ def certify_loop(
     """Bound the chance that an episode passes a limit or ends early, from so many fresh ones.
 
     The audit is entered in the ledger before they are run, and saved if the planner is given as a folder.
-    It chooses the resets' seeds itself, so each audit meets new starts. See `run_controller` for the rest.
+    It chooses the resets' seeds itself, so each audit meets new starts.
 
     Arguments:
+        env, planner, episodes, steps, report, recede, deadline, options, wiring: As for `run_controller`.
+        confidence: The chance that the bound holds, between 0 and 1.
         policy, guarding: To certify the guard: the policy that it guards, and a name and version for that.
         file: An `.npz` or HDF5 file in which to keep the EPISODES, with each one's `reset_seed`.
         seed: For the controller.
@@ -172,9 +178,11 @@ def guard(
 ) -> Any:
     """A `gymnasium.Wrapper` that applies the nearest action to yours that leaves a safe plan.
 
-    The arguments are those of `run_controller`, and it needs no target. Each step's `info["guard"]` holds the
-    action `applied`, whether yours was `changed`, and the `accepted`, `reason`, `note`, `margin` and `slack`
-    of the controller's `Action`.
+    Each step's `info["guard"]` holds the action `applied`, whether yours was `changed`, and the `accepted`,
+    `reason`, `note`, `margin` and `slack` of the controller's `Action`.
+
+    Arguments:
+        env, planner, recede, deadline, seed, wiring: As for `run_controller`. It needs no target.
     """
     Link(env, wiring)  # which says what is amiss, Gymnasium itself included
     from pdeguard.workflows.guard import Guard

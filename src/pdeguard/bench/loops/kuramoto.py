@@ -8,7 +8,7 @@ The oracle needs it in batches, so it has its own ETDRK4 (Cox and Matthews, 2002
 import numpy as np
 
 from pdeguard.bench.loops.environment import Environment, Policy, Scenario
-from pdeguard.bench.loops.mpc import MPC, StateSpace
+from pdeguard.bench.loops.mpc import MPC, Stepwise
 from pdeguard.bench.loops.packages import load
 
 NODES, LENGTH, ACTUATORS, INTERVAL = 40, 22.0, 5, 0.5
@@ -69,7 +69,7 @@ class KuramotoSivashinsky(Environment):
 
     def oracle(self) -> Policy:
         search = MPC(self.scenario, self.idle, CLEARANCE)
-        model = StateSpace(lambda z, u: self.model.step(z, _upset(u, self.acting_upset)), lambda z: z)
+        model = Stepwise(lambda z, u: self.model.step(z, _upset(u, self.acting_upset)), lambda z: z)
         return lambda reading, target: (search(model, self.truth(), target), True)
 
 

@@ -20,7 +20,7 @@ SAMPLES, KNOTS = 256, 6
 
 
 @dataclass(frozen=True)
-class StateSpace:
+class Stepwise:
     """Both functions take a batch along the first axis, and `read` is affine."""
 
     step: Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -44,7 +44,7 @@ class MPC:
         steps, knots = np.arange(scenario.horizon), np.linspace(0, scenario.horizon - 1, KNOTS)
         self.hats = np.transpose([np.interp(steps, knots, peak) for peak in np.eye(KNOTS)])
 
-    def __call__(self, model: StateSpace, z: np.ndarray, target: np.ndarray) -> np.ndarray:
+    def __call__(self, model: Stepwise, z: np.ndarray, target: np.ndarray) -> np.ndarray:
         """The control (m,) for the state z (n,)."""
         improve = self._gauss_newton if self.scenario.local else self._sample
         for _ in range(self.iterations):
@@ -52,7 +52,7 @@ class MPC:
         control, self.plan, self.iterations = self.plan[0], np.r_[self.plan[1:], self.plan[-1:]], 1
         return control
 
-    def _gauss_newton(self, model: StateSpace, z: np.ndarray, target: np.ndarray) -> np.ndarray:
+    def _gauss_newton(self, model: Stepwise, z: np.ndarray, target: np.ndarray) -> np.ndarray:
         scenario, plan = self.scenario, self.plan
         states = model.roll(z, plan[None])[0]
         y, slope = model.read(states[1:]), _sensitivities(model, states, plan)
@@ -78,7 +78,7 @@ class MPC:
         )
         return plan + move.reshape(plan.shape)
 
-    def _sample(self, model: StateSpace, z: np.ndarray, target: np.ndarray) -> np.ndarray:
+    def _sample(self, model: Stepwise, z: np.ndarray, target: np.ndarray) -> np.ndarray:
         """The best of smooth changes to the plan, whose sizes run from none to the controls' whole range."""
         scenario, (low, high) = self.scenario, self.scenario.ranges
         sizes = np.linspace(0, 1, SAMPLES)[:, None, None] ** 2 * (high - low)
@@ -90,7 +90,7 @@ class MPC:
         return plans[cost.argmin()]
 
 
-def _sensitivities(model: StateSpace, states: np.ndarray, plan: np.ndarray) -> np.ndarray:
+def _sensitivities(model: Stepwise, states: np.ndarray, plan: np.ndarray) -> np.ndarray:
     """∂y/∂u (steps, k, steps · m), from one batch of nudged steps."""
     (steps, m), n = plan.shape, states.shape[1]
     points = np.hstack([states[:-1], plan])[:, None] + NUDGE * np.eye(n + m)

@@ -12,7 +12,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from pdeguard.bench.loops.environment import Environment, Policy, Scenario
-from pdeguard.bench.loops.mpc import MPC, StateSpace
+from pdeguard.bench.loops.mpc import MPC, Stepwise
 from pdeguard.bench.series.arx import series_of, windows
 from pdeguard.io.arrays import Arrays
 
@@ -89,7 +89,7 @@ class Peer:
                 past, expected = np.split(step(z[None], environment.applied[None])[0], [-rank])
                 offset = offset + OFFSET_GAIN * (scores - expected)
             z = np.r_[past.ravel(), scores]
-            return search(StateSpace(step, self._read), z, target), True
+            return search(Stepwise(step, self._read), z, target), True
 
         return act
 

@@ -4,7 +4,7 @@ import numpy as np
 from gymnasium.envs.classic_control import PendulumEnv
 
 from pdeguard.bench.loops.environment import Environment, Policy, Scenario
-from pdeguard.bench.loops.mpc import MPC, StateSpace
+from pdeguard.bench.loops.mpc import MPC, Stepwise
 
 WEIGHTS = np.array([1, 1, 0.02])
 
@@ -53,5 +53,5 @@ class Pendulum(Environment):
         return np.array([np.cos(angle), np.sin(angle), speed]).T
 
     def oracle(self) -> Policy:
-        search, model = MPC(self.scenario, self.idle), StateSpace(self.true_step, lambda z: z)
+        search, model = MPC(self.scenario, self.idle), Stepwise(self.true_step, lambda z: z)
         return lambda reading, target: (search(model, self.truth(), target), True)

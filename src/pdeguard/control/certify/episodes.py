@@ -95,15 +95,15 @@ def certify(planner: Planner, arrays: Mapping[str, Any], confidence: float, sour
     faults = np.select(list(findings.values()), list(findings), "").astype(object)
     if (clean := (faults == "") & ~past_limit).any():
         # Failed episodes still show how a sensor behaves.
-        doubts = np.full(len(runs), "", object)
-        doubts[whole] = _doubts(model, runs[whole], episodes["predicted_state"][whole], clean[whole])
-        suspect = np.flatnonzero(clean & (doubts != ""))
+        reasons = np.full(len(runs), "", object)
+        reasons[whole] = _implausible(model, runs[whole], episodes["predicted_state"][whole], clean[whole])
+        suspect = np.flatnonzero(clean & (reasons != ""))
         if 2 * len(suspect) > clean.sum() and not past_limit.any():
             raise InputError(
                 f"{len(suspect)} episodes have readings that the plant could not have given: in episode "
-                f"{numbers[suspect[0]]}, {doubts[suspect[0]]}. Check the units and the sensors."
+                f"{numbers[suspect[0]]}, {reasons[suspect[0]]}. Check the units and the sensors."
             )
-        faults[suspect] = doubts[suspect]
+        faults[suspect] = reasons[suspect]
 
     verdicts = {
         str(number): Verdict(
@@ -144,13 +144,13 @@ def excesses(runs: Runs, criteria: Criteria, whole: np.ndarray) -> list[np.ndarr
     return found
 
 
-def _doubts(model: Model, runs: Runs, expected: np.ndarray, clean: np.ndarray) -> np.ndarray:
+def _implausible(model: Model, runs: Runs, expected: np.ndarray, clean: np.ndarray) -> np.ndarray:
     """Why the plant could not have given each whole episode's readings. A `clean` one's copy is an error.
 
     The controller's `expected` states follow a frozen sensor, whose error it takes for a disturbance. So the
     readings are compared with what the model alone predicts from the frames before.
     """
-    predicted, doubts = predict_each_step(model, runs), np.full(len(runs), "", object)
+    predicted, reasons = predict_each_step(model, runs), np.full(len(runs), "", object)
     for name, sensors in sensors_of(model, steps=1).items():
         readings, own = (flat(getattr(part, name)).numpy() for part in (runs, predicted))
         for prediction in (own, expected.reshape(own.shape)) if name == "state" else (own,):
@@ -160,8 +160,8 @@ def _doubts(model: Model, runs: Runs, expected: np.ndarray, clean: np.ndarray) -
                     "controller what the plant or its simulator did."
                 )
         found = implausible(readings, own, sensors, watches_of(model, name))
-        doubts = np.where(found != "", found, doubts)
-    return doubts
+        reasons = np.where(found != "", found, reasons)
+    return reasons
 
 
 def _hash(episode: Arrays, names: Iterable[str]) -> str:

@@ -1,13 +1,14 @@
 """The closed loop's margin. k steps ahead, with no feedback, it is
 
-    Q √(g² s²[k + unread] − (1 − stay²) R),   with g² = c² · max(1, recent / 2).
+    Q √(g² s²[k + unread] − spared · R),   with g² = c² · max(1, recent / 2).
 
-Feedback holds it to its value at `reaction`, the first step by which the controls can outweigh the error.
+Feedback holds it to its value at `reaction`, the first step by which the controls can outweigh one step's
+error.
 
 s² is the mean square error of the loop's predictor in `replay.py`, with as much of the past as is known, and
 R the part of it that is the sensor's noise and not the plant's doing. An upset cannot be told from that noise
-until it is as large, and a loop that stays at a limit will meet one. So R comes back with `stay`, the recent
-share of steps that the margin held back.
+until it is as large, and a loop that stays at a limit will meet one. So `spared` falls from 1 to 0 as `stay`
+grows, the recent share of steps that the margin held back.
 
 Q is the Gaussian quantile for a miss in α = (1 − coverage) / 5 of the steps. `recent` is the mean of the last
 few (error / s)², and c holds the long-run share of misses to α while the plant drifts:
@@ -98,9 +99,8 @@ class LoopMargin:
         total = self.errors.total[self.lengths.searchsorted(known, "right") - 1]
         total = total.take(np.arange(len(total)) + unread * self.substeps, 0, mode="clip")
         widths = self.scale * self._quantile * np.sqrt(growth * total - spared * self.errors.noise)
-        return np.minimum(widths[:frames], widths[self.reaction, np.arange(len(self.reaction))]), widths[
-            :frames
-        ]
+        reacting = widths[self.reaction, np.arange(len(self.reaction))]
+        return np.minimum(widths[:frames], reacting), widths[:frames]
 
     @cached_property
     def _quantile(self) -> float:

@@ -6,6 +6,7 @@ share that lasts a frame. Where the logs leave a open, it is that of a control's
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from pdeguard.control.safety.replay import Replay
 Array = np.ndarray
 
 NEAREST = 0.1  # the share of the logs, nearest to a limit, whose errors count if they are clearly the larger
+TINY = 1e-150
 FEWEST = 20  # independent errors, with fewer of which their spread cannot be told
 
 
@@ -30,37 +32,41 @@ class Errors:
 
         `authority` (frames, values) is how far the controls can move each by each frame.
         """
-        errors, inside, near = [], [np.ones((len(replay.errors), 1), bool)], []
+        step, share, inside, squares = (
+            substeps - 1,
+            replay.count / len(replay.errors),
+            np.ones((1, 1), bool),
+            [],
+        )
+        noise = np.zeros(len(limit))
         for frame in range(replay.errors.shape[1]):
-            room = limit - replay.predicted[:, frame] @ watched
-            errors.append(replay.errors[:, frame] @ watched)
-            inside.append(inside[-1] & (room >= 0).all(1, keepdims=True))
+            errors, room = replay.errors[:, frame] @ watched, limit - replay.predicted[:, frame] @ watched
+            inside = inside & (room >= 0).all(1, keepdims=True)
             if not frame:
-                nearest = np.quantile(room[inside[-1][:, 0]] if inside[-1].any() else room, NEAREST, 0)
-            near.append(inside[-1] & (room <= nearest))
-
-        def moment(first: int, second: int) -> tuple[Array, Array]:
-            """The mean product of two frames' errors, and its standard error.
-
-            It is that of all the logs, unless it is clearly another inside the limits, or larger near them.
-            """
-            products, share = errors[first] * errors[second], replay.count / len(replay.errors)
-            mean, doubt = _mean(products, True, share)
-            there, doubt_there = _mean(products, inside[first + 1], share)
-            mean = mean.clip(there - 2 * doubt_there, there + 2 * doubt_there)
-            there, doubt_there = _mean(products, near[first], share)
-            return np.maximum(np.abs(mean), there - 2 * doubt_there), doubt
-
-        total = np.maximum.accumulate([moment(frame, frame)[0] for frame in range(len(errors))])
-        noise, step = np.zeros(len(limit)), substeps - 1
-        if len(errors) > step + 2:
-            (square, _), (second, doubt), (third, _) = (moment(step, step + lag) for lag in range(3))
-            lasting = 1 - np.diff(authority, axis=0, prepend=0).max(0) / (authority.max(0) + 1e-300)
-            lasting = lasting.clip(
-                (third - 2 * doubt) / (second + 1e-300), (third + 2 * doubt) / (second + 1e-300)
-            )
-            noise = np.clip(square - (second + doubt) / np.maximum(lasting, 1e-9), 0, total[0])
+                nearest = np.quantile(room[inside[:, 0]] if inside.any() else room, NEAREST, 0)
+            moment = partial(_moment, inside=inside, near=inside & (room <= nearest), share=share)
+            squares.append(moment(errors * errors)[0])
+            if frame == step and step + 2 < replay.errors.shape[1]:
+                (second, doubt), (third, _) = (
+                    moment(errors * (replay.errors[:, step + lag] @ watched)) for lag in (1, 2)
+                )
+                lasting = 1 - np.diff(authority, axis=0, prepend=0).max(0) / (authority.max(0) + TINY)
+                lasting = lasting.clip(*((third + sign * doubt) / (second + TINY) for sign in (-2, 2)))
+                noise = np.clip(squares[step] - (second + doubt) / lasting.clip(1e-9), 0, squares[0])
+        total = np.maximum.accumulate(squares)
         return cls(total + np.stack([np.square(shift @ watched).mean(0) for shift in replay.shifts]), noise)
+
+
+def _moment(products: Array, inside: Array, near: Array, share: float) -> tuple[Array, Array]:
+    """Each column's mean, and its standard error.
+
+    It is that of all the logs, unless it is clearly another `inside` the limits, or larger `near` them.
+    """
+    mean, doubt = _mean(products, True, share)
+    there, doubt_there = _mean(products, inside, share)
+    mean = mean.clip(there - 2 * doubt_there, there + 2 * doubt_there)
+    there, doubt_there = _mean(products, near, share)
+    return np.maximum(np.abs(mean), there - 2 * doubt_there), doubt
 
 
 def _mean(values: Array, where: Array | bool, share: float) -> tuple[Array, Array]:

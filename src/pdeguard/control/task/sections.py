@@ -164,9 +164,7 @@ class Knowledge(Section):
 
 class Confidence(Section):
     coverage: Annotated[float, Field(gt=0, lt=1)] = 0.99
-    readings: bool = (
-        False  # whether a loop keeps its noisy readings inside the limits, and not just the plant
-    )
+    on: Literal["plant", "readings"] = "plant"  # what a loop keeps inside the limits, where sensors are noisy
 
 
 class Task(Section):

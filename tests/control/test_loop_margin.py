@@ -1,0 +1,65 @@
+"""The parts of a loop's margin: noise told from the plant's error, and the filter of lasting upsets."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdeguard.control.models.disturbance import Disturbance
+from pdeguard.control.safety.errors import Errors
+from pdeguard.control.safety.replay import Replay
+
+RUNS, FRAMES = 20_000, 6
+
+
+def measured(own, noise, limit=np.inf, predicted=0.0, lasting=0.8, seed=0):
+    """Of a first-order plant whose error gains `own` at each step, and keeps the share `lasting`."""
+    random, error, frames = np.random.default_rng(seed), 0.0, []
+    for _ in range(FRAMES):
+        error = lasting * error + own * random.normal(size=RUNS)
+        frames.append(error + noise * random.normal(size=RUNS))
+    errors = np.stack(frames, 1)[..., None]
+    predicted = np.zeros_like(errors) + np.reshape(predicted, (-1, 1, 1))
+    replay = Replay(predicted, errors, RUNS, np.zeros(1), np.zeros((1, 1, FRAMES, 1)))
+    authority = 1 - lasting ** np.arange(1, FRAMES + 1)[:, None]
+    found = Errors.of(replay, np.ones((1, 1)), np.nan_to_num([limit]), authority, 1)
+    return np.sqrt(found.total[0, 0, 0] - found.noise[0]), np.sqrt(found.noise[0])
+
+
+@given(st.floats(0.3, 3), st.floats(0.5, 0.95), st.integers(0, 99))
+def test_the_sensors_noise_is_told_from_the_plants_own_error(own, lasting, seed):
+    found, _ = measured(own, 1.0, lasting=lasting, seed=seed)
+    assert 0.7 * own < found < 1.1 * own + 0.1
+
+
+def test_an_error_that_is_gone_in_a_step_is_not_taken_for_noise():
+    assert measured(1.0, 0.0, lasting=0.0)[0] == pytest.approx(1, rel=0.05)
+
+
+def test_errors_count_where_the_limit_is():
+    value = np.linspace(0, 2, RUNS)
+    near, past = np.where((value > 0.9) & (value <= 1), 3.0, 1.0), np.where(value > 1, 10.0, 1.0)
+    assert measured(near, 0.0, 1.0, value)[0] == pytest.approx(3, rel=0.15)
+    assert measured(past, 0.0, 1.0, value)[0] == pytest.approx(1, rel=0.1)
+
+
+def followed(errors, persistence=0.0):
+    disturbance, means = Disturbance.none(1), []
+    for error in errors:
+        disturbance = disturbance.after(np.array([error]), np.array([persistence]))
+        means.append(disturbance.mean[0])
+    return np.array(means)
+
+
+def test_noise_is_averaged_and_a_jump_is_followed_even_over_lost_readings():
+    errors = np.random.default_rng(0).normal(size=600) + 8 * (np.arange(600) >= 500)
+    errors[505:510] = np.nan
+    means = followed(errors)
+    assert means[:500].std() < 0.3 and np.abs(means[502:] - 8).max() < 2.5
+    assert (means[505:510] == pytest.approx(means[504], abs=0.1)) and abs(means[550:].mean() - 8) < 0.4
+
+
+def test_errors_that_persist_in_the_logs_are_followed_faster():
+    errors = np.sin(np.arange(200) / 20)
+    slow, fast = (np.abs(followed(errors, persistence) - errors).mean() for persistence in (0.0, 0.9))
+    assert fast < slow / 2
