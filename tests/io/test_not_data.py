@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pdeguard.control.data.logs import logs_of
 from pdeguard.errors import InputError
 from pdeguard.io import large_runs
 from pdeguard.io.columns import Columns
@@ -81,6 +82,10 @@ def test_cells_that_are_no_readings(tmp_path, monkeypatch, save):
         with large_runs.opened(path) as stored:
             np.testing.assert_array_equal(stored["state"][:2], expected)
             np.testing.assert_array_equal(stored["state"][np.array([1, 0])], expected)
+        with h5py.File(path) as file:
+            state = logs_of({"state": file["state"], "control": np.ones((2, 2))}, None)["state"]
+            assert not isinstance(state, np.ndarray)
+            np.testing.assert_array_equal(state[:2], expected)
 
 
 @pytest.mark.parametrize("decimal", [None, ","])

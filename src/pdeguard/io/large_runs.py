@@ -76,6 +76,15 @@ class StoredRuns:
         return values[0] if np.isscalar(runs) else values
 
 
+def kept_on_disk(role: str, array: Any, columns: Columns | None) -> Any:
+    """A large HDF5 dataset that the user has opened, as `StoredRuns`. Any other array as it is."""
+    if not type(array).__module__.startswith("h5py") or array.nbytes < LARGE:
+        return array
+    from pdeguard.io.cf_decoding import decoded
+
+    return StoredRuns(role, decoded(array), columns)
+
+
 @contextmanager
 def opened(path: PathLike, columns: Columns | None = None) -> Iterator[dict[str, Any] | None]:
     """The runs of a large HDF5 file, as a `StoredRuns` for each role, and their `start`; else None.

@@ -18,6 +18,7 @@ from pdeguard.errors import InputError
 from pdeguard.io.arrays import as_array, numeric, require
 from pdeguard.io.atomic import PathLike
 from pdeguard.io.columns import ROLES, Columns
+from pdeguard.io.large_runs import kept_on_disk
 from pdeguard.io.runs import read_logs
 from pdeguard.io.sentinels import without_sentinels
 
@@ -199,6 +200,7 @@ def logs_of(
         return read_logs(runs, table)
     logs, notes = dict(runs), list(runs.get("notes", []))
     for role in (role for role in ROLES if role in logs):
+        logs[role] = kept_on_disk(role, logs[role], table)
         if isinstance(values := _stacked(logs[role]), list):
             parts = [as_array(part) for part in values]
             if len({part.shape[1:] for part in parts}) > 1 or not all(part.ndim for part in parts):
