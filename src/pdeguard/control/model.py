@@ -94,7 +94,8 @@ class Model:
 
     def problem(self, settings: Settings, history: int | None = None) -> PlanningProblem:
         margin = self.margin if history is None else self.margin_with(history)
-        parts = self.support, self.scale, self.prior, self.diffusion, settings.margin_scale, settings.caution
+        diffusion = self.diffusion if settings.proposals else None
+        parts = self.support, self.scale, self.prior, diffusion, settings.margin_scale, settings.caution
         return PlanningProblem(self.criteria, self.plant, self.actuators, margin, *parts)
 
     @cached_property

@@ -43,7 +43,7 @@ BATCH, BATCH_VALUES = 256, 2**22  # cases planned together, and the predicted va
 GPU_BATCHES, GPU_STEPS = 16, 2**17  # a GPU takes so many batches at once, up to so many steps of 16 kB each
 SEARCH = "0.3.0"  # the last release to change a stored planner's plans; changing it voids every certificate
 REPLACED = ("state", "output")  # of a replay that is given as cases
-PROGRAM_SHARE = 5  # iterations of descent that one of the quadratic program stands for
+PROGRAM_SHARE = 10  # iterations of descent that one of the quadratic program stands for
 
 Source = PathLike | Mapping[str, Any]
 
@@ -205,13 +205,13 @@ class Planner:
     ) -> Tensor:
         """The code of each case's best start: a sample, a join of logged controls, or else their mean."""
         settings, plant = self.settings, problem.plant
-        if not (settings.proposals and problem.diffusion):
-            return estimate.given.new_zeros(len(estimate), plant.layout.steps, plant.coding.control.rank)
-        codes = safediffcon.sample(problem, estimate, randoms, settings)
+        codes = [safediffcon.sample(problem, estimate, randoms, settings)] if problem.diffusion else []
         if settings.joins and len(problem.prior.library):
             draws = torch.from_numpy(np.stack([random.random((settings.joins, DRAWS)) for random in randoms]))
-            codes = torch.cat([codes, splice(problem, estimate, draws.to(codes))[:, None]], 1)
-        return problem.best(estimate, codes)
+            codes.append(splice(problem, estimate, draws.to(problem.prior.library))[:, None])
+        if not codes:
+            return estimate.given.new_zeros(len(estimate), plant.layout.steps, plant.coding.control.rank)
+        return problem.best(estimate, torch.cat(codes, 1))
 
     def save(self, folder: PathLike) -> "Planner":
         """Write the planner as a folder, whose audits stay. Returns it as stored, with all of them."""

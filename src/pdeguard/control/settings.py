@@ -7,7 +7,7 @@ from pdeguard.errors import unknown
 
 @dataclass(frozen=True)
 class Settings:
-    proposals: int = 2  # samples of the diffusion model for each case; with 0, the mean logged control
+    proposals: int = 2  # samples of the diffusion model for each case; with 0, that model is not used
     post_training: bool = True  # whether they come from the reweighted model
     denoising: int = 6  # steps for each sample
     temperature: float = 0.5  # of the first noise; below 1, samples are calmer than the logs
@@ -15,7 +15,7 @@ class Settings:
     caution: float = 1.0  # W aims this many times as far inside, and weighs safety by its square
     tuning: int = 0  # rounds of inference-time fine-tuning
     joins: int = 600  # of logged controls, tried where the objective has no target
-    refinement: int = 50  # iterations of descent through the dynamics
+    refinement: int = 100  # iterations of descent through the dynamics
     margin_scale: float = 1.0  # multiplies the calibrated margin
 
 

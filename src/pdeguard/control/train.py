@@ -105,10 +105,8 @@ def train(
         weights = safediffcon.post_training_weights(
             logged.scores, None if task.objective.follows else logged.cost, margin, scale
         )
-        prior, diffusion = (
-            ControlPrior.fit(logged.control, weights, keep_library=not task.objective.follows),
-            None,
-        )
+        prior = ControlPrior.fit(logged.control, weights, proposing and not task.objective.follows)
+        diffusion = None
         if proposing:
             examples = Examples(logged.known, logged.target, logged.control, logged.z)
             diffusion = safediffcon.learn(

@@ -27,10 +27,9 @@ Predictor = Callable[[Estimate, Tensor], Forecast]
 def refine(problem: PlanningProblem, estimate: Estimate, code: Tensor, iterations: int) -> Tensor:
     """A better control code (cases, steps, m) for each case."""
     code = code.clone()
-    if (
-        problem.diffusion and tokens(problem.criteria) > 1
-    ):  # a step through the denoiser costs about two without it
-        code, iterations = _descend_among_runs(problem, estimate, code, iterations // 4), -(-iterations // 2)
+    if problem.diffusion and tokens(problem.criteria) > 1:
+        # A long run has many ways to fit the model's errors, so further descent would raise the true J.
+        code, iterations = _descend_among_runs(problem, estimate, code, iterations // 8), -(-iterations // 5)
     pending = torch.arange(len(code), device=code.device)
     for attempt in range(ROUNDS):
         rows, count = padded(pending), len(pending)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-MEMORY = 50  # steps whose curvature is kept: all of a usual search
+MEMORY = 50  # steps whose curvature is kept; more cost time and memory, and gain little
 
 
 def value_and_gradient(cost: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:

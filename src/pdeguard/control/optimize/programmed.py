@@ -1,4 +1,11 @@
-"""Open-loop plans by quadratic programming. The margin depends on the plan, so the two are found in turn."""
+"""Open-loop plans by quadratic programming. The margin depends on the plan, so the two are found in turn.
+
+A plan that chatters to undo the model's lags leans on its least certain coefficients, and widens its own
+margin. The program cannot see that, so such a plan is tried again at higher prices on its moves.
+"""
+
+from collections.abc import Sequence
+from copy import copy
 
 import numpy as np
 import torch
@@ -13,6 +20,8 @@ from pdeguard.control.optimize.sqp import solve
 ROUNDS = 10  # of plan and margin in turn; most cases agree within three
 RELAXATION, OVERSHOOT = 0.6, 1.025  # a wider margin gives a plan that needs less, so whole steps would swing
 GROWTH = 2.0  # the most that a margin rises in one round, since a small retreat often calms the model
+PRICES = 100, 1000, 10_000  # of moves, beside a closed loop's, whose chatter feedback corrects
+WIDENED = 1.1  # times the usual margin, from which a calmer plan is worth a try
 
 
 def instances(program: Program, estimate: Estimate, margins: np.ndarray) -> list[Instance]:
@@ -56,6 +65,52 @@ def programmed(
 
     That is where the usual margin left room for a plan, but the plan's own did not.
     """
+    best, least, hopeful = _agreed(_priced(program, PRICES[0]), estimate, code, randoms, iterations)
+    rows = np.flatnonzero(hopeful)
+    for price in PRICES[1:]:
+        if not len(rows) or not len(rows := rows[_widened(program, estimate[rows], best[rows])]):
+            break
+        start = program.problem.plant.coding.control.encode(best[rows])
+        calmer, cost, _ = _agreed(
+            _priced(program, price), estimate[rows], start, [None] * len(rows), iterations
+        )
+        best[rows] = calmer.where((cost < least[rows])[:, None, None], best[rows])
+        least[rows] = cost.minimum(least[rows])
+    return best, least.isinf().cpu() & torch.from_numpy(hopeful)
+
+
+def _priced(program: Program, price: float) -> Program:
+    priced = copy(program)
+    priced.costs = copy(program.costs)
+    priced.costs.smoothing *= price
+    return priced
+
+
+def _predicted(program: Program, estimate: Estimate, control: Tensor) -> Forecast:
+    plant = program.problem.plant
+    return plant.predict(estimate, control.view(*control.shape[:2], *plant.layout.control))
+
+
+def _leaning(program: Program, forecast: Forecast, margins: np.ndarray) -> np.ndarray:
+    """(cases, frames, limited values): where plans press against these margins."""
+    return program.margins(program.problem.constraints(forecast)[0], margins.shape[1]) + 1.05 * margins > 0
+
+
+def _widened(program: Program, estimate: Estimate, control: Tensor) -> np.ndarray:
+    """Which plans lean on a margin that their own variance has widened."""
+    forecast = _predicted(program, estimate, control)
+    own, usual = (_margins(program, estimate, forecast, usual) for usual in (False, True))
+    return (_leaning(program, forecast, own) & (own > WIDENED * usual)).any((1, 2))
+
+
+def _agreed(
+    program: Program,
+    estimate: Estimate,
+    code: Tensor,
+    randoms: Sequence[np.random.Generator | None],
+    iterations: int,
+) -> tuple[Tensor, Tensor, np.ndarray]:
+    """The best controls, their J or ∞ if none is accepted, and whether the usual margin left room."""
     problem = program.problem
     forecast = problem.realise(estimate, code)
     control = flat(forecast.runs.control).clone()
@@ -75,7 +130,7 @@ def programmed(
             hopeful[i] &= bool(round_) or (solution.slack > -0.1 * margins[i]).all()
             control[i] = torch.from_numpy(plan)
         within = problem.actuators.project(control[pending], part.in_force, settings=False)
-        forecast = problem.plant.predict(part, within.view(*within.shape[:2], *problem.plant.layout.control))
+        forecast = _predicted(program, part, within)
         cost = problem.cost(forecast).double().where(problem.accepts(forecast), torch.inf)
         better = (cost < least[pending]) | least[pending].isinf()
         best[pending], least[pending] = (
@@ -83,9 +138,8 @@ def programmed(
             cost.minimum(least[pending]),
         )
         before, needed = margins[pending], _margins(program, part, forecast)
-        excess = program.margins(problem.constraints(forecast)[0], before.shape[1])
         # An accepted plan is done unless a margin that it leans on was much wider than it needed.
-        wasted = ((excess + 1.05 * before > 0) & (before > 1.08 * needed)).any((1, 2))
+        wasted = (_leaning(program, forecast, before) & (before > 1.08 * needed)).any((1, 2))
         after = np.minimum(before + RELAXATION * (OVERSHOOT * needed - before), GROWTH * before)
         margins[pending] = np.where(
             least[pending, None, None].isinf().cpu(), np.maximum(after, before), after
@@ -93,4 +147,4 @@ def programmed(
         pending = pending[(cost.isinf().cpu().numpy() | wasted) & hopeful[pending]]
         if not len(pending):
             break
-    return best, least.isinf().cpu() & torch.from_numpy(hopeful)
+    return best, least, hopeful
