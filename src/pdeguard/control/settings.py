@@ -11,7 +11,7 @@ class Settings:
     post_training: bool = True  # whether they come from the reweighted model
     denoising: int = 6  # steps for each sample
     temperature: float = 0.5  # of the first noise; below 1, samples are calmer than the logs
-    guidance: float = 0.1  # the size of a guidance step, beside the spread of the logged runs
+    guidance: float = 0.0  # a guidance step beside the logs' spread. It adds nothing to a refined plan
     caution: float = 1.0  # W aims this many times as far inside, and weighs safety by its square
     tuning: int = 0  # rounds of inference-time fine-tuning
     joins: int = 600  # of logged controls, tried where the objective has no target
@@ -28,7 +28,16 @@ class Method:
 METHODS = {
     "default": Method(Settings(), diffusion_share=0.15),
     "safediffcon": Method(
-        Settings(proposals=1, denoising=16, temperature=1.0, caution=2.0, tuning=3, joins=0, refinement=0),
+        Settings(
+            proposals=1,
+            denoising=16,
+            temperature=1.0,
+            guidance=0.1,
+            caution=2.0,
+            tuning=3,
+            joins=0,
+            refinement=0,
+        ),
         diffusion_share=0.5,
     ),
 }

@@ -23,10 +23,10 @@ PLANNERS = ("SafeDiffCon", "default")
 ABLATIONS: dict[str, dict[str, Any]] = {
     "no-margin": {"margin_scale": 0.0},
     "no-post-training": {"post_training": False},
-    "no-guidance": {"guidance": 0.0},
     "no-diffusion": {"proposals": 0},
     "no-splicing": {"joins": 0},
     "no-refinement": {"refinement": 0},
+    "with-guidance": {"guidance": METHODS["safediffcon"].settings.guidance},
     "with-fine-tuning": {"tuning": METHODS["safediffcon"].settings.tuning},
     "half-margin": {"margin_scale": 0.5},
     "double-margin": {"margin_scale": 2.0},
