@@ -4,34 +4,27 @@ dynamics.
     z⁻ = f(z, v; θ) + c(z, v) + b      c is a polynomial correction, and b an unmeasured disturbance
     z ← z⁻ + k e,   b ← ρ b + l e      the observer, with e the error of z⁻
 
-θ, k, l and ρ are fitted by least squares on prediction errors, and then c on what is left. A module with many
-parameters, or frozen ones, is taken to be trained already.
+A module with many parameters, or frozen ones, is taken to be trained already.
 """
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import least_squares
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from pdeguard.control.data.runs import Layout, flat
 from pdeguard.control.models.coding import Coding
 from pdeguard.control.models.dynamics import BOUND, Coded, Dynamics, Rollout
-from pdeguard.control.models.folds import FOLDS, JACKKNIFE, Folds
+from pdeguard.control.models.folds import FOLDS, JACKKNIFE
 from pdeguard.control.task.sections import Function
 from pdeguard.errors import InputError
 
 MOST_PARAMETERS = 64  # more than these are a surrogate's weights, and not physical constants
-MOST_PRODUCTS = 300  # of a quadratic correction; past that it is linear
-FITTED_VALUES = 2**15  # predicted in each trial of θ, which calls the user's module
-NUDGE = 2e-3  # of a parameter, for differences that single precision can resolve
 NOISY = 2  # rollouts with logged errors, for each member
-RIDGES = 10.0 ** np.arange(-10, 1, 2)  # of the correction; the error out of fold chooses
 
 
 def function_of(dynamics: Any) -> Function:
@@ -132,7 +125,7 @@ class Physics(Dynamics):
     def restore(
         cls, tensors: dict[str, Tensor], function: Function, layout: Layout, coding: Coding
     ) -> "Physics":
-        function, free = _copied(function, coding), set(tensors["theta"].shape[1:])
+        function, free = copied(function, coding), set(tensors["theta"].shape[1:])
         if isinstance(module := function.call, nn.Module):
             try:
                 module.load_state_dict(
@@ -148,122 +141,7 @@ class Physics(Dynamics):
             )
         return physics
 
-    @classmethod
-    @torch.no_grad()
-    def fit(
-        cls,
-        function: Function,
-        layout: Layout,
-        coding: Coding,
-        folds: Folds,
-        one_step: bool,
-        proceed: Callable[[], bool],
-    ) -> "Physics":
-        """With errors of `one_step`, or of whole rollouts."""
-        device, r = coding.control.mean.device, folds.z.shape[1]
-        windows = folds.spaced(max(FITTED_VALUES // ((folds.history + folds.horizon) * r), 50))
-        z, v = (torch.from_numpy(part).to(device) for part in folds.cut(windows))
-        used = (
-            torch.from_numpy(~folds.excluded[:, folds.rows(windows)[:, 1:]]).to(device)[..., None]
-            & z[:, 1:].isfinite()
-        )
-        fold = torch.from_numpy(folds.fold[windows]).to(device)
-        bounds, nothing = z.nan_to_num().flatten(0, 1).aminmax(dim=0), z.new_zeros(FOLDS, 0, r)
-        model = cls(
-            _copied(function, coding),
-            layout,
-            coding,
-            nothing[..., 0],
-            z.new_zeros(3),
-            nothing,
-            nothing,
-            torch.stack(bounds),
-            folds.longest,
-        )
-        model = model._identified(z, v, used, None if one_step else folds.history, proceed)
-
-        def errors(model: Physics, free_from: int | None) -> Tensor:
-            """Out of fold."""
-            found = torch.zeros_like(z[:, 1:])
-            for i, rows in enumerate(fold == i for i in range(FOLDS)):
-                found[rows] = model._errors(model.theta[i], model.correction[i], z[rows], v[rows], free_from)
-            return found[:, folds.history :]
-
-        def score(model: Physics) -> float:
-            return float(errors(model, None if one_step else folds.history).square().mean())
-
-        best, least = model, 0.95 * score(model)  # the physics alone is preferred on a tie
-        for candidate in model._corrected(z, v, used):
-            if (error := score(candidate)) < least:
-                best, least = candidate, error
-        picked = torch.linspace(0, len(z) - 1, NOISY * FOLDS).long()
-        return replace(best, innovations=errors(best, None)[picked])
-
-    def _identified(
-        self, z: Tensor, v: Tensor, used: Tensor, free_from: int | None, proceed: Callable[[], bool]
-    ) -> "Physics":
-        """θ and the observer. Each member is one Gauss-Newton step from the fit to all the rows."""
-        start = np.concatenate([[], *(p.detach().double().cpu().flatten() for p in self.unknowns.values())])
-        unit, count = np.where(start != 0, np.abs(start), 1), len(start)
-
-        def with_(values: np.ndarray) -> Physics:
-            return replace(self, observer=z.new_tensor(values[count:]))
-
-        def errors(values: np.ndarray, free_from: int | None) -> np.ndarray:
-            theta = z.new_tensor(start + unit * values[:count])
-            return with_(values)._errors(theta, self.correction[0], z, v, free_from).cpu().numpy()
-
-        values, ranges = (
-            np.r_[np.zeros(count), 0.9, 0.05, 0.9],
-            (np.r_[np.full(count, -np.inf), 0, 0, 0], np.r_[np.full(count, np.inf), 1, 1, 1]),
-        )
-        for stage in dict.fromkeys([None, free_from]):  # single steps find the basin
-            for _ in range(4):
-                variance = np.square(errors(values, stage)).mean(0)
-                weight = (variance + np.median(variance, 0) + 1e-14) ** -0.5
-
-                def weighted(
-                    values: np.ndarray, weight: np.ndarray = weight, stage: int | None = stage
-                ) -> np.ndarray:
-                    return (weight * errors(values, stage)).ravel()
-
-                def slopes(values: np.ndarray, weighted: Callable = weighted) -> np.ndarray:
-                    base = weighted(values)
-                    return np.stack(
-                        [(weighted(values + nudge) - base) / NUDGE for nudge in NUDGE * np.eye(len(values))],
-                        1,
-                    )
-
-                solution = least_squares(weighted, values, slopes, ranges, max_nfev=8, ftol=1e-3)
-                values = solution.x
-                if solution.njev <= 2 or not proceed():
-                    break
-        members = [
-            values[:count] - np.linalg.lstsq(solution.jac[rows, :count], solution.fun[rows], rcond=1e-6)[0]
-            for rows in used.flatten(1).cpu().numpy()
-        ]
-        return replace(with_(values), theta=z.new_tensor(start + unit * np.array(members)))
-
-    def _corrected(self, z: Tensor, v: Tensor, used: Tensor) -> list["Physics"]:
-        """With a linear or a quadratic correction of the module's error from one reading to the next."""
-        now, rows = z[:, :-1].flatten(0, 1), (used.all(-1) & z[:, :-1].isfinite().all(-1)).flatten(1)
-        inputs, candidates = v.flatten(0, 1), []
-        missed = torch.stack(
-            [z[:, 1:].flatten(0, 1) - self._step(theta, now.nan_to_num(), inputs) for theta in self.theta]
-        )
-        linear = now.shape[1] + inputs.shape[1] + 1
-        for size in {linear, linear * (linear + 1) // 2 if linear**2 < 2 * MOST_PRODUCTS else linear}:
-            features = self._features(now.nan_to_num(), inputs, size)
-            grams = torch.stack([features[kept].T @ features[kept] for kept in rows])
-            moments = torch.stack(
-                [features[kept].T @ miss[kept] for kept, miss in zip(rows, missed, strict=True)]
-            )
-            for ridge in RIDGES:
-                penalty = ridge * len(features) * torch.eye(size).to(grams)
-                candidates.append(replace(self, correction=torch.linalg.solve(grams + penalty, moments)))
-        return candidates
-
-    def _errors(
+    def errors(
         self, theta: Tensor, correction: Tensor, z: Tensor, v: Tensor, free_from: int | None
     ) -> Tensor:
         predicted, _ = self._run(theta, correction, self._first(z), v, z[:, 1:][:, :free_from])
@@ -285,9 +163,9 @@ class Physics(Dynamics):
         (z, b), v, predictions = x.chunk(2, 1), v.double(), [x[:, :0, None].expand(-1, -1, x.shape[1] // 2)]
         gain, learning, decay = self.observer
         for t in range(v.shape[1]):
-            prior = self._step(theta, z, v[:, t]) + b
+            prior = self.step(theta, z, v[:, t]) + b
             if len(correction):
-                prior = prior + self._features(z, v[:, t], len(correction)) @ correction
+                prior = prior + self.features(z, v[:, t], len(correction)) @ correction
             e = torch.zeros_like(prior) if push is None else push[:, t]
             predictions.append((prior + e)[:, None])
             if seen is not None and t < seen.shape[1]:
@@ -295,13 +173,13 @@ class Physics(Dynamics):
             z, b = prior + gain * e, decay * b + learning * e
         return torch.cat(predictions, 1), torch.cat([z, b], 1)
 
-    def _features(self, z: Tensor, v: Tensor, size: int) -> Tensor:
+    def features(self, z: Tensor, v: Tensor, size: int) -> Tensor:
         """(z, v, 1) or all their products, with z held within the logs so that the correction stays tame."""
         linear = torch.cat([z.clamp(*self.bounds), v, torch.ones_like(z[:, :1])], 1)
         first, second = torch.triu_indices(linear.shape[1], linear.shape[1], device=z.device)
         return linear if size == linear.shape[1] else linear[:, first] * linear[:, second]
 
-    def _step(self, theta: Tensor, z: Tensor, v: Tensor) -> Tensor:
+    def step(self, theta: Tensor, z: Tensor, v: Tensor) -> Tensor:
         """f on codes. The module says nothing of outputs, which are left to the correction."""
         coding, module = self.coding, self.function.call
         assert module is not None
@@ -347,7 +225,7 @@ class Physics(Dynamics):
         return {name: part.view_as(p).to(p) for (name, p), part in zip(unknowns.items(), parts, strict=True)}
 
 
-def _copied(function: Function, coding: Coding) -> Function:
+def copied(function: Function, coding: Coding) -> Function:
     """The user's own module is never changed."""
     if not isinstance(function.call, nn.Module):
         return function

@@ -24,7 +24,7 @@ from pdeguard.control.models.parametric.search import extend
 from pdeguard.control.models.parametric.stack import Stack
 from pdeguard.control.models.parametric.stacking import for_a_loop, stacked
 from pdeguard.control.models.parametric.state_space import StateSpace
-from pdeguard.control.models.physics import Physics
+from pdeguard.control.models.physics_fit import fit_physics
 from pdeguard.control.models.plant import PlantModel
 from pdeguard.control.task.criteria import Criteria, spread
 from pdeguard.control.task.sections import Function
@@ -78,7 +78,7 @@ def identify(
 
     if module is not None:
         return chosen(
-            Physics.fit(module, layout, coding, folds, candidates.one_step, _allowance(budget.share(share))),
+            fit_physics(module, layout, coding, folds, candidates.one_step, _allowance(budget.share(share))),
             np.arange(len(logs)),
             [],
         )
