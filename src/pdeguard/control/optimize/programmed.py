@@ -122,7 +122,7 @@ def _agreed(
     hopeful = np.ones(len(code), bool)
     for round_ in range(ROUNDS):
         part = estimate[pending]
-        for i, case in zip(pending, instances(program, part, margins[pending]), strict=True):
+        for i, case in zip(pending.tolist(), instances(program, part, margins[pending]), strict=True):
             plan = control[i].cpu().numpy()
             for _ in range(1 if round_ or program.dynamics.affine else 3):
                 solution = solve(program, case, plan, iterations, random=None if round_ else randoms[i])
