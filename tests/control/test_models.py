@@ -213,3 +213,14 @@ def test_a_frozen_module_is_kept_and_what_it_misses_is_learned():
 def test_a_module_that_does_not_fit_the_plant_is_named(module, message):
     with pytest.raises(pg.InputError, match=message):
         pg.train_planner(tank_logs(), TASK, dynamics=module, steps=1, device="cpu")
+
+
+def test_a_loop_from_clean_logs_does_not_amplify_an_upset():
+    pump = np.random.default_rng(0).uniform(0.3, 2, (1, 60, 1)).repeat(8, 1)
+    logs = {"state": tank(np.ones((1, 1)), pump), "control": pump}
+    planner = pg.train_planner(logs, TASK | {"plant": {"horizon": 6, "history": 6}}, steps=30, device="cpu")
+    dynamics = planner.model.for_a_loop.plant.dynamics
+    z, v = torch.zeros(2, 7, 1), torch.zeros(2, 12, 1)
+    z[1, -1] = 0.2  # the level jumps, and a draining tank then lets that fade
+    steady, upset = dynamics.simulate(dynamics.estimate(Coded(z, v[:, :6])), v[:, 6:]).mean
+    assert (upset - steady).min() > 0 and (upset - steady).max() < 0.2

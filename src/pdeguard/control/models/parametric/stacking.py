@@ -12,6 +12,7 @@ Array = np.ndarray
 
 BLOCKS, RESAMPLES = 20, 48  # stretches of time whose errors count as independent, and draws of their weights
 MOST_STACKED = 6  # each slows every plan, and further ones add little
+CLEAN = 0.04  # a whole rollout's error, beside the logs' spread, which is small beside a usual upset
 
 
 def stacked(candidates: Candidates) -> Stack:
@@ -61,6 +62,11 @@ def for_a_loop(candidates: Candidates, stack: Stack) -> Stack:
         return (
             Stack.of([min(good, key=lambda model: model.weights.size)], np.ones(1), folds) if good else stack
         )
+    # Logs that a model of the present reading alone predicts so well hold no upsets. What lags or hidden
+    # states gain on them, they gain by amplifying small errors, and so also the upsets that a loop meets.
+    plain, score = candidates.best(lambda model: not (model.memory or model.observes))
+    if score < np.inf and np.square(plain.errors(folds, False)).sum(2).mean() < CLEAN**2:
+        return Stack.of([plain], np.ones(1), folds)
     shares = zip(stack.models, stack.shares, strict=True)
     usual = np.square(sum(share * errors[candidates.models.index(model)] for model, share in shares)).mean(
         (0, 2)
