@@ -134,7 +134,7 @@ def _onward(rows: Array, step: int, recede: bool) -> Array:
 
 def _flattened(whole: Any) -> dict[str, Any]:
     parts: dict[str, Any] = {}
-    for name, value in vars(whole).items():
+    for name, value in ((field.name, getattr(whole, field.name)) for field in fields(whole)):
         parts |= _flattened(value) if name in PARTS else {name: value}
     return parts
 

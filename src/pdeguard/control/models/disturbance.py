@@ -6,6 +6,7 @@ follows a jump within a step or two. The noise is taken to be the logs', or larg
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class Disturbance:
         guesses, scores = np.zeros((GUESSES, size)), np.r_[0, np.full(GUESSES - 1, -1e3)]
         return cls(guesses, guesses + OFFSET**2, scores, np.zeros(size), np.ones(size))
 
-    @property
+    @cached_property
     def mean(self) -> Array:
         return np.exp(self.scores) @ self.means
 

@@ -25,20 +25,18 @@ class Constraints:
 
     def __init__(self, program: Program, case: Instance, steps: int, first: Array | None) -> None:
         self.program, self.case, limited = program, case, program.limited
-        self.low = np.zeros((steps, len(program.top)))
-        self.high = self.low + program.top
+        self.bounds, self.spread = program.bounds(case.phase, steps), program.spread[:limited]
+        self.low, self.high, self.extended, aims, cushioned = _shared(
+            program, case.phase % program.period, steps, case.held
+        )
         if first is not None:
+            self.low, self.high = self.low.copy(), self.high.copy()
             held = ~np.isnan(first)
             self.low[0, held] = self.high[0, held] = ((first - program.low) / program.span)[held]
         rated = case.in_force is not None and program.rate is not None
         self.before = (case.in_force - program.low) / program.span if rated else None
-        self.bounds, self.spread = program.bounds(case.phase, steps), program.spread[:limited]
-        self.frames = frames = len(self.bounds)
-        self.extended = _with_trend(frames, case.held and frames > 1)
-        self.aims = np.empty((len(self.extended), len(program.spread)))
-        self.aims[:frames] = self.bounds - CUSHION[1]
-        self.aims[:frames, :limited] -= case.margin * ((1 + CUSHION[0]) / self.spread)
-        self.aims[frames:, :limited], self.aims[frames:, limited:] = self.aims[frames - 1, :limited], np.inf
+        self.frames, self.aims = len(self.bounds), aims.copy()
+        self.aims[:, :limited] -= cushioned * case.margin.take(np.arange(len(aims)), 0, mode="clip")
         # A recovery is left where `gains` · w[0] ≤ `recoverable`, for the frames and values `at`.
         self.at, self.gains, self.recoverable = np.zeros((2, 0), int), self.low[:0], np.zeros(0)
 
@@ -86,10 +84,17 @@ class Constraints:
 
 
 @lru_cache(maxsize=4)
-def _with_trend(frames: int, held: bool) -> Array:
-    """Gives a run's frames and, if it must be `held`, its last trend kept for a quarter of the horizon."""
-    same = np.eye(frames)
-    return np.vstack([same, same[-1] + frames / 4 * (same[-1] - same[-2])]) if held else same
+def _shared(program: Program, phase: int, steps: int, held: bool) -> tuple[Array, ...]:
+    """What a loop's steps have in common: the range of w, a map of frames, their aims, and a margin's weight.
+
+    The map gives a run's frames and, if it must be `held`, its last trend kept for a quarter of the horizon.
+    """
+    aims, low = program.bounds(phase, steps) - CUSHION[1], np.zeros((steps, len(program.top)))
+    extended = np.eye(len(aims))
+    if held and len(aims) > 1:
+        extended = np.vstack([extended, extended[-1] + len(aims) / 4 * (extended[-1] - extended[-2])])
+        aims = np.vstack([aims, np.where(np.arange(aims.shape[1]) < program.limited, aims[-1], np.inf)])
+    return low, low + program.top, extended, aims, (1 + CUSHION[0]) / program.spread[: program.limited]
 
 
 def _peaks(values: Array) -> Array:

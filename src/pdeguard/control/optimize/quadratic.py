@@ -83,12 +83,12 @@ class Program:
         ]
         self._bounds.append(np.r_[reach[1], -reach[0]][None])
         self._final = np.repeat([*(side.final for side in sides), False], [*counts, 2 * r])
-        self._period = lcm(*map(len, self._bounds))
+        self.period = lcm(*map(len, self._bounds))
         self._middle, self._half_width = reach.mean(0), (reach[1] - reach[0]) / 2 + 1e-30
 
     def bounds(self, phase: int, steps: int) -> Array:
         """(frames, constrained values), with ∞ where a side does not apply."""
-        return self._bounds_from(phase % self._period, steps)
+        return self._bounds_from(phase % self.period, steps)
 
     def margins(self, widths: list[Tensor], frames: int) -> Array:
         """Each side's margins (..., frames or 1, values) side by side."""
