@@ -121,10 +121,9 @@ class Signals:
         found, count = [], self._sizes["state"]
         parts = {"state": readings[:count], "output": readings[count:]}
         for side, watched, schedule, values in self._limits:
-            excess = side.sign * (
-                _picked(watched, parts[watched.of]) - schedule[max(phase - 1, 0) % len(schedule)]
-            )
-            if np.count_nonzero(excess > (0 if noise is None else noise[values])):
+            picked, bound = _picked(watched, parts[watched.of]), schedule[max(phase - 1, 0) % len(schedule)]
+            excess = picked - bound if side.sign > 0 else bound - picked
+            if np.count_nonzero(excess > (0.0 if noise is None else noise[values])):
                 found.append((side, float(np.nanmax(excess))))
         return found
 

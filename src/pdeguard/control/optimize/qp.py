@@ -64,7 +64,8 @@ def gauss_newton_step(
     H and g may go on past the controls, with free variables that lie within ± `extent`.
     """
     n, size = w.size, len(gradient)
-    hessian.flat[:: size + 1] += 1e-9 * hessian.trace() / size + 1e-10
+    diagonal = np.einsum("ii->i", hessian)
+    diagonal += 1e-9 * sum(diagonal.tolist()) / size + 1e-10
     plain, room = _within_actuators(limits, hessian, gradient, extent, w), limits.room(z)
     most, step, price = ROWS * len(room), np.zeros(n), 1.0
     penalised = [_recovery(limits, w, most)] if len(limits.gains) else []

@@ -31,6 +31,8 @@ class QuadraticCost:
     frames: slice  # of z, that it reads
     matrix: Array  # M, with no columns where it reads none
     weights: Array
+    weighted: Array  # (M · weights)ᵀ
+    metric: Array  # M times that
     target: Array | None = None  # less the offset
     band: Array | None = None
 
@@ -60,9 +62,9 @@ class QuadraticCost:
             )
         errors = z[self.frames] @ self.matrix - self.target
         if self.band is None:
-            flat, weighted = read.reshape(-1, n), (self.matrix * self.weights).T
-            curvature = flat.T @ ((self.matrix @ weighted) @ read).reshape(-1, n)
-            return self.quadratic + curvature, gradient + 2 * ((errors @ weighted).ravel() @ flat), none
+            flat = read.reshape(-1, n)
+            curvature = flat.T @ (self.metric @ read).reshape(-1, n)
+            return self.quadratic + curvature, gradient + 2 * ((errors @ self.weighted).ravel() @ flat), none
         root = np.sqrt(np.tile(self.weights, len(read)))
         flat = np.hstack([root[:, None] * (self.matrix.T @ read).reshape(-1, n), -np.eye(len(root))])
         curvature = flat.T @ flat
@@ -115,7 +117,7 @@ class Costs:
             linear,
             slice(self.substeps - 1 if every else -1, None, self.substeps),
             self.matrix,
-            self.weights / (steps if every else 1),
+            *self._weighted(steps if every else 1),
             None if target is None else target - self.offset,
             self.band,
         )
@@ -132,7 +134,15 @@ class Costs:
             slice(0),
             self.matrix[:, :0],
             np.zeros(0),
+            self.matrix[:, :0].T,
+            np.zeros((len(self.matrix), len(self.matrix))),
         )
+
+    @lru_cache(maxsize=4)  # noqa: B019
+    def _weighted(self, frames: int) -> tuple[Array, Array, Array]:
+        """The weights of a mean over so many frames, and their products with M."""
+        weighted = (self.matrix * self.weights / frames).T
+        return self.weights / frames, weighted, self.matrix @ weighted
 
     @lru_cache(maxsize=4)  # noqa: B019  (a loop asks for the same at every step)
     def _of_controls(self, steps: int, from_before: bool, phase: int) -> tuple[Array, Array]:

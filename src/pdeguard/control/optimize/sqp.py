@@ -64,6 +64,11 @@ class _Search:
             if case.proposed is None
             else program.costs.guard(case.proposed, self.start)
         )
+        self.offset = np.empty((len(case.given), program.directions.shape[1]))  # v where w is 0
+        self.offset[:, : len(program.origin)], self.offset[:, len(program.origin) :] = (
+            program.origin,
+            case.given,
+        )
         self.size: float | None = None
 
     def followed(self, iterations: int) -> tuple[Array, Array | None]:
@@ -139,10 +144,9 @@ class _Search:
 
     def inputs(self, w: Array) -> Array:
         """v (plans, frames, inputs)."""
-        program, given = self.program, self.case.given
-        v = np.empty((len(w), len(given), len(program.origin) + given.shape[1]))
-        v[..., : len(program.origin)] = (w @ program.encoder + program.origin).repeat(program.substeps, 1)
-        v[..., len(program.origin) :] = given
+        program = self.program
+        v = (w @ program.directions).repeat(program.substeps, 1)
+        v += self.offset
         return v
 
     def predict(self, w: Array, rough: bool = False) -> Array:

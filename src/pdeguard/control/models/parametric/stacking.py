@@ -39,9 +39,10 @@ def stacked(candidates: Candidates) -> Stack:
 
 
 def for_a_loop(candidates: Candidates, stack: Stack) -> Stack:
-    """One model for a closed loop, unless the stack is clearly better over the first steps.
+    """One model for a closed loop, if it is nearly all of the stack, or better over the first steps.
 
-    Feedback mends the later steps. A loop also has more past than a case may, so these runs start later.
+    Feedback mends the later steps, unless they are wild. A loop also has more past than a case may, so these
+    runs start later.
     """
     folds, errors = candidates.folds, candidates.errors
     if not candidates.one_step:
@@ -67,17 +68,19 @@ def for_a_loop(candidates: Candidates, stack: Stack) -> Stack:
     plain, score = candidates.best(lambda model: not (model.memory or model.observes))
     if score < np.inf and np.square(plain.errors(folds, False)).sum(2).mean() < CLEAN**2:
         return Stack.of([plain], np.ones(1), folds)
+    if stack.shares[0] > 1 - 2 * TIE:
+        return Stack.of(stack.models[:1], np.ones(1), folds)
     shares = zip(stack.models, stack.shares, strict=True)
     usual = np.square(sum(share * errors[candidates.models.index(model)] for model, share in shares)).mean(
         (0, 2)
     )
     early = [(np.square(error).mean((0, 2)) / (usual + 1e-30)).mean() for error in errors]
     best = min(
-        np.flatnonzero(np.isfinite(candidates.scores)),
+        np.flatnonzero(np.array(candidates.scores) < 2 * min(candidates.scores)),
         key=lambda i: early[i] * candidates.handicap(candidates.models[i]),
         default=None,
     )
-    if best is None or early[best] > 1 + 2 * TIE:
+    if best is None or early[best] > 1:
         return stack
     return Stack.of([candidates.models[best]], np.ones(1), folds)
 
