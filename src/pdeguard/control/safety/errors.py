@@ -47,12 +47,14 @@ class Errors:
             moment = partial(_moment, inside=inside, near=inside & (room <= nearest), share=share)
             squares.append(moment(errors * errors)[0])
             if frame == step and step + 2 < replay.errors.shape[1]:
-                (second, doubt), (third, _) = (
+                (second, standard_error), (third, _) = (
                     moment(errors * (replay.errors[:, step + lag] @ watched)) for lag in (1, 2)
                 )
                 lasting = 1 - np.diff(authority, axis=0, prepend=0).max(0) / (authority.max(0) + TINY)
-                lasting = lasting.clip(*((third + sign * doubt) / (second + TINY) for sign in (-2, 2)))
-                noise = np.clip(squares[step] - (second + doubt) / lasting.clip(1e-9), 0, squares[0])
+                lasting = lasting.clip(
+                    *((third + sign * standard_error) / (second + TINY) for sign in (-2, 2))
+                )
+                noise = np.clip(squares[step] - (second + standard_error) / lasting.clip(1e-9), 0, squares[0])
         total = np.maximum.accumulate(squares)
         return cls(total + np.stack([np.square(shift @ watched).mean(0) for shift in replay.shifts]), noise)
 
@@ -62,11 +64,11 @@ def _moment(products: Array, inside: Array, near: Array, share: float) -> tuple[
 
     It is that of all the logs, unless it is clearly another `inside` the limits, or larger `near` them.
     """
-    mean, doubt = _mean(products, True, share)
-    there, doubt_there = _mean(products, inside, share)
-    mean = mean.clip(there - 2 * doubt_there, there + 2 * doubt_there)
-    there, doubt_there = _mean(products, near, share)
-    return np.maximum(np.abs(mean), there - 2 * doubt_there), doubt
+    mean, standard_error = _mean(products, True, share)
+    there, standard_error_there = _mean(products, inside, share)
+    mean = mean.clip(there - 2 * standard_error_there, there + 2 * standard_error_there)
+    there, standard_error_there = _mean(products, near, share)
+    return np.maximum(np.abs(mean), there - 2 * standard_error_there), standard_error
 
 
 def _mean(values: Array, where: Array | bool, share: float) -> tuple[Array, Array]:
