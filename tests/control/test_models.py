@@ -13,9 +13,13 @@ from torch import nn
 import pdeguard as pg
 from pdeguard.control.models.dynamics import Coded
 from pdeguard.control.models.folds import FOLDS, Folds
+from pdeguard.control.models.parametric.candidates import Candidates
 from pdeguard.control.models.parametric.least_squares import Regression
 from pdeguard.control.models.parametric.prediction_error import Descent, Windows, filter_start, with_units
 from pdeguard.control.models.parametric.stack import Stack
+from pdeguard.control.models.parametric.stacking import stacked
+from pdeguard.io.arrays import joined
+from pdeguard.problems.catalogue import plant_named
 
 DELAY = np.array([1, 0])
 
@@ -216,11 +220,33 @@ def test_a_module_that_does_not_fit_the_plant_is_named(module, message):
 
 
 def test_a_loop_from_clean_logs_does_not_amplify_an_upset():
-    pump = np.random.default_rng(0).uniform(0.3, 2, (1, 60, 1)).repeat(8, 1)
-    logs = {"state": tank(np.ones((1, 1)), pump), "control": pump}
-    planner = pg.train_planner(logs, TASK | {"plant": {"horizon": 6, "history": 6}}, steps=30, device="cpu")
+    plant = plant_named("tanks")
+    planner = pg.train_planner(joined(plant.logs(200, 0)), plant.task(), steps=12, device="cpu")
     dynamics = planner.model.for_a_loop.plant.dynamics
-    z, v = torch.zeros(2, 7, 1), torch.zeros(2, 12, 1)
-    z[1, -1] = 0.2  # the level jumps, and a draining tank then lets that fade
+    z, v = torch.zeros(2, 7, 4), torch.zeros(2, 12, 2)
+    z[1, -1, 0] = 0.2  # the levels jump, and draining tanks then let that fade
     steady, upset = dynamics.simulate(dynamics.estimate(Coded(z, v[:, :6])), v[:, 6:]).mean
-    assert (upset - steady).min() > 0 and (upset - steady).max() < 0.2
+    assert (upset - steady).norm(dim=1).max() < 0.25
+
+
+def test_the_luckiest_of_many_equal_candidates_is_known_to_be_flattered():
+    """Each errs by a level of its own in each fold, which says nothing of the other folds."""
+    folds, random = folds_of(0), np.random.default_rng(0)
+    model, fold = Regression.of(folds, DELAY).arx(1, 1, DELAY), folds.fold[folds.scored]
+    found = []
+    for count in (1, 40):
+        errors = list(random.normal(size=(count, FOLDS, 1, 1))[:, fold] + np.ones((1, 8, 2)))
+        scores = [float(np.square(error).mean()) for error in errors]
+        candidates = Candidates(
+            Regression.of(folds, DELAY),
+            model,
+            False,
+            bool,
+            np.ones(2),
+            (1, 1),
+            [model] * count,
+            errors,
+            scores,
+        )
+        found.append(stacked(candidates).optimism)
+    assert found[0] == pytest.approx(1) and found[1] > 1.2

@@ -42,6 +42,7 @@ class Dynamics(ABC):
     affine = False  # whether the readings are affine in the inputs
     compiled = False  # whether `mean` and `linearised` are quick enough to plan by
     own_share = 1.0  # of its error's size, the part that is the model's own and not the plant's noise
+    optimism = 1.0  # its errors on new logs, beside those out of fold, by which it was chosen
     work = 0  # the multiplications in a rough step of a compiled kind
     box: np.ndarray | None = None  # (2, r): a box of codes, where that is how it measures novelty
 

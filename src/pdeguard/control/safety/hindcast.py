@@ -64,6 +64,7 @@ class Hindcast:
     sides: list[Watched]
     totals: Totals
     own_share: float  # see `Dynamics`
+    optimism: float = 1.0  # likewise
 
     def scores(self, sides: Sequence[Side]) -> Tensor:
         """ŝ − s₀ for each run and side."""
@@ -104,4 +105,5 @@ class Hindcast:
             totals.append(
                 Totals(piece.share.to(plant.device), *costs, forecast.novelty, estimate.reconstruction_error)
             )
-        return cls([Watched.join(parts) for parts in watched], Totals.join(totals), plant.dynamics.own_share)
+        joined = [Watched.join(parts) for parts in watched]
+        return cls(joined, Totals.join(totals), plant.dynamics.own_share, plant.dynamics.optimism)

@@ -10,7 +10,8 @@ noise, can have a slope of about √(ε / L) (Landau's inequality), and is taken
 measured.
 
 Q is the quantile of max (u − û) / σ over a whole run, since a plan may lean on a limit anywhere. It is the
-larger of the runs' weighted conformal quantile, and that of Gaussian errors with the same correlations.
+larger of the runs' weighted conformal quantile, and that of Gaussian errors with the same correlations. It is
+widened by the optimism of errors by which the model was chosen.
 A run's weight is SafeDiffCon's exp(−Ŵ), with Ŵ = max(ŝ − s₀, 0) / τ, so it reads no outcome.
 """
 
@@ -143,7 +144,7 @@ class Margin:
             paths.amax(1), coverage, weights, float(weights.sum() >= runs_needed(coverage))
         )
         gaussian = _gaussian_quantile(paths, weights, coverage, size * _looks(errors, share))
-        return cls(sides, scales, max(float(conformal), gaussian, 0.0), tilt, size)
+        return cls(sides, scales, hindcast.optimism * max(float(conformal), gaussian, 0.0), tilt, size)
 
     @property
     def size(self) -> Tensor:

@@ -32,6 +32,7 @@ class Stack(Dynamics):
     window: int  # the steps for which an observer runs
     box: Array = field()
     own_share: float = 1.0
+    optimism: float = 1.0
 
     compiled = True
 
@@ -171,6 +172,7 @@ class Stack(Dynamics):
         arrays = {
             name: getattr(self, name) for name in ("shares", "innovations", "box", "window", "own_share")
         }
+        arrays |= {"optimism": self.optimism} if self.optimism > 1 else {}
         for i, model in enumerate(self.models):
             arrays |= {f"{i}.{part.name}": getattr(model, part.name) for part in fields(model)}
         return {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
@@ -191,6 +193,7 @@ class Stack(Dynamics):
             arrays["window"],
             arrays["box"],
             arrays["own_share"],
+            arrays.get("optimism", 1.0),
         )
 
     def _states(self, x: Tensor) -> list[Array]:

@@ -5,13 +5,17 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import nnls
 
+from pdeguard.control.models.folds import FOLDS
 from pdeguard.control.models.parametric.candidates import TIE, Candidates
 from pdeguard.control.models.parametric.stack import Stack
 
 Array = np.ndarray
 
 BLOCKS, RESAMPLES = 20, 48  # stretches of time whose errors count as independent, and draws of their weights
-MOST_STACKED = 6  # each slows every plan, and further ones add little
+SHORTLIST, MOST_STACKED = (
+    12,
+    6,
+)  # of the best candidates. Each one stacked slows every plan
 CLEAN = 0.04  # a whole rollout's error, beside the logs' spread, which is small beside a usual upset
 
 
@@ -23,7 +27,7 @@ def stacked(candidates: Candidates) -> Stack:
     scores = np.array(candidates.scores)
     if candidates.exact or not np.isfinite(scores).any():
         return Stack.of([candidates.best()[0]], np.ones(1), candidates.folds)
-    chosen = np.argsort(scores, kind="stable")[: min(12, np.isfinite(scores).sum())]
+    chosen = np.argsort(scores, kind="stable")[: min(SHORTLIST, np.isfinite(scores).sum())]
     errors = np.stack([candidates.errors[i] for i in chosen], -1).astype(np.float64)
     parts = (part.reshape(-1, len(chosen)) for part in np.array_split(errors, min(BLOCKS, len(errors))))
     grams = np.stack([part.T @ part for part in parts])
@@ -35,7 +39,32 @@ def stacked(candidates: Candidates) -> Stack:
             break
         kept = np.delete(kept, shares.argmin())
     order = np.argsort(-shares)
-    return Stack.of([candidates.models[i] for i in chosen[kept[order]]], shares[order], candidates.folds)
+    stack = Stack.of([candidates.models[i] for i in chosen[kept[order]]], shares[order], candidates.folds)
+    return replace(stack, optimism=_optimism(candidates))
+
+
+def _optimism(candidates: Candidates) -> float:
+    """How much larger a stack's errors are than those that it was chosen on, by Efron's .632 rule.
+
+    Choosing without a fold and scoring on it errs the other way, since no lucky member counts there.
+    """
+    folds, allowed = candidates.folds, np.flatnonzero(np.isfinite(candidates.scores))
+    parts = (
+        np.stack([candidates.errors[i][folds.fold[folds.scored] == fold].ravel() for i in allowed]).astype(
+            float
+        )
+        for fold in range(FOLDS)
+    )
+    grams = np.stack([part @ part.T for part in parts])
+
+    def error(chosen_on: Array, scored_on: Array) -> float:
+        best = np.argsort(chosen_on.diagonal())[:SHORTLIST]
+        shares = _on_simplex(chosen_on[np.ix_(best, best)])
+        return shares @ scored_on[np.ix_(best, best)] @ shares
+
+    whole = grams.sum(0)
+    nested = sum(error(whole - gram, gram) for gram in grams) / error(whole, whole)
+    return float(0.368 + 0.632 * max(nested, 1)) ** 0.5
 
 
 def for_a_loop(candidates: Candidates, stack: Stack) -> Stack:
