@@ -34,11 +34,13 @@ def _cell(cells: tuple, multiplier: float, i: int | np.uint64) -> tuple:
     A plain array's v is its height above any lower bound, over |w|.
     """
     mean, v, default, weights, floor, ceiling, even = cells
-    mu, w, lower, plain = np.float64(mean[i]), np.float64(weights[i]), of_cell(floor, i), default is not None
+    # All is read before any branch, or the loops that call this are not vectorised.
+    mu, w, own, plain = np.float64(mean[i]), np.float64(weights[i]), v[i], default is not None
+    lower, upper = of_cell(floor, i), of_cell(ceiling, i)
     step = even + ((max(mu - lower, 0.0) if lower > -np.inf else 1.0) if plain else 0.0)
     step = step if w > 0 else -step if w < 0 else 0.0
-    gain = step if plain else v[i] * w + step
-    return mu, w, gain, mu - multiplier * gain, lower, of_cell(ceiling, i)
+    gain = step if plain else own * w + step
+    return mu, w, gain, mu - multiplier * gain, lower, upper
 
 
 @inlined
