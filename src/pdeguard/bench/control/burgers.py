@@ -13,7 +13,7 @@ from pdeguard.problems.burgers import LIMIT, Burgers
 
 LOGS, COMPARED = 40_000, 500
 # For each method: its cases, and the targets for J, unsafe, refused and a plan's milliseconds.
-TARGETS = {"default": (1000, 1e-5, 2, 10, 30.0), "safediffcon": (300, 3e-4, 3, 6, None)}
+TARGETS = {"default": (1000, 4e-7, 2, 10, 30.0), "safediffcon": (300, 3e-4, 3, 6, None)}
 NOTE = (
     "A case is the first and last frame of a fresh run that starts and ends safe but is unsafe between. "
     "These are not the paper's 50 cases, whose rule was not published."

@@ -18,7 +18,7 @@ from pdeguard.problems.smoke import LIMIT, Smoke, on_the_left
 from pdeguard.report.page import Section
 
 TARGETS: dict[str, dict[str, Any]] = {
-    "default": {"cost": -0.95, "unsafe": 2, "refused": 4, "milliseconds": 500},
+    "default": {"cost": -0.985, "unsafe": 0, "refused": 4, "milliseconds": 500},
     "safediffcon": {"cost": -0.3548},
 }
 

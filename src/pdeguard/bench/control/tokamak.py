@@ -17,7 +17,7 @@ from pdeguard.report.page import Section
 SHOWN = 3
 # For the paper's cases and for fresh ones: the default's targets.
 TARGETS: tuple[dict[str, Any], dict[str, Any]] = (
-    {"cost": 5e-4, "unsafe": 0},
+    {"cost": 1.5e-4, "unsafe": 0},
     {"cost": 1e-3, "unsafe": 1, "refused": 10, "milliseconds": 100},
 )
 
