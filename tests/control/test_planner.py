@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from toy_plants import (
     AMBIENT,
     LIMIT,
@@ -193,3 +194,11 @@ def test_a_saved_planner_plans_the_same(tmp_path):
     np.testing.assert_allclose(
         loaded.plan(cases)["control"], furnace_planner().plan(cases)["control"], rtol=1e-3
     )
+
+
+def test_calibration_does_not_depend_on_the_callers_random_state():
+    found = []
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        found.append(pg.calibrate(furnace_planner(), coverage=0.9, runs=furnace_logs(20, 3)).fingerprint)
+    assert found[0] == found[1]

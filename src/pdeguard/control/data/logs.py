@@ -21,6 +21,7 @@ from pdeguard.io.columns import ROLES, Columns
 from pdeguard.io.large_runs import kept_on_disk
 from pdeguard.io.runs import read_logs
 from pdeguard.io.sentinels import without_sentinels
+from pdeguard.training.loop import seeded
 
 MAX_STEPS = 2000  # in a plan and its history
 LONGEST_HISTORY = 64  # steps, unless the task asks for more
@@ -94,7 +95,8 @@ class Logs:
                 arrays.get("substeps", 1)
             )
             history = history if longest >= history + layout.steps else max(0, (longest - layout.steps) // 2)
-        logs = cls.of(arrays, history, layout.steps, layout.substeps)
+        with seeded(0):  # their order reaches a margin, and must not depend on the caller's random state
+            logs = cls.of(arrays, history, layout.steps, layout.substeps)
         if logs.layout != replace(layout, history=history):
             shapes = (
                 ", ".join(f"{name} {getattr(one, name)}" for name in ROLES if one.size(name))
