@@ -60,7 +60,9 @@ def test_a_limit_that_the_logs_hardly_reach():
     planner = train(state, control, {"kind": "final", "channels": [1]}, limit, 120)
     plans = planner.plan({"initial": initial[:48], "target": np.full((48, 2), limit + 0.3)})
     peaks = rolled(reactor, plans["initial"], plans["control"]).max((1, 2))
-    assert plans["accepted"].all() and peaks.max() <= limit
+    # At 99% coverage, one of 48 plans often passes the limit, and three seldom do.
+    assert plans["accepted"].all() and (peaks > limit).sum() <= 2
+    assert (peaks - limit < plans["margin"] / 2).all()
     assert np.median(peaks) > limit - 0.2 * (limit - usual)
     assert "Few held-out runs peak near" in str(planner.account)
 
