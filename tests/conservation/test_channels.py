@@ -126,7 +126,10 @@ def test_an_order_within_a_flow():
     law, u = DivergenceFree(x, x, period=9, stencil="staggered"), rng.normal(size=(2, 9, 9))
     rows = law.divergence(np.eye(162).reshape(-1, 2, 9, 9)).reshape(162, -1).T
     best = quadratic_program(u.ravel(), np.eye(162), rows, np.zeros(81), below=below([(0, 1)], 2, 81))
-    assert_allclose(conserve(u, law, Ordered(0, 1, axis=0)).ravel(), best, atol=1e-6)
+    ours = conserve(u, law, Ordered(0, 1, axis=0)).ravel()
+    # The reference can stop short on this degenerate problem, so ours must be feasible and no further away.
+    assert np.abs(rows @ ours).max() < 1e-10 and (ours[:81] - ours[81:]).max() < 1e-10
+    assert np.linalg.norm(ours - u.ravel()) < np.linalg.norm(best - u.ravel()) + 1e-8
 
 
 def test_more_equations_than_a_matrix_could_hold():

@@ -18,6 +18,7 @@ Array = np.ndarray
 
 CUSHION = 0.01, 1e-4  # of the margin and of the spread: room for the QP's slack, and what linearising misses
 FADED = 0.25  # of its peak so far: where the first move's effect is less, a frame is left to the later moves
+DEAD = 0.01  # of its peak: an effect of the controls that is as faint may be only the noise of a fit
 
 
 class Constraints:
@@ -37,17 +38,31 @@ class Constraints:
         self.before = (case.in_force - program.low) / program.span if rated else None
         self.frames, self.aims = len(self.bounds), aims.copy()
         self.aims[:, :limited] -= cushioned * case.margin.take(np.arange(len(aims)), 0, mode="clip")
+        self.freed, self.open_loop = False, case.open_loop
         # A recovery is left where `gains` · w[0] ≤ `recoverable`, for the frames and values `at`.
         self.at, self.gains, self.recoverable = np.zeros((2, 0), int), self.low[:0], np.zeros(0)
 
     def linearise(self, w: Array, z: Array, slopes: Array) -> None:
         """State the recovery along this plan."""
-        program, open_loop = self.program, self.case.open_loop
+        if not self.freed:
+            self._free_dead_time(slopes)
+        program, open_loop = self.program, self.open_loop
         if open_loop is not None:
             values = self.bounds, z, open_loop, self.case.margin, self.spread, program.matrix
             self.at, self.gains, self.recoverable = _recoveries(
                 *values, slopes, w, program.top, program.stride
             )
+
+    def _free_dead_time(self, slopes: Array) -> None:
+        """Ask nothing of frames that the controls cannot reach yet, or a hair too much would throw them
+        across their range. Acceptance still reads those frames.
+        """
+        limited, self.freed = len(self.spread), True
+        effect = np.abs(slopes).sum(2) @ np.abs(self.program.matrix[:, :limited])
+        dead = effect < np.minimum(DEAD * effect.max(0), self.case.margin / self.spread)
+        self.aims[: self.frames, :limited][dead] = np.inf
+        if self.open_loop is not None:
+            self.open_loop = np.where(dead, np.inf, self.open_loop)
 
     def within(self, w: Array) -> Array:
         """Plans brought within the range and the rate limits. Where those clash, the range wins."""
