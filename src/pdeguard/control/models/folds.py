@@ -1,7 +1,7 @@
 """Blocked cross-validation. Each of five members is fitted without one stretch of time, and scored on it."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -10,6 +10,12 @@ FOLDS = 5  # each member sees most of the logs, and a plan rolls out all of them
 # Student's t with so few degrees of freedom adds to a 99% interval.
 JACKKNIFE = (FOLDS - 1) * (4.60 / 2.58) ** 2
 SCORED_VALUES = 2**19  # in the windows that candidates are compared on
+
+
+@lru_cache(maxsize=4)
+def every_member(cases: int) -> tuple[np.ndarray, np.ndarray]:
+    """The case and the member of each path, for every member on every case."""
+    return np.divmod(np.arange(cases * FOLDS), FOLDS)
 
 
 @dataclass(frozen=True)

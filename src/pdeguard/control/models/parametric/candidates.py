@@ -87,8 +87,7 @@ class Candidates:
             self.errors.append(errors)
             # None counts as better than exact. The user's knowledge may rule one out.
             floor = EXACT * np.square(self.scale).mean()
-            allowed = self.admits(model)
-            self.scores.append(max(float(np.square(errors).mean()), floor) if allowed else np.inf)
+            self.scores.append(max(float(np.square(errors).mean()), floor) if self.admits(model) else np.inf)
 
     def handicap(self, model: StateSpace) -> float:
         """What a nonlinear model must win by: Akaike's factor for its further parameters, and a little more.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout
-from pdeguard.control.models.folds import FOLDS, JACKKNIFE, Folds
+from pdeguard.control.models.folds import FOLDS, JACKKNIFE, Folds, every_member
 from pdeguard.control.models.parametric import kernels
 from pdeguard.control.models.parametric.state_space import StateSpace
 
@@ -79,7 +79,7 @@ class Stack(Dynamics):
         return torch.from_numpy(self._observed(z[None], v[None])).to(device)
 
     def _observed(self, z: Array, v: Array) -> Array:
-        case, member = _members(len(z))
+        case, member = every_member(len(z))
         states = [model.observe(z, v, member, case)[1].reshape(len(z), -1) for model in self.models]
         return np.concatenate(states, 1)
 
@@ -220,12 +220,6 @@ class _Rollouts(torch.autograd.Function):
     def backward(context: Any, cotangent: Tensor) -> tuple:
         gradient = kernels.gradient(*context.call, _array(cotangent))
         return torch.from_numpy(gradient).to(context.like), None, None, None, None
-
-
-@lru_cache(maxsize=4)
-def _members(cases: int) -> tuple[Array, Array]:
-    """The case and the member of each path, for every member on every case."""
-    return np.divmod(np.arange(cases * FOLDS), FOLDS)
 
 
 @lru_cache(maxsize=32)

@@ -12,10 +12,7 @@ from pdeguard.control.models.parametric.stack import Stack
 Array = np.ndarray
 
 BLOCKS, RESAMPLES = 20, 48  # stretches of time whose errors count as independent, and draws of their weights
-SHORTLIST, MOST_STACKED = (
-    12,
-    6,
-)  # of the best candidates. Each one stacked slows every plan
+SHORTLIST, MOST_STACKED = 12, 6  # of the best candidates. Each one stacked slows every plan
 CLEAN = 0.04  # a whole rollout's error, beside the logs' spread, which is small beside a usual upset
 
 
@@ -49,12 +46,8 @@ def _optimism(candidates: Candidates) -> float:
     Choosing without a fold and scoring on it errs the other way, since no lucky member counts there.
     """
     folds, allowed = candidates.folds, np.flatnonzero(np.isfinite(candidates.scores))
-    parts = (
-        np.stack([candidates.errors[i][folds.fold[folds.scored] == fold].ravel() for i in allowed]).astype(
-            float
-        )
-        for fold in range(FOLDS)
-    )
+    errors, left_out = [candidates.errors[i] for i in allowed], folds.fold[folds.scored]
+    parts = (np.array([e[left_out == fold].ravel() for e in errors], float) for fold in range(FOLDS))
     grams = np.stack([part @ part.T for part in parts])
 
     def error(chosen_on: Array, scored_on: Array) -> float:

@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from pdeguard.control.models.dynamics import BOUND
-from pdeguard.control.models.folds import FOLDS, Folds
+from pdeguard.control.models.folds import FOLDS, Folds, every_member
 from pdeguard.control.models.parametric import kernels
 
 Array = np.ndarray
@@ -109,7 +109,7 @@ class StateSpace:
         arbitrary for a plan. Its members then disagree, or leave the logs' range together.
         """
         z, v = folds.shuffled
-        case, member = np.divmod(np.arange(len(z) * FOLDS), FOLDS)
+        case, member = every_member(len(z))
         runs = self.observe(z, v, member, case)[0][:, folds.history :].reshape(
             len(z), FOLDS, folds.horizon, -1
         )
