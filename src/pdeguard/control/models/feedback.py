@@ -62,8 +62,11 @@ def _scores(regression: Regression, rows: Array, lags: int, spans: list[int]) ->
     for span, news in [(1, _ranked_moves(past, controls, moved)), *((span, own) for span in spans)]:
         recent = uniform_filter1d(errors, span, axis=0, mode="constant", origin=(span - 1) // 2)
         products = recent[:, :, None] * news[:, None, news.std(0) > 1e-6]
+        # The products of a smooth control stay alike for longer than a span, so long blocks count too.
         blocks = np.add.reduceat(products, np.arange(0, len(rows), 4), axis=0)
-        yield from np.ravel(np.abs(blocks.sum(0)) / np.sqrt(np.square(blocks).sum(0) + 1e-300))
+        long = np.add.reduceat(products - products.mean(0), np.arange(0, len(rows), 4 * span), axis=0)
+        variance = np.maximum(np.square(blocks).sum(0), np.square(long).sum(0))
+        yield from np.ravel(np.abs(blocks.sum(0)) / np.sqrt(variance + 1e-300))
 
 
 def _ranked_moves(features: Array, controls: Array, moved: Array) -> Array:
