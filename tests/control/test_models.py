@@ -12,6 +12,7 @@ from torch import nn
 
 import pdeguard as pg
 from pdeguard.control.models.dynamics import Coded
+from pdeguard.control.models.feedback import under_feedback
 from pdeguard.control.models.folds import FOLDS, Folds
 from pdeguard.control.models.parametric.candidates import Candidates
 from pdeguard.control.models.parametric.least_squares import Regression
@@ -100,6 +101,26 @@ def test_the_fits_jacobian_is_the_derivative_also_over_missing_readings():
         np.testing.assert_allclose(
             (e - descent._errors(theta + 1e-7 * nudge, weight)[0]) / 1e-7, jacobian @ nudge, atol=1e-4
         )
+
+
+def test_a_reading_that_settles_at_its_extreme_has_no_stop():
+    v = np.tile([1.0, -1.0], 6).repeat(60)[:, None]
+    settling = lfilter([0, 0.2], [1, -0.8], v, axis=0).round(2)
+    z = np.c_[settling, settling.clip(max=0.7)]
+    stops = Folds(z, v, np.arange(len(z)), np.arange(len(z) - 12), 4, 8, 1, 4).stops
+    np.testing.assert_array_equal(stops, [[-np.inf, -np.inf], [np.inf, 0.7]])
+
+
+def test_a_smooth_control_is_seldom_taken_for_feedback():
+    def alarm(seed):
+        random = np.random.default_rng(seed)
+        v = np.fft.irfft(np.exp(2j * np.pi * random.random((16, 1))), 1000, axis=0)
+        v /= v.std()
+        z = np.tanh(lfilter([0, 0.05], [1, -0.95], v, axis=0)) + 0.005 * random.normal(size=v.shape)
+        folds = Folds(z, v, np.arange(1000), np.arange(930), 20, 50, 1, 20)
+        return under_feedback(Regression.of(folds, np.zeros(1, int)), 8)
+
+    assert sum(map(alarm, range(100))) < 20
 
 
 def test_weight_decay_leaves_a_linear_model():

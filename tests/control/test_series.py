@@ -109,6 +109,22 @@ def test_open_loop_logs_are_seldom_taken_for_feedback():
     assert sum(train(logged(400, seed=seed), 1).account.feedback for seed in range(6)) <= 1
 
 
+def test_a_saturated_sensor_is_predicted_as_it_reads_and_planned_as_the_plant_is(tmp_path):
+    runs = logged(1500, upset=0.003)
+    train(runs | {"state": runs["state"].clip(max=0.4)}, 60, safety={"max": 0.45}).save(tmp_path / "model")
+    planner, start = pg.load_planner(tmp_path / "model"), {"initial": np.zeros((1, 1))}
+    control = np.r_[np.full(8, 0.55), np.full(4, -0.3)]
+
+    def true(control):
+        return lfilter([(1 - POLE) * GAIN], [1, -POLE], control)
+
+    predicted = planner.predict(start | {"control": control[None, :, None]})["predicted_state"][0, 1:, 0]
+    np.testing.assert_allclose(predicted, true(control).clip(max=0.4), atol=0.08)
+    assert predicted.max() == pytest.approx(0.4)
+    plans = planner.plan(start | {"target": np.full((1, 1), 0.8)})
+    assert plans["accepted"][0] and 0.25 < true(plans["control"][0, :, 0]).max() < 0.45
+
+
 @pytest.mark.parametrize("digits", [2, 12])
 def test_logs_of_one_sine_give_the_true_response_or_refuse_plans(digits):
     phase = iter(range(800))

@@ -64,7 +64,7 @@ def predict(model: Model, arrays: Mapping[str, Any]) -> Arrays:
 def _predict(model: Model, cases: Cases, control: Tensor, history: int) -> Arrays:
     plant, support = model.plant, model.support
     estimate = plant.estimate(cases)
-    forecast = plant.predict(estimate, control.to(plant.device))
+    forecast = plant.as_read(plant.predict(estimate, control.to(plant.device)))
     known = cases.latest(plant.memory)
     reasons = support.objections(
         replace(known, control=torch.cat([known.control, control], 1)),

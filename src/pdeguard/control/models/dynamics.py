@@ -45,6 +45,7 @@ class Dynamics(ABC):
     optimism = 1.0  # its errors on new logs, beside those out of fold, by which it was chosen
     work = 0  # the multiplications in a rough step of a compiled kind
     box: np.ndarray | None = None  # (2, r): a box of codes, where that is how it measures novelty
+    stops: np.ndarray | None = None  # (2, r): codes at which readings saturate, and which it predicts past
 
     @property
     @abstractmethod

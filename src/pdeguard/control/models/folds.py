@@ -84,6 +84,22 @@ class Folds:
         """The least and the greatest of each reading."""
         return self.held.min(0), self.held.max(0)
 
+    @cached_property
+    def stops(self) -> np.ndarray:
+        """(2, r): the least and the greatest value of a reading that saturates there, and ±∞ for the others.
+
+        Such a reading arrives at speed and then stays exactly, while one that settles arrives slowly.
+        """
+        stops = np.outer([-np.inf, np.inf], np.ones(self.z.shape[1]))
+        speed, inner = np.abs(np.diff(self.held, axis=0)), self.age[2:, None] >= 2
+        for side, extreme in enumerate(self.range):
+            at = self.z == extreme
+            arrivals, stays = at[2:] & ~at[1:-1] & inner, at[2:] & at[1:-1] & inner
+            fast = arrivals & (speed[:-1] > speed.mean(0) / 4)
+            stuck = (2 * fast.sum(0) > arrivals.sum(0)) & (stays.sum(0) > 2 * arrivals.sum(0) + 4)
+            stops[side, stuck] = extreme[stuck]
+        return stops
+
     def lagged(self, values: np.ndarray, rows: np.ndarray, lags: int) -> np.ndarray:
         """(rows, lags · n): the values at each row and those before it, newest first."""
         return values[rows[:, None] - np.arange(lags)].reshape(len(rows), -1)

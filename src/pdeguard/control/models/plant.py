@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pdeguard.control.data.cases import Cases
-from pdeguard.control.data.runs import Batch, Layout, Runs, flat
+from pdeguard.control.data.runs import READINGS, Batch, Layout, Runs, flat
 from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.balance import Balance
 from pdeguard.control.models.coding import Coding
@@ -140,7 +140,20 @@ class PlantModel:
             self.coding.control.encode(flat(control)),
             self.dynamics.simulate(estimate.x, v, fold=fold),
         )
-        return estimate, self._with_control(forecast, control)
+        return estimate, self.as_read(self._with_control(forecast, control))
+
+    def as_read(self, forecast: Forecast) -> Forecast:
+        """With each reading held within its stops. Plans do not count on them, as only a sensor may stop."""
+        if self.dynamics.stops is None:
+            return forecast
+        stops = torch.from_numpy(self.dynamics.stops).split(
+            [self.coding.state.rank, self.coding.output.rank], 1
+        )
+        codes = forecast.codes
+        held = {
+            name: codes[name].clamp(*part.to(codes[name])) for name, part in zip(READINGS, stops, strict=True)
+        }
+        return replace(forecast, codes=codes | held)
 
     def _forecast(self, estimate: Estimate, code: Tensor, rollout: Rollout) -> Forecast:
         coding = self.coding

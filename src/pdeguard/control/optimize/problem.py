@@ -73,7 +73,12 @@ class PlanningProblem:
 
     def constraints(self, forecast: Forecast) -> tuple[list[Tensor], list[Tensor]]:
         """For each side, û − limit and Q σ: (cases, frames, values)."""
+        read = self.plant.as_read(forecast)
         excesses = [side.excess(forecast) for side in self.criteria.sides]
+        if read is not forecast:  # the limit must hold whether the plant stops or only its sensor does
+            excesses = [
+                e.maximum(side.excess(read)) for e, side in zip(excesses, self.criteria.sides, strict=True)
+            ]
         if self.fixed is not None:
             return excesses, [
                 width[: excess.shape[1]].to(excess).expand_as(excess)

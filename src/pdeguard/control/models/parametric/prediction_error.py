@@ -6,6 +6,7 @@ and J their Jacobian, from forward sensitivities, a step lowers log eᵀe + θ�
     δ = (JᵀJ + eᵀe Λ + μ I)⁻¹ (Jᵀ e − eᵀe Λ θ).
 
 The weight decay Λ is on the tanh units alone, so it draws a model toward a linear one with few bends.
+A reading at its stop is censored: a prediction that lies past it has no error.
 """
 
 from collections.abc import Callable
@@ -31,7 +32,7 @@ SLOPE_DECAY = 0.003  # beside that of a unit's effect, so that a sharp bend is c
 
 @compiled(fastmath=VECTORISED)
 def _residuals(
-    parameters: tuple, z: Array, u: Array, followed: Array, weight: Array, size: int
+    parameters: tuple, z: Array, u: Array, followed: Array, stops: Array, weight: Array, size: int
 ) -> tuple[Array, Array]:
     """e (windows, steps, r) and, unless `size` is 0, J (windows, steps, r, size).
 
@@ -85,7 +86,9 @@ def _residuals(
                         after[i, p] += slope[i, k] * before[k, p]
             for j in range(r):
                 innovation[j] = z[w, t + 1, j] - x[j]
-                if not np.isnan(innovation[j]):
+                censored = innovation[j] > 0 and z[w, t + 1, j] <= stops[0, j]
+                censored |= innovation[j] < 0 and z[w, t + 1, j] >= stops[1, j]
+                if not (np.isnan(innovation[j]) or censored):
                     e[w, t, j] = weight[w, t, j] * innovation[j]
                     for p in range(size):
                         jacobian[w, t, j, p] = weight[w, t, j] * after[j, p]
@@ -111,6 +114,7 @@ class Windows:
     u: Array
     followed: Array  # (windows,), the steps for which the observer sees the readings
     counted: Array  # (windows, steps, r), whether an error may be fitted to
+    stops: Array  # see `Folds`
 
     @classmethod
     def of(
@@ -140,7 +144,9 @@ class Windows:
         counted = ~np.isnan(z[:, 1 : steps + 1])
         if fold is not None:
             counted &= ~folds.excluded[fold][folds.rows(windows)[:, 1 : steps + 1], None]
-        return cls(np.ascontiguousarray(z[:, : steps + 1]), np.ascontiguousarray(u), followed, counted)
+        return cls(
+            np.ascontiguousarray(z[:, : steps + 1]), np.ascontiguousarray(u), followed, counted, folds.stops
+        )
 
 
 class Descent:
@@ -200,7 +206,13 @@ class Descent:
 
     def _errors(self, theta: Array, weight: Array, size: int = 0) -> tuple[Array, Array]:
         return _residuals(
-            self._unpacked(theta), self.fitted.z, self.fitted.u, self.fitted.followed, weight, size
+            self._unpacked(theta),
+            self.fitted.z,
+            self.fitted.u,
+            self.fitted.followed,
+            self.fitted.stops,
+            weight,
+            size,
         )
 
 

@@ -33,6 +33,7 @@ class Stack(Dynamics):
     box: Array = field()
     own_share: float = 1.0
     optimism: float = 1.0
+    stops: Array | None = None
 
     compiled = True
 
@@ -51,7 +52,8 @@ class Stack(Dynamics):
         )
         x = stack.estimate(Coded(z[:, : folds.history + 1], v[:, : folds.history]))
         own, noise = (part.sum((1, 2)).median() for part in stack._rolled(x, v[:, folds.history :], None)[2:])
-        return replace(stack, own_share=float(own / (own + noise + 1e-30)) ** 0.5)
+        stops = folds.stops if np.isfinite(folds.stops).any() else None
+        return replace(stack, own_share=float(own / (own + noise + 1e-30)) ** 0.5, stops=stops)
 
     @cached_property
     def affine(self) -> bool:  # type: ignore[override]
@@ -173,6 +175,7 @@ class Stack(Dynamics):
             name: getattr(self, name) for name in ("shares", "innovations", "box", "window", "own_share")
         }
         arrays |= {"optimism": self.optimism} if self.optimism > 1 else {}
+        arrays |= {} if self.stops is None else {"stops": self.stops}
         for i, model in enumerate(self.models):
             arrays |= {f"{i}.{part.name}": getattr(model, part.name) for part in fields(model)}
         return {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
@@ -194,6 +197,7 @@ class Stack(Dynamics):
             arrays["box"],
             arrays["own_share"],
             arrays.get("optimism", 1.0),
+            arrays.get("stops"),
         )
 
     def _states(self, x: Tensor) -> list[Array]:

@@ -100,7 +100,7 @@ class StateSpace:
         predicted, _ = self.observe(
             z if one_step else z[:, : folds.history + 1], v, member, np.arange(len(z))
         )
-        return np.nan_to_num(z[:, 1:] - predicted)[:, folds.history :]
+        return np.nan_to_num(z[:, 1:] - predicted.clip(*folds.stops))[:, folds.history :]
 
     def indeterminacy(self, folds: Folds) -> float:
         """How wildly it answers the logged controls in a random order, beside the logs' variance of 1.
