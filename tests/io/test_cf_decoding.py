@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from pdeguard import InputError
-from pdeguard.io.cf_decoding import decode, decoded, hdf5_datasets, netcdf_variables
+from pdeguard.io.cf_decoding import decode, decoded
+from pdeguard.io.raw.hdf5 import hdf5_datasets
 
 STORED = [0, 3, -7, 100, 120, -100]
 
@@ -23,7 +24,8 @@ def test_values_are_those_that_netcdf4_reads(kind, packing, rules):
         stored[: len(STORED)] = STORED
         stored.setncatts(packing | {key: np.array(value, kind) for key, value in rules.items()})
         expected = stored[:].astype(float).filled(np.nan)
-        np.testing.assert_array_equal(decode(netcdf_variables(file)["u"]), expected)
+        stored.set_auto_maskandscale(False)
+        np.testing.assert_array_equal(decode(stored), expected)
         np.testing.assert_array_equal(decoded(stored)[2:7].values, expected[2:7])
 
 

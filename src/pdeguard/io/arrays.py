@@ -14,7 +14,9 @@ from numpy.typing import ArrayLike
 
 from pdeguard.errors import InputError
 from pdeguard.io.atomic import PathLike, check_output, replacing
-from pdeguard.io.truncation import check_netcdf, npz_headers
+from pdeguard.io.raw.hdf5 import hdf5_datasets
+from pdeguard.io.raw.netcdf import netcdf_attributes, netcdf_variables, open_netcdf
+from pdeguard.io.raw.truncation import npz_headers
 
 Arrays = dict[str, np.ndarray]
 
@@ -106,8 +108,9 @@ def read_dimensions(path: PathLike) -> dict[str, tuple[str, ...]]:
     """The lower-case names of each array's axes. Only NetCDF files have them."""
     if check_suffix(path) != ".nc":
         return {}
-    with reading(path), _open_netcdf(path) as variables:
-        return {name.lower(): tuple(map(str.lower, array.dimensions)) for name, array in variables.items()}
+    with reading(path), open_netcdf(path) as root:
+        variables = netcdf_variables(root).items()
+        return {name.lower(): tuple(map(str.lower, array.dimensions)) for name, array in variables}
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, ArrayLike]) -> None:
@@ -211,7 +214,7 @@ def _write_npz(path: Path, arrays: Arrays) -> None:
 def _read_hdf5(path: PathLike) -> Arrays:
     import h5py
 
-    from pdeguard.io.cf_decoding import decode, hdf5_datasets
+    from pdeguard.io.cf_decoding import decode
 
     with h5py.File(path, "r") as file:
         datasets = hdf5_datasets(file)
@@ -263,29 +266,19 @@ def _write_matlab(path: Path, arrays: Arrays) -> None:
     savemat(path, arrays | cells, appendmat=False, long_field_names=True, oned_as="column")
 
 
-@contextmanager
-def _open_netcdf(path: PathLike) -> Iterator[dict[str, Any]]:
-    import netCDF4
-
-    from pdeguard.io.cf_decoding import netcdf_variables
-
-    with netCDF4.Dataset(path) as root:
-        check_netcdf(path, root)
-        yield netcdf_variables(root)
-
-
 def _read_netcdf(path: PathLike) -> Arrays:
     import netCDF4
 
     from pdeguard.io.cf_decoding import decode
 
-    with _open_netcdf(path) as variables:
+    with open_netcdf(path) as root:
+        variables = netcdf_variables(root)
         _check_claims(path, variables.values())
         arrays = {name: decode(variable) for name, variable in variables.items()}
         for name, variable in variables.items():  # what the format has no type for
             if variable.dtype == "S1" and variable.ndim:
-                arrays[name] = netCDF4.chartostring(arrays[name])
-            elif "dtype" in variable.ncattrs() and variable.getncattr("dtype") == "bool":
+                arrays[name] = netCDF4.chartostring(arrays[name], getattr(variable, "_Encoding", "utf-8"))
+            elif netcdf_attributes(variable).get("dtype") == "bool":
                 arrays[name] = arrays[name].astype(bool)
         return arrays
 

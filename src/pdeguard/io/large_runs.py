@@ -21,6 +21,7 @@ from pdeguard.io.arrays import (
 )
 from pdeguard.io.atomic import PathLike, replacing
 from pdeguard.io.columns import ROLES, Columns
+from pdeguard.io.raw.hdf5 import hdf5_datasets
 from pdeguard.io.sentinels import without_sentinels
 
 CHUNK_BYTES = 2**16  # a chunk holds whole runs: one, or as many as fit in this
@@ -97,7 +98,7 @@ def opened(path: PathLike, columns: Columns | None = None) -> Iterator[dict[str,
     check_suffix(path)
     import h5py
 
-    from pdeguard.io.cf_decoding import decode, decoded, hdf5_datasets
+    from pdeguard.io.cf_decoding import decode, decoded
 
     with ExitStack() as stack:
         with reading(path):

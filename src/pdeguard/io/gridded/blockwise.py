@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pdeguard.io.arrays import check_size
-from pdeguard.io.cf_decoding import lazily
+from pdeguard.io.raw.lazy import lazily
 
 
 def read_block(variable: xr.Variable, cuts: Mapping[Hashable, slice]) -> np.ndarray:

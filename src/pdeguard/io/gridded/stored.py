@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pdeguard.io.cf_decoding import MARKERS, PACKING, RANGES, decoded, lazily, markers, valid_range
+from pdeguard.io.cf_decoding import MARKERS, PACKING, RANGES, decoded, markers, valid_range
+from pdeguard.io.raw.lazy import lazily
 
 Contents = Mapping[str, "Stored"]  # of a file, by path
 

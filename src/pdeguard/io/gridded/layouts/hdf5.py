@@ -11,8 +11,9 @@ from typing import Any
 import h5py
 
 from pdeguard.io.arrays import HDF5_WRITING
-from pdeguard.io.cf_decoding import attributes, hdf5_datasets
+from pdeguard.io.cf_decoding import attributes
 from pdeguard.io.gridded.stored import ALIAS, ROOT, SCALE_OF, Contents, Stored
+from pdeguard.io.raw.hdf5 import hdf5_datasets
 
 from . import hdf5_pdebench, hdf5_well
 
@@ -41,7 +42,7 @@ def rewrite(path: Path, draft: Path, fields: Sequence[Stored]) -> Iterator[list[
 
 def datasets(file: Any) -> dict[str, Stored]:
     """Every dataset, with the axis names and the coordinates that its dimension scales give."""
-    contents, seen = {ROOT: Stored(ROOT, attrs={key: file.attrs[key] for key in file.attrs})}, set()
+    contents, seen = {ROOT: Stored(ROOT, attrs=dict(file.attrs))}, set()
     found = hdf5_datasets(file)
     for name in sorted(found, key=lambda name: isinstance(file.get(name, getlink=True), h5py.SoftLink)):
         item = found[name]

@@ -9,17 +9,16 @@ from typing import Any
 
 import netCDF4
 
-from pdeguard.io.cf_decoding import attributes, netcdf_variables
+from pdeguard.io.cf_decoding import attributes
 from pdeguard.io.gridded.blocks import MOST_VALUES, blocks, check_count
 from pdeguard.io.gridded.stored import ROOT, Contents, Stored
-from pdeguard.io.truncation import check_netcdf
+from pdeguard.io.raw.netcdf import netcdf_attributes, netcdf_variables, open_netcdf
 
 
 @contextmanager
 def read(path: Path) -> Iterator[Contents]:
-    with _open(path) as root:
-        check_netcdf(path, root)
-        yield {ROOT: Stored(ROOT, attrs=_attributes(root))} | {
+    with open_netcdf(path) as root:
+        yield {ROOT: Stored(ROOT, attrs=netcdf_attributes(root))} | {
             name: Stored(name, stored, stored.dimensions, attributes(stored))
             for name, stored in netcdf_variables(root).items()
         }
@@ -30,25 +29,14 @@ def rewrite(path: Path, draft: Path, fields: Sequence[Stored]) -> Iterator[list[
     if all(field.keeps_encoding and not any(map(_rounds, field.attrs)) for field in fields):
         shutil.copyfile(path, draft)
     else:  # NetCDF can neither remove a variable nor change its type
-        with _open(path) as old, netCDF4.Dataset(draft, "w", format=old.data_model) as new:
+        with open_netcdf(path) as old, netCDF4.Dataset(draft, "w", format=old.data_model) as new:
             _copy_group(old, new, {field.name: field for field in fields}, {})
-    with _open(draft, "r+") as root:
+    with open_netcdf(draft, "r+") as root:
         yield [root[field.name] for field in fields]
-
-
-def _open(path: Path, mode: Any = "r") -> Any:
-    root = netCDF4.Dataset(path, mode)
-    root.set_auto_maskandscale(False)
-    root.set_auto_chartostring(False)
-    return root
 
 
 def _path(stored: Any) -> str:
     return f"{stored.group().path}/{stored.name}".lstrip("/")
-
-
-def _attributes(item: Any) -> dict[str, Any]:
-    return {key: item.getncattr(key) for key in item.ncattrs()}
 
 
 def _rounds(attribute: str) -> bool:
@@ -58,7 +46,7 @@ def _rounds(attribute: str) -> bool:
 
 def _copy_group(old: Any, new: Any, fields: Mapping[str, Stored], types: Mapping[str, Any]) -> None:
     """Copy everything but the values of `fields`, which become floats."""
-    new.setncatts(_attributes(old))
+    new.setncatts(netcdf_attributes(old))
     for name, dimension in old.dimensions.items():
         new.createDimension(name, None if dimension.isunlimited() else len(dimension))
     types = {
@@ -75,7 +63,7 @@ def _copy_group(old: Any, new: Any, fields: Mapping[str, Stored], types: Mapping
             _create(new, stored, field.corrected_dtype, attrs, "native")
         else:
             kind = types.get(getattr(stored.datatype, "name", ""), stored.dtype)
-            copy = _create(new, stored, kind, _attributes(stored), stored.endian())
+            copy = _create(new, stored, kind, netcdf_attributes(stored), stored.endian())
             _copy_values(Stored(stored.name, stored), copy)
     for name, child in old.groups.items():
         _copy_group(child, new.createGroup(name), fields, types)

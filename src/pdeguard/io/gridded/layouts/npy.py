@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 
 from pdeguard.io.gridded.blocks import Index
 from pdeguard.io.gridded.stored import UNNAMED, Contents, Stored
-from pdeguard.io.truncation import NpyHeader, npy_header
+from pdeguard.io.raw.truncation import NpyHeader, npy_header
 
 RUN = 2**12  # values that lie together in the file, and are never parted
 

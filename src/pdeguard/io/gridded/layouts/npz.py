@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from pdeguard.io.arrays import check_size
 from pdeguard.io.gridded.stored import Contents, Stored
-from pdeguard.io.truncation import NpyHeader, npz_headers
+from pdeguard.io.raw.truncation import NpyHeader, npz_headers
 
 from .npy import NpyArray
 
