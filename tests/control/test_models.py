@@ -120,7 +120,7 @@ def test_a_smooth_control_is_seldom_taken_for_feedback():
         folds = Folds(z, v, np.arange(1000), np.arange(930), 20, 50, 1, 20)
         return under_feedback(Regression.of(folds, np.zeros(1, int)), 8)
 
-    assert sum(map(alarm, range(100))) < 20
+    assert sum(map(alarm, range(40))) <= 4
 
 
 def test_weight_decay_leaves_a_linear_model():

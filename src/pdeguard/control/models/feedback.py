@@ -19,6 +19,7 @@ from pdeguard.control.models.parametric.state_space import StateSpace
 Array = np.ndarray
 
 FALSE_ALARMS = 0.02  # the chance, at most, of finding feedback in logs that have none
+FAINTEST = 1e-4  # of a control's spread. Less news than that is what least squares leaves of a smooth one
 TESTED = 6  # leading readings and controls
 # A response's standard deviation beside its size. In open loop the margin grows with it, so only a response
 # that is all but unknown is refused. Under feedback the noise depends on it too: three must not reach zero.
@@ -61,7 +62,7 @@ def _scores(regression: Regression, rows: Array, lags: int, spans: list[int]) ->
     own = np.c_[_residuals(inputs, controls), _ranked_moves(inputs, controls, moved)]
     for span, news in [(1, _ranked_moves(past, controls, moved)), *((span, own) for span in spans)]:
         recent = uniform_filter1d(errors, span, axis=0, mode="constant", origin=(span - 1) // 2)
-        products = recent[:, :, None] * news[:, None, news.std(0) > 1e-6]
+        products = recent[:, :, None] * news[:, None, news.std(0) > FAINTEST]
         # The products of a smooth control stay alike for longer than a span, so long blocks count too.
         blocks = np.add.reduceat(products, np.arange(0, len(rows), 4), axis=0)
         long = np.add.reduceat(products - products.mean(0), np.arange(0, len(rows), 4 * span), axis=0)
@@ -75,7 +76,7 @@ def _ranked_moves(features: Array, controls: Array, moved: Array) -> Array:
     for i, rows in enumerate(moved.T):
         if (
             rows.sum() > 2 * features.shape[1]
-            and (missed := _residuals(features[rows], controls[rows, i])).std() > 1e-6
+            and (missed := _residuals(features[rows], controls[rows, i])).std() > FAINTEST
         ):
             ranks[rows, i] = rankdata(missed) - (rows.sum() + 1) / 2
     return ranks
