@@ -4,6 +4,7 @@ import h5py
 import netCDF4
 import numpy as np
 import pytest
+import xarray as xr
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import as_array, check_suffix, numeric, read_arrays, require, write_arrays
@@ -126,3 +127,8 @@ def test_checks_give_names_counts_and_places():
 def test_masks_survive_in_lists():
     member = np.ma.array([1, -9999], mask=[False, True])
     np.testing.assert_array_equal(as_array([[member, [2, np.ma.masked]]]), [[[1, np.nan], [2, np.nan]]])
+
+
+def test_text_in_netcdf_3_is_read_in_its_encoding(tmp_path):
+    xr.Dataset({"case": ("n", ["été", "b"])}).to_netcdf(tmp_path / "a.nc", format="NETCDF3_CLASSIC")
+    assert read_arrays(tmp_path / "a.nc")["case"].tolist() == ["été", "b"]

@@ -18,6 +18,8 @@ SAVED = {
     "german": "tag;Temp °C;flow\nA;1,5;-0,002\nB;1.234,25;\n".encode(),
     "quoted commas": 'tag,Temp °C,flow\nA,"1,5","−0,002"\nB,"1 234,25",#N/A\n'.encode(),
     "title": ("Plant 3, Monday,\n\n" + CLEAN).encode(),
+    "title as a sheet pads it": ("Plant 3,,\nMonday,10:00,\n,,\n" + CLEAN).encode(),
+    "a count above the header": ("2,3\n" + CLEAN).encode(),
     "empty rows": CLEAN.replace("\nB", "\n\n,,\n  \nB").encode(),
     "long comment": ("# made on 1 May, 2024\n" * 70 + CLEAN).encode(),
     "aligned": b'  tag "Temp \xb0C"   flow \n    A       1.5  -2e-3\n    B   1234.25    nan\n',
@@ -48,6 +50,7 @@ def test_every_way_of_saving_reads_alike(tmp_path, form):
         ("x,y\n1,2\n1,5,2\n1,2\n1,2\n", "line 3: the row has more cells"),
         ("x y z\n1 2 3\n4   6\n7 8 9\n", "line 3: the row has fewer cells"),
         ("x,y\n1,2,ok\n3,4,ok\n", "line 2: the row has more cells than the header on line 1"),
+        ("1,2\n3,4,5\n6,7,8\n", "line 1 has fewer numbers .* may be a title or a row"),
         ("x,X\n1,2\n", "2 columns named 'x'"),
         ("xx,y\n1,2\n", "no column 'x'. The nearest is 'xx'"),
         ("x,y\n", "no rows"),
@@ -71,6 +74,28 @@ def test_a_few_symbols_show_the_encoding_and_give_the_bytes_back(tmp_path, saved
     found = decode(tmp_path / "a.csv")
     assert found.text == f"t;{name}\n1;2\n"
     assert (found.mark + found.text).encode(found.encoding) == data
+
+
+@pytest.mark.parametrize(
+    ("text", "second"),
+    [
+        ("1,\n2,5\n3,6\n", [np.nan, 5, 6]),
+        ("Plant,,\n1,,\n2,5,\n3,6,1\n4,7,1\n", [np.nan, 5, 6, 7]),
+        ("# dt 0.1 s\n1 4 7\n2 5 8\n", [4, 5]),
+        ("# Step test\n1 4\n2 5\n", [4, 5]),
+        ("2 3\n1 4 7\n2 5 8\n", [4, 5]),
+        ("on,4\noff,5\n", [4, 5]),
+    ],
+)
+def test_with_no_header_no_row_is_lost_and_no_title_read(tmp_path, text, second):
+    (tmp_path / "a.csv").write_text(text)
+    np.testing.assert_array_equal(read_table(tmp_path / "a.csv").named_for(["1"]).numbers("1"), second)
+
+
+def test_a_title_as_wide_as_the_table_is_no_row(tmp_path):
+    (tmp_path / "a.csv").write_text("Run 12\n1 4\n2 5\n")
+    with pytest.raises(InputError, match="Its columns: 'Run', '12'"):
+        read_table(tmp_path / "a.csv").named_for(["1"]).numbers("1")
 
 
 def test_a_line_may_be_of_any_length(tmp_path):

@@ -113,6 +113,7 @@ def test_stamps_with_summer_and_winter_offsets(tmp_path, form, timezone):
     [
         "time,level,pump\ns,m,1/s\n0,1,5\n1,2,6\n2,4,7\n",
         "time,level,pump\n10:00:00,1,5\n10:00:01,2,6\n10:00:02,4,7\n\nExported by the night shift\n",
+        "time level pump\n0 1 5\n1 2 6\n2 4 7\nEND\n",
         "row,level,pump\na,1,5\nb,2,6\nc,4,7\nTotal,7,18\nAverage,2.3,6\n",
     ],
 )

@@ -27,6 +27,11 @@ def all_numbers(cells: list[str]) -> bool:
     return bool(matches(pa.array(cells), f"{ANY_NUMBER}|{BLANK}").all())
 
 
+def is_number(cell: str) -> bool:
+    """Whether a cell is written as a number, or as a word for none such as nan."""
+    return bool(cell) and all_numbers([cell])
+
+
 def decimal_marks(cells: pa.Array) -> dict[str, int]:
     """The marks that some cell proves, each with the first such cell. `1.234` proves neither."""
     point, comma = matches(cells, NUMBER["."]), matches(cells, NUMBER[","])

@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import check_size
-from pdeguard.io.tables.decimals import all_numbers
+from pdeguard.io.tables.decimals import all_numbers, is_number
 from pdeguard.io.tables.encoding import decode
 from pdeguard.io.tables.table import FORMULA, Table
 
@@ -41,16 +41,17 @@ FROM sniff_csv(?, quote = '"', escape = '"', null_padding = true, strict_mode = 
 def read_text(path: Path, text: str, decimal: str | None, separator: str | None = None) -> Table:
     """The rows under the header, which may have titles and comments above it. `text` is that of `path`."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    commented = _COMMENTS.match(text).end()  # type: ignore[union-attr]
-    comments = [line.lstrip()[1:] for line in text[:commented].split("\n")[:-1]]
-    sample = [line[0][:-1] for line in islice(_LINE.finditer(text + "\n", commented), SAMPLE_LINES)]
+    start = _COMMENTS.match(text).end()  # type: ignore[union-attr]
+    comments = [line.lstrip()[1:] for line in text[:start].split("\n")[:-1]]
+    sample = [line[0][:-1] for line in islice(_LINE.finditer(text + "\n", start), SAMPLE_LINES)]
     separator = separator or _separator(sample)
     rows = [[cell.strip(' \t"') for cell in _split(line, separator)] for line in comments + sample]
-    header = _header(rows, len(comments))
+    header = _header(path, rows, len(comments), gaps=separator != " ")
+    commented = header < len(comments)
     widest = max(map(len, rows[header:]))
     check_size(path, 8 * widest * text.count("\n"))  # short lines are filled out
     text = text.split("\n", header)[-1]
-    data = (text.lstrip()[1:] if header < len(comments) else text).encode()
+    data = (text.lstrip()[1:] if commented else text).encode()
     frame = pd.read_csv(
         io.BytesIO(data),
         sep=separator,
@@ -70,19 +71,19 @@ def read_text(path: Path, text: str, decimal: str | None, separator: str | None 
             f"line {header + 1}. Name every column, and quote any cell that holds {separator!r}."
         )
     used = np.flatnonzero(filled.any(0))[1:]
-    if separator == " " and (short := used[~filled[width - 1, used]]).size:
-        raise InputError(
-            f"{path}, line {header + short[0] + 1}: the row has fewer cells than line {header + 1}, and "
-            "spaces do not show which is missing. Write nan there, or put commas between cells."
-        )
+    for row in used[~filled[width - 1, used]] if separator == " " else ():
+        if any(is_number(column[row].as_py()) for column in columns):  # or else it is a note
+            raise InputError(
+                f"{path}, line {header + row + 1}: the row has fewer cells than line {header + 1}, and "
+                "spaces do not show which is missing. Write nan there, or put commas between cells."
+            )
     empty = np.zeros(len(frame), bool)  # a blank line is no row, and a line of separators is an empty one
     if used.size + 1 < len(frame) and separator != " " and re.search(f"\n[{separator}]+\n", text):
         records = islice(_records(text, separator), len(frame))
         empty = ~filled.any(0) & np.array([separator in record[1] for record in records])
     columns = [column.take(used) for column in columns[:width]]
-    return Table(
-        path, names[:width], columns, header + used + 1, decimal, separator, header + 1, empty.cumsum()[used]
-    )
+    lines, empty_above = header + used + 1, empty.cumsum()[used]
+    return Table(path, names[:width], columns, lines, decimal, separator, header + 1, commented, empty_above)
 
 
 def write_copy(table: Table, draft: Path, edits: Iterable[Edit]) -> None:
@@ -124,20 +125,27 @@ def _database() -> duckdb.DuckDBPyConnection:
     return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
 
 
-def _header(rows: list[list[str]], comments: int) -> int:
-    """The index of the header, or else of the first row. A title stops short of the last column."""
+def _header(path: Path, rows: list[list[str]], comments: int, *, gaps: bool) -> int:
+    """The index of the header, or else of the first row. A title ends before the last column.
+
+    So may a row of numbers, in a table that can have `gaps`.
+    """
     extents = [0] * comments + [_extent(row) for row in rows[comments:]]
     used = [extent for extent in extents if extent] or [0]
-    body = median_high(used[len(used) // 2 :])
-    first = next(
-        k
-        for k, extent in enumerate(extents)
-        if extent >= body or (extent > 1 and len(rows[k]) >= body and all_numbers(rows[k]))
-    )
-    # Just above the first row of numbers may stand a header as NumPy writes it, or one that lacks a name.
-    if first and rows[first][0] and all_numbers(rows[first][:1]) and not all_numbers(rows[first - 1]):
-        return first - 1 if _extent(rows[first - 1]) == body - (first > comments) > 1 else first
-    return first
+    width = median_high(used[len(used) // 2 :])
+    first = next(k for k, extent in enumerate(extents) if extent >= width)
+    if not is_number(rows[first][0]):
+        return first
+    while gaps and first and extents[first - 1] and all_numbers(rows[first - 1]):
+        first -= 1
+    if len(rows[first]) < width:
+        raise InputError(
+            f"{path}, line {first + 1} has fewer numbers than the lines below, and may be a title or a row. "
+            "Start a title with #, or write nan for what a row lacks."
+        )
+    # Just above the numbers may stand a header as NumPy writes it, or one that lacks its last name.
+    named = first and not all_numbers(rows[first - 1])
+    return first - 1 if named and _extent(rows[first - 1]) == width - (first > comments) > 1 else first
 
 
 def _records(text: str, separator: str, start: int = 0) -> Iterable[re.Match]:

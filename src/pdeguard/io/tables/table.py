@@ -29,6 +29,7 @@ class Table:
     decimal: str | None = None
     separator: str = ""  # of a text file, as is the line of its header
     header_line: int = 1
+    commented: bool = False  # whether that line is a comment, and so never a row
     empty_above: np.ndarray | int = 0  # for each row, how many rows of empty cells were left out above it
     has_settings: bool = True  # whether its reader can be told the decimal mark
     _parsed: dict[str, np.ndarray] = field(default_factory=dict, init=False)
@@ -65,7 +66,7 @@ class Table:
                 f"{self.path} has no header, so its columns are named by position, 0 to {positions[-1]}. "
                 "Name them so under [table], as in `state = [1]`, or add a header."
             )
-        return self.headless()
+        return replace(self, names=positions) if self.commented else self.headless()
 
     def headless(self) -> "Table":
         """The table with its header as a first row, and with positions for names."""
@@ -177,9 +178,12 @@ class Table:
         if self.names == ["", *positions[:-1]]:
             return False
         if wanted and set(wanted) <= set(positions):
-            cells = [self.names[int(name)] for name in wanted]
-            labelled = "step" in self or "case" in self or "time" in self or "run" in self
-            return not labelled and any(cell and decimals.all_numbers([cell]) for cell in cells)
+            if self.commented or decimals.all_numbers(self.names):
+                return True
+            if any(name in self for name in ("step", "case", "time", "run")):
+                return False
+            titled = decimals.is_number(self.row(0)[0]) and not decimals.all_numbers(self.names[:1])
+            return not titled and any(decimals.is_number(self.names[int(name)]) for name in wanted)
         return decimals.all_numbers(self.names) and not (wanted and all(name in self for name in wanted))
 
     def _proofs(self, position: int) -> dict[str, int]:
