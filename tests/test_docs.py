@@ -4,6 +4,7 @@ A page's examples also make its pictures, which replace the committed ones where
 """
 
 import base64
+import inspect
 import io
 import os
 import re
@@ -68,3 +69,13 @@ def test_every_picture_is_made_by_a_page():
 def test_the_reference_has_every_public_name():
     text = "".join(page.read_text() for page in PAGES)
     assert not set(pdeguard.__all__) - set(re.findall(r"^\.\. auto\w+:: (\w+)", text, re.MULTILINE))
+
+
+def test_the_public_names_document_each_argument():
+    lacking = {}
+    for name in pdeguard.__all__:
+        if inspect.isfunction(public := getattr(pdeguard, name)) or not issubclass(public, Exception):
+            arguments = inspect.signature(public).parameters.values()
+            named = {one.name for one in arguments if one.kind != one.VAR_KEYWORD}
+            lacking[name] = named - set(re.findall(r"\w+", inspect.getdoc(public)))
+    assert not {name: arguments for name, arguments in lacking.items() if arguments}

@@ -75,7 +75,7 @@ def test_actions_are_truncated_as_in_the_reference(golden):
 
 def test_policy_answers_the_reference_states_with_the_reference_actions(weights, golden):
     reference = golden("tokamak")
-    operator = kstar.Operator(kstar.read_actor(weights), 3)
+    operator = kstar.ActorPolicy(kstar.read_actor(weights), 3)
     for step in range(121):
         state, setpoint = (
             reference["policy_outputs"][:, step, STATE],

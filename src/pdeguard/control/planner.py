@@ -50,12 +50,15 @@ Source = PathLike | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Planner:
-    """A trained model, the settings that it plans with, and the audits that it has had."""
+    """A trained `model`, the `settings` that it plans with, and the `ledger` of its audits.
+
+    Its `notes` say what reading the logs left out.
+    """
 
     model: Model
     settings: Settings
     ledger: Ledger = field(default_factory=Ledger)
-    notes: list[str] = field(default_factory=list)  # on what reading the logs left out
+    notes: list[str] = field(default_factory=list)
 
     @property
     def task(self) -> Task:
@@ -76,7 +79,7 @@ class Planner:
         return Loop.of(self.model.for_a_loop, self.settings)
 
     def using(self, **settings: Any) -> "Planner":
-        """The same model with some of its `Settings` changed. A certificate does not carry over."""
+        """The same model with some `settings` changed, by name. A certificate does not carry over."""
         return replace(self, settings=replace(self.settings, **settings))
 
     def identity(self, seed: int) -> str:
@@ -84,11 +87,11 @@ class Planner:
         return store.digest([self.fingerprint, asdict(self.settings), seed, SEARCH])[:12]
 
     def certificate(self, seed: int = 0) -> Certificate | None:
-        """The certificate of the latest audit of this very planner, if it has had one."""
+        """The certificate of the latest audit of this very planner with this `seed`, if it has had one."""
         return self.ledger.latest(self.identity(seed))
 
     def assurance(self, seed: int = 0) -> str:
-        """What can be said of an accepted plan's safety."""
+        """What can be said of the safety of an accepted plan that was made with this `seed`."""
         if certificate := self.certificate(seed):
             return str(certificate)
         if obstacles := self.model.findings.obstacles:

@@ -56,9 +56,9 @@ def check_suffix(path: PathLike, suffixes: Collection[str] = ARRAY_SUFFIXES) -> 
     return suffix
 
 
-def check_destination(path: PathLike, suffixes: Collection[str] = ARRAY_SUFFIXES) -> str:
-    """As `check_suffix`, for a file that is to be written."""
-    if check_output(path).is_dir():
+def check_destination(path: PathLike, suffixes: Collection[str] = ARRAY_SUFFIXES, *inputs: object) -> str:
+    """As `check_suffix`, for a file that is to be written, and must be none of the `inputs`."""
+    if check_output(path, *inputs).is_dir():
         raise InputError(f"{path} is a folder. Choose another output path.")
     return check_suffix(path, suffixes)
 

@@ -17,10 +17,10 @@ T = TypeVar("T")
 _NO_ROOM = re.compile("NetCDF|errno = |No space|File too large|quota exceeded")
 
 
-def check_output(path: PathLike, *inputs: PathLike) -> Path:
-    """Refuse an output path that is an input or cannot be written. Call it before the work starts."""
+def check_output(path: PathLike, *inputs: object) -> Path:
+    """Refuse an output path that is an input file or cannot be written. Call it before the work starts."""
     path = Path(path)
-    for source in map(Path, inputs):
+    for source in (Path(one) for one in inputs if isinstance(one, str | os.PathLike)):
         if source.exists() and path.exists() and path.samefile(source):
             raise InputError(f"The output {path} is also an input. Choose another output path.")
     folder = next(parent for parent in path.resolve().parents if parent.exists())
@@ -29,7 +29,7 @@ def check_output(path: PathLike, *inputs: PathLike) -> Path:
     return path
 
 
-def check_page(path: PathLike, *inputs: PathLike) -> None:
+def check_page(path: PathLike, *inputs: object) -> None:
     """The same for a report, whose name must also say that it is a web page."""
     if check_output(path, *inputs).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report {path} is a web page. Give it a name that ends in .html.")

@@ -103,7 +103,7 @@ def valid_range(attrs: Attributes, stored: np.dtype) -> Limits:
     limits: list[float | None] = [None, None]
     for side, end in enumerate(_stated_range(attrs)):
         if end is not None and packing and (stored.kind == "f" or end.dtype.kind != "f"):
-            unpacked = _decode_cf(np.array(_unwrapped(end, stored, packing)), packing).item()
+            unpacked = _decode_cf(np.array(_unwrapped(end, stored, packing)), packing).values.item()
             limits[1 - side if packing.get("scale_factor", 1) < 0 else side] = unpacked
         elif end is not None:  # a float beside packed integers is in physical units
             limits[side] = float(end)

@@ -117,7 +117,9 @@ class Band(bands.Band):
 
 
 class ErrorModel(error_model.ErrorModel):
-    __doc__ = error_model.ErrorModel.__doc__
+    __doc__ = f"""{(error_model.ErrorModel.__doc__ or "").rstrip()}
+    Among those tensors are the `labels` of the cases, if they were DataArrays.
+    """
 
     labels: Tensor | None  # as the bytes of JSON, so that they are stored with the other tensors
 

@@ -18,7 +18,7 @@ from pdeguard.control.train import train
 from pdeguard.control.validation import Validation
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, check_destination
-from pdeguard.io.atomic import PathLike, check_output, check_page
+from pdeguard.io.atomic import PathLike, check_page
 from pdeguard.io.large_runs import opened
 from pdeguard.io.plans import read_plans, write_plans
 from pdeguard.io.run_arrays import SUFFIXES
@@ -119,7 +119,7 @@ def predict(
         output: A file in which to store the PREDICTION.
     """
     if output is not None:
-        check_destination(check_output(output, *([] if isinstance(cases, Mapping) else [cases])), SUFFIXES)
+        check_destination(output, SUFFIXES, cases)
     planner = _planner(planner, device)
     prediction = planner.predict(cases)
     if output is not None:
@@ -147,7 +147,7 @@ def validate(
         A `Validation`, which prints as a summary.
     """
     if report is not None:
-        check_page(report, *([] if isinstance(runs, Mapping) else [runs]))
+        check_page(report, runs)
     planner = _planner(planner, device)
     validation = planner.validate(runs, None if task is None else _task(task).table)
     if report is not None:
@@ -181,11 +181,10 @@ def plan(
         PLANS, with the cases' own arrays. `control` (cases, steps, ...) is NaN where a case is not
         `accepted`, and `reason` then says why. `best_effort` is always finite and in range.
     """
-    inputs = [] if isinstance(cases, Mapping) else [cases]
     if output is not None:
-        check_destination(check_output(output, *inputs), SUFFIXES)
+        check_destination(output, SUFFIXES, cases)
     if report is not None:
-        check_page(report, *inputs)
+        check_page(report, cases)
     if scheduler is not None and device in (None, "auto"):  # its workers need not have this machine's GPU
         device = "cpu"
     planner = _planner(planner, device)
@@ -246,6 +245,7 @@ def certify(
         planner: A planner, in whose ledger the audit is entered; or its folder, where that is also saved.
         replay: A file or mapping. It holds the PLANS, and the true `state` (cases, steps + 1, ...).
         confidence: The chance that this bound and all the model's others hold together.
+        device: Where a folder is loaded. By default a GPU where there is one.
     """
     folder = None if isinstance(planner, Planner) else planner
     source = "this replay" if isinstance(replay, Mapping) else Path(replay).name

@@ -13,8 +13,8 @@ from pdeguard.fields.data import Gridded, Solutions
 from pdeguard.fields.model import FieldModel
 from pdeguard.fields.predict import predict
 from pdeguard.fields.train import train
-from pdeguard.io.arrays import check_destination, check_size, write_arrays
-from pdeguard.io.atomic import PathLike, check_output, check_page
+from pdeguard.io.arrays import ARRAY_SUFFIXES, check_destination, check_size, write_arrays
+from pdeguard.io.atomic import PathLike, check_page
 from pdeguard.io.contexts import Contexts, read_contexts
 from pdeguard.io.solutions import read_solutions
 from pdeguard.problems.families import FAMILIES, family
@@ -97,11 +97,10 @@ def predict_field(
         `mean`, `variance`, `prior_mean` and `prior_variance` (cases[, times], x), in the precision of `u`;
         and on request `shock` and `prior_shock` (cases[, times], draws).
     """
-    inputs = [] if isinstance(contexts, Mapping) else [contexts]
     if output is not None:
-        check_destination(check_output(output, *inputs))
+        check_destination(output, ARRAY_SUFFIXES, contexts)
     if report is not None:
-        check_page(report, *inputs)
+        check_page(report, contexts)
     model = model if isinstance(model, FieldModel) else load_field(model, device=device)
     cases = read_contexts(contexts)
     bounds = None if lower is None and upper is None else Bounds(lower=lower, upper=upper)

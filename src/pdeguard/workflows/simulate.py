@@ -8,7 +8,7 @@ import numpy as np
 
 from pdeguard.errors import InputError, unknown
 from pdeguard.io.arrays import ARRAY_SUFFIXES, HDF5_SUFFIXES, Arrays, check_destination, check_size, joined
-from pdeguard.io.atomic import PathLike, check_output
+from pdeguard.io.atomic import PathLike
 from pdeguard.io.large_runs import write_pieces
 from pdeguard.io.plans import read_plans, write_plans
 from pdeguard.io.run_arrays import SUFFIXES
@@ -95,7 +95,7 @@ def replay(
     """
     plant = plant_named(problem)
     if output is not None:
-        check_destination(check_output(output, *([] if isinstance(plans, Mapping) else [plans])), SUFFIXES)
+        check_destination(output, SUFFIXES, plans)
     arrays = plans if isinstance(plans, Mapping) else read_plans(plans)
     replayed = plant.replay(arrays, partial(fan_out, scheduler=scheduler))
     if output is not None:

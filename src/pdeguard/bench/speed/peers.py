@@ -17,7 +17,7 @@ from pdeguard.bench.table import Row
 Solve = Callable[[], np.ndarray]
 
 
-class _Case:
+class _Wave:
     """A wave that dips below zero, with its total and up to two more moments."""
 
     def __init__(self, n: int, m: int, seed: int, kind: str = "bounds") -> None:
@@ -39,7 +39,7 @@ class _Case:
 
 
 def dense_rows(options: Options) -> list[Row]:
-    case = _Case(2001, 1, options.seed)
+    case = _Wave(2001, 1, options.seed)
     mean, variance, matrix, total = case.mean, case.variance, case.matrix, case.total
 
     def dense() -> tuple[np.ndarray, np.ndarray]:
@@ -76,8 +76,8 @@ def solver_rows(options: Options) -> list[Row]:
 
 def _beside(
     name: str,
-    peer: Callable[[_Case], Solve],
-    ours: Callable[[_Case], Solve],
+    peer: Callable[[_Wave], Solve],
+    ours: Callable[[_Wave], Solve],
     shapes: list[tuple[int, int, str]],
     options: Options,
 ) -> list[Row]:
@@ -85,7 +85,7 @@ def _beside(
         return [Row(name, f"not compared with {name}, which is not installed", math.nan)]
     rows, gaps = [], []
     for n, m, kind in shapes:
-        case = _Case(n, m, options.seed, kind)
+        case = _Wave(n, m, options.seed, kind)
         theirs, own = peer(case), ours(case)
         ratio = fastest(theirs, options) / fastest(own, options)
         label = f"{kind}, {n:,} points, {m} total{'s' * (m > 1)}: times faster than {name}"
@@ -96,7 +96,7 @@ def _beside(
     return [*rows, Row(f"{name}_gap", "their largest relative difference", max(gaps), target=("≤", 1e-3))]
 
 
-def _gradient(solve: Callable[[torch.Tensor], torch.Tensor], case: _Case) -> Solve:
+def _gradient(solve: Callable[[torch.Tensor], torch.Tensor], case: _Wave) -> Solve:
     """Of ½ Σ u², in the prior's mean."""
 
     def run() -> np.ndarray:
@@ -107,7 +107,7 @@ def _gradient(solve: Callable[[torch.Tensor], torch.Tensor], case: _Case) -> Sol
     return run
 
 
-def _clarabel(case: _Case) -> Solve:
+def _clarabel(case: _Wave) -> Solve:
     """Minimises ½ |z|² + ½ Σ (u - U z - μ)² / v over (u, z), which keeps the problem sparse."""
     import clarabel
 
@@ -126,7 +126,7 @@ def _clarabel(case: _Case) -> Solve:
     return lambda: np.array(clarabel.DefaultSolver(*data, cones, settings).solve().x)[:n]
 
 
-def _cvxpylayers(case: _Case) -> Solve:
+def _cvxpylayers(case: _Wave) -> Solve:
     import cvxpy
     from cvxpylayers.torch import CvxpyLayer
 

@@ -47,8 +47,15 @@ def choose_margin(
 ) -> Planner:
     """The planner with the smallest of the margins `scales` that certifies `failure_rate` (Learn then Test).
 
-    `plant` takes the accepted rows of PLANS, and returns their true states, or a mapping with `state` and
-    `output`. Margins are tried in the order given, from cautious to bold, until one fails.
+    Arguments:
+        planner: The planner whose margin is scaled.
+        cases: Fresh CASES, with `initial` (cases, ...) and any `target`, in physical units.
+        plant: Takes the accepted rows of PLANS, and returns their true states (cases, steps + 1, ...), or a
+            mapping with `state` and `output`.
+        failure_rate: The most that the chance of an unsafe accepted plan may be.
+        confidence: The chance that this bound holds.
+        scales: Multiples of the margin. They are tried in this order, from cautious to bold, until one fails.
+        seed: For the random numbers of the search.
     """
     if not 0 < failure_rate < 1 or not scales:
         raise InputError(f"Give a failure rate between 0 and 1, not {failure_rate}, and at least one scale.")

@@ -35,6 +35,7 @@ class Account:
         error: The root-mean-square error of the state over the horizon, in its units.
         relative_error: The same beside the logs' spread, with each value on its own scale.
         memory: The earlier steps that the model reads.
+        coverage: The chance with which the margins are meant to hold.
         margins: For each limit, a usual plan's margin at its widest step.
         effective_size: The independent runs that the windows are worth.
         safe_share: The share of the windows that keep the limits after their first state.
@@ -43,6 +44,7 @@ class Account:
         model: The kind of model that was chosen.
         feedback: Whether the logs were found to be made under feedback.
         parameters: For `dynamics=`, each fitted parameter's value, and `parameter_errors` its standard error.
+        notes: Further sentences on the model and the logs.
     """
 
     held_out: int

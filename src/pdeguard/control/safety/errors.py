@@ -15,7 +15,7 @@ from pdeguard.control.safety.replay import Replay
 Array = np.ndarray
 
 NEAREST = 0.1  # the share of the logs, nearest to a limit, whose errors count if they are clearly the larger
-TINY = 1e-150
+TINY = 1e-150  # keeps 0 / 0 at 0
 FEWEST = 20  # independent errors, with fewer of which their spread cannot be told
 
 

@@ -26,7 +26,7 @@ Schedule = Numbers | list[list[float]]  # a row for each step, which repeats pas
 Sign = Literal[-1, 0, 1]
 
 
-class Section(BaseModel):
+class TaskSection(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @pydantic.field_validator("*", mode="before")
@@ -37,7 +37,7 @@ class Section(BaseModel):
         return value
 
 
-class Function(Section):
+class Function(TaskSection):
     """A Python objective, score or model of the plant.
 
     Its `name` and `version` are stored, never its code.
@@ -68,7 +68,7 @@ def named(name: str, version: int | str = 1) -> Callable[[Callable[..., Any]], F
     return lambda call: Function(name=name, version=version, call=call)
 
 
-class Quantity(Section):
+class Quantity(TaskSection):
     """Some values of a run: `channels` picks along the last axis, and `region` along the first ones."""
 
     of: Literal["state", "output"] = "state"
@@ -136,7 +136,7 @@ class Limit(Quantity):
         return self
 
 
-class Ranges(Section):
+class Ranges(TaskSection):
     min: Numbers | None = None
     max: Numbers | None = None
     rate: Sizes | None = None
@@ -144,7 +144,7 @@ class Ranges(Section):
     resolution: Sizes | None = None
 
 
-class Conserved(Section):
+class Conserved(TaskSection):
     """Σ weights · state changes at each step by control · w + disturbance · d + constant."""
 
     weights: float | list[Any]
@@ -153,7 +153,7 @@ class Conserved(Section):
     constant: float = 0.0
 
 
-class Knowledge(Section):
+class Knowledge(TaskSection):
     """What the user knows of the plant. All lengths are in steps."""
 
     history: NonNegativeInt = 0  # the past that a case brings; with 0, the logs decide
@@ -162,17 +162,28 @@ class Knowledge(Section):
     gain: Sign | list[Sign] | list[list[Sign]] | None = None  # (states, controls); 0 where it is unknown
 
 
-class Confidence(Section):
+class Confidence(TaskSection):
     coverage: Annotated[float, Field(gt=0, lt=1)] = 0.99
     on: Literal["plant", "readings"] = "plant"  # what a loop keeps inside the limits, where sensors are noisy
 
 
-class Task(Section):
-    """The sections of a task file. Build one with `Task.of`."""
+class Task(TaskSection):
+    """The sections of a task file, in the units of the logs. Build one with `Task.of`.
+
+    Attributes:
+        objective: What a plan minimises.
+        safety: The limits that an accepted plan keeps, with a margin.
+        prefer: Bands that plans try to keep, with no margin and no refusal.
+        control: What each actuator can do.
+        margin: How often the margin must hold.
+        plant: What is known of the plant, and the steps in a plan.
+        budget: A quantity that the plant conserves.
+        table: Which column of a table holds what.
+    """
 
     objective: Objective
     safety: list[Limit] = Field(min_length=1)
-    prefer: list[Limit] = []  # bands that plans try to keep, with no margin and no refusal
+    prefer: list[Limit] = []
     control: Ranges = Ranges()
     margin: Confidence = Confidence()
     plant: Knowledge = Knowledge()
@@ -206,7 +217,7 @@ class Task(Section):
 
     @classmethod
     def of(cls, source: "Task | Mapping[str, Any] | PathLike") -> "Task":
-        """The task in a TOML file, or in a dictionary with the same sections."""
+        """The task in `source`: a TOML file, or a dictionary with the same sections."""
         if isinstance(source, Task):
             return source
         where = "the task" if isinstance(source, Mapping) else str(source)

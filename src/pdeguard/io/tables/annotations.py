@@ -8,14 +8,14 @@ import pyarrow as pa
 
 from pdeguard.errors import InputError
 from pdeguard.io.tables import decimals
-from pdeguard.io.tables.table import Table
+from pdeguard.io.tables.table import DataTable
 
 TOTAL = r"(grand |sub-? ?)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt\w*|ergebnis|итого|合计|合計)"
 STATISTIC = r"average|avg|mean|median|min(imum)?|max(imum)?|count|std\.? ?(dev)?|mittelwert|moyenne"
 ROUNDING = 1e-3  # how far a sum, as a sheet shows it, may be from the sum of the cells as it shows them
 
 
-def logged_rows(table: Table) -> Table:
+def logged_rows(table: DataTable) -> DataTable:
     """A log less its units, its notes, and last rows that are labelled as a total or another statistic."""
     first, end = int(_is_wordy(table, 0)), len(table)
     while end > first + 1 and (_is_wordy(table, end - 1) or _is_statistic(table, end - 1, first)):
@@ -23,7 +23,7 @@ def logged_rows(table: Table) -> Table:
     return _refusing_sums(table.without([*range(first), *range(end, len(table))]))
 
 
-def case_rows(table: Table) -> Table:
+def case_rows(table: DataTable) -> DataTable:
     """Cases less their units, and each row that is labelled as a total. A case may well be named "Max"."""
     if "case" in table and not table.text("case")[0] and _is_wordy(table, 0):
         table = table.without([0])
@@ -41,21 +41,21 @@ def case_rows(table: Table) -> Table:
     return _refusing_sums(rest)
 
 
-def _is_wordy(table: Table, row: int) -> bool:
+def _is_wordy(table: DataTable, row: int) -> bool:
     """Whether a row, which is not the only one, has words and no number or date. A unit may be 1/s."""
     cells = table.row(row)
     numbered = any(re.match(r"[-+−.,]*\d(?!/[^\W\d])", cell) for cell in cells)
     return len(table) > 1 and not numbered and not decimals.all_numbers(cells)
 
 
-def _is_statistic(table: Table, row: int, first: int) -> bool:
+def _is_statistic(table: DataTable, row: int, first: int) -> bool:
     """Whether a row is labelled so where the `first` is not, as it might be in a column of modes."""
     label = re.compile(rf"(?i)({TOTAL}|{STATISTIC}):?")
     pairs = zip(table.row(first), table.row(row), strict=True)
     return any(label.fullmatch(cell) and not label.fullmatch(above) for above, cell in pairs)
 
 
-def _refusing_sums(table: Table) -> Table:
+def _refusing_sums(table: DataTable) -> DataTable:
     """Whatever its label, a last row may be a total if each of its numbers is the sum of three or more."""
     if len(table) < 4:
         return table
@@ -72,7 +72,7 @@ def _refusing_sums(table: Table) -> Table:
     return table
 
 
-def _numbers(table: Table, name: str) -> np.ndarray:
+def _numbers(table: DataTable, name: str) -> np.ndarray:
     with suppress(InputError):  # the column may be one that nothing reads
         return table.numbers(name, strict=False)
     return np.full(len(table), np.nan)

@@ -17,7 +17,7 @@ from pdeguard.io.arrays import Arrays, check_size
 from pdeguard.io.columns import FLAGS, ROLES, Columns, key
 from pdeguard.io.tables import signals
 from pdeguard.io.tables.annotations import case_rows
-from pdeguard.io.tables.table import Table
+from pdeguard.io.tables.table import DataTable
 
 
 class ColumnGroup(NamedTuple):
@@ -98,7 +98,7 @@ def to_columns(arrays: Arrays, columns: Columns) -> Arrays:
     return dict(table)
 
 
-def from_table(table: Table, columns: Columns) -> Arrays:
+def from_table(table: DataTable, columns: Columns) -> Arrays:
     """The arrays of a table. A plan that lost a row is left out. Without a step column, a row is a case."""
     table = case_rows(table)
     label = signals.first_present(table, ["case", columns.run])
@@ -169,14 +169,14 @@ def _names(group: ColumnGroup, columns: Columns, shape: tuple[int, ...]) -> tupl
     return tuple(group.prefix + name for name in names or signals.numbered(group.role, shape))
 
 
-def _whole(table: Table, name: str) -> np.ndarray:
+def _whole(table: DataTable, name: str) -> np.ndarray:
     values = table.numbers(name)
     table.refuse((values != values.round()) | (np.abs(values) > 2**31), name, "is not a count of steps")
     return values.astype(int)
 
 
 def _count_steps(
-    table: Table, columns: Columns, step: np.ndarray, values: dict[ColumnGroup, np.ndarray]
+    table: DataTable, columns: Columns, step: np.ndarray, values: dict[ColumnGroup, np.ndarray]
 ) -> int:
     """As the plans state it; else up to the last state or target, or through the last control or forecast."""
     if "steps" in table:
@@ -188,7 +188,9 @@ def _count_steps(
     return last + ("steps" in spans and (last == 0 or "frames" not in spans))
 
 
-def _per_case(table: Table, rows: np.ndarray, labels: np.ndarray, index: np.ndarray, name: str) -> np.ndarray:
+def _per_case(
+    table: DataTable, rows: np.ndarray, labels: np.ndarray, index: np.ndarray, name: str
+) -> np.ndarray:
     """The one value that the rows of each case give. Any of them may leave it empty."""
     given = rows != "" if rows.dtype == object else ~np.isnan(rows)
     values = np.full((len(labels), *rows.shape[1:]), "" if rows.dtype == object else np.nan, rows.dtype)
@@ -204,7 +206,7 @@ def _per_case(table: Table, rows: np.ndarray, labels: np.ndarray, index: np.ndar
     return values
 
 
-def _case_columns(table: Table, columns: Columns, labels: np.ndarray, index: np.ndarray) -> Arrays:
+def _case_columns(table: DataTable, columns: Columns, labels: np.ndarray, index: np.ndarray) -> Arrays:
     """The verdict on each case, and any further numbers that stay the same over a case's rows."""
     arrays = {}
     for name in ("reason", "plan_id"):

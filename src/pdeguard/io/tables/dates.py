@@ -13,13 +13,13 @@ from pandas.tseries.api import guess_datetime_format
 from pdeguard.errors import InputError
 from pdeguard.io.columns import Columns
 from pdeguard.io.tables.decimals import all_numbers
-from pdeguard.io.tables.table import Table
+from pdeguard.io.tables.table import DataTable
 
 TIME_OF_DAY = r"^(\d+:\d\d:\d\d(\.\d+)?)?$"
 REMEDY = 'Set `date_format` under [table], such as "%d/%m/%Y %H:%M:%S", or correct the cell.'
 
 
-def holds_dates(table: Table, name: str) -> bool:
+def holds_dates(table: DataTable, name: str) -> bool:
     """Whether a column starts with a date or a time of day."""
     cell = table.first_cell(name)
     if all_numbers([cell]) or not re.search(r"\d", cell):
@@ -27,7 +27,7 @@ def holds_dates(table: Table, name: str) -> bool:
     return bool(re.match(TIME_OF_DAY, cell) or _readings(pd.Series([cell]), _formats(cell))[0].count())
 
 
-def read_seconds(table: Table, name: str, columns: Columns) -> tuple[np.ndarray, bool]:
+def read_seconds(table: DataTable, name: str, columns: Columns) -> tuple[np.ndarray, bool]:
     """A column's seconds, and whether they are dates, which count from 1970.
 
     An empty stamp is NaN, as is a local one that a clock change makes ambiguous.
@@ -69,7 +69,7 @@ def in_time_order(stamps: Sequence[str], source: Path) -> np.ndarray | None:
     return _seconds(readings[0]) if readings else None
 
 
-def _parse(table: Table, name: str, columns: Columns) -> pd.Series:
+def _parse(table: DataTable, name: str, columns: Columns) -> pd.Series:
     """The dates, in the one format that reads every cell."""
     text, filled = table.cells(name).to_pandas(), table.filled(name)
     forms = [columns.date_format] if columns.date_format else _formats(text[filled.argmax()])

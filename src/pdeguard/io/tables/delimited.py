@@ -24,7 +24,7 @@ from pdeguard.errors import InputError
 from pdeguard.io.arrays import check_size
 from pdeguard.io.tables.decimals import all_numbers, is_number
 from pdeguard.io.tables.encoding import decode
-from pdeguard.io.tables.table import FORMULA, Table
+from pdeguard.io.tables.table import FORMULA, DataTable
 
 Edit = tuple[int, int, float]  # a line, a column and the number to write there
 
@@ -38,7 +38,7 @@ _SNIFF = """SELECT Delimiter, len(Columns)
 FROM sniff_csv(?, quote = '"', escape = '"', null_padding = true, strict_mode = false, max_line_size = ?)"""
 
 
-def read_text(path: Path, text: str, decimal: str | None, separator: str | None = None) -> Table:
+def read_text(path: Path, text: str, decimal: str | None, separator: str | None = None) -> DataTable:
     """The rows under the header, which may have titles and comments above it. `text` is that of `path`."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     start = _COMMENTS.match(text).end()  # type: ignore[union-attr]
@@ -83,10 +83,12 @@ def read_text(path: Path, text: str, decimal: str | None, separator: str | None 
         empty = ~filled.any(0) & np.array([separator in record[1] for record in records])
     columns = [column.take(used) for column in columns[:width]]
     lines, empty_above = header + used + 1, empty.cumsum()[used]
-    return Table(path, names[:width], columns, lines, decimal, separator, header + 1, commented, empty_above)
+    return DataTable(
+        path, names[:width], columns, lines, decimal, separator, header + 1, commented, empty_above
+    )
 
 
-def write_copy(table: Table, draft: Path, edits: Iterable[Edit]) -> None:
+def write_copy(table: DataTable, draft: Path, edits: Iterable[Edit]) -> None:
     """Copy a table's file as it is, but for some cells. The `edits` come in the order of their lines."""
     text, encoding, mark = decode(table.path)
     separator, marks = table.separator, table.decimal_marks()

@@ -14,11 +14,11 @@ from pdeguard.io.arrays import TABLE_SUFFIXES, Arrays, check_destination, check_
 from pdeguard.io.atomic import PathLike, replacing
 from pdeguard.io.tables.delimited import read_text
 from pdeguard.io.tables.encoding import decode
-from pdeguard.io.tables.table import FORMULA, Table
+from pdeguard.io.tables.table import FORMULA, DataTable
 from pdeguard.io.tables.workbook import sheet_as_text, write_sheet
 
 
-def read_table(path: PathLike, decimal: str | None = None, sheet: str | None = None) -> Table:
+def read_table(path: PathLike, decimal: str | None = None, sheet: str | None = None) -> DataTable:
     """The rows under a table's header, in any of `TABLE_SUFFIXES`.
 
     The `decimal` mark is needed only where no cell shows it, and the `sheet` where a workbook has several.
@@ -36,7 +36,7 @@ def read_table(path: PathLike, decimal: str | None = None, sheet: str | None = N
     return table
 
 
-def table_of_vectors(path: PathLike, arrays: Arrays) -> Table:
+def table_of_vectors(path: PathLike, arrays: Arrays) -> DataTable:
     """The longest vectors of a file of arrays, as columns.
 
     Column k of a matrix `m` is `m_k`, or just `k` if the file has no other array of that length.
@@ -59,7 +59,7 @@ def table_of_vectors(path: PathLike, arrays: Arrays) -> Table:
             column = pa.array(np.ascontiguousarray(vector), from_pandas=True)
             label = name if array.ndim == 1 else f"{name}_{k}" if len(numbers) > 1 else str(k)
             columns[label] = pa.concat_arrays([column, pa.nulls(rows - len(column), column.type)])
-    return Table(Path(path), list(columns), list(columns.values()), np.arange(rows) + 1)
+    return DataTable(Path(path), list(columns), list(columns.values()), np.arange(rows) + 1)
 
 
 def write_table(path: PathLike, columns: Mapping[str, Sequence | np.ndarray]) -> None:
@@ -88,9 +88,9 @@ def _inert(text: object) -> str:
     return re.sub(f"^(?={FORMULA})", "'", str(text))
 
 
-def _read_parquet(path: Path, decimal: str | None) -> Table:
+def _read_parquet(path: Path, decimal: str | None) -> DataTable:
     with pq.ParquetFile(path) as file:
         check_size(path, 8 * file.metadata.num_rows * file.metadata.num_columns)
         stored = file.read()
     columns = [column.combine_chunks() for column in stored.columns]
-    return Table(path, stored.column_names, columns, np.arange(len(stored)) + 1, decimal)
+    return DataTable(path, stored.column_names, columns, np.arange(len(stored)) + 1, decimal)

@@ -11,7 +11,7 @@ from pdeguard.errors import InputError
 from pdeguard.io.columns import Columns, key
 from pdeguard.io.sentinels import declared_bad
 from pdeguard.io.tables.decimals import BLANK
-from pdeguard.io.tables.table import Table
+from pdeguard.io.tables.table import DataTable
 
 
 def numbered(base: str, shape: tuple[int, ...]) -> list[str]:
@@ -19,7 +19,9 @@ def numbered(base: str, shape: tuple[int, ...]) -> list[str]:
     return ["_".join([base, *map(str, index)]) for index in np.ndindex(shape)]
 
 
-def read_block(table: Table, columns: Columns, role: str, prefix: str, past: np.ndarray) -> np.ndarray | None:
+def read_block(
+    table: DataTable, columns: Columns, role: str, prefix: str, past: np.ndarray
+) -> np.ndarray | None:
     """The values (rows, ...) in the columns of a role, or None if the table has none of them.
 
     On the `past` rows, which are logged history, a reading may be bad.
@@ -40,7 +42,7 @@ def read_block(table: Table, columns: Columns, role: str, prefix: str, past: np.
     return np.stack(values, -1).reshape(len(table), *((len(names),) if names else shape or ()))
 
 
-def read_readings(table: Table, name: str, wanted: np.ndarray) -> np.ndarray:
+def read_readings(table: DataTable, name: str, wanted: np.ndarray) -> np.ndarray:
     """A column in which words are bad readings. On `wanted` rows a number such as `(1.5)` is an error."""
     values = table.numbers(name, strict=False)
     if (unread := np.isnan(values) & wanted).any():
@@ -48,14 +50,14 @@ def read_readings(table: Table, name: str, wanted: np.ndarray) -> np.ndarray:
     return values
 
 
-def read_numbered(table: Table, base: str) -> np.ndarray | None:
+def read_numbered(table: DataTable, base: str) -> np.ndarray | None:
     """The values (rows, ...) in the columns that `numbered` names, or None if there are none."""
     if (shape := numbered_shape(table, base)) is None:
         return None
     return np.stack([table.numbers(name) for name in numbered(base, shape)], -1).reshape(-1, *shape)
 
 
-def numbered_shape(table: Table, base: str) -> tuple[int, ...] | None:
+def numbered_shape(table: DataTable, base: str) -> tuple[int, ...] | None:
     """The shape of the array whose values are in the columns that `numbered` names, if there are any."""
     found = (re.fullmatch(rf"{re.escape(base)}((_[0-9]+)*)", key(name)) for name in table.names)
     indices = [[int(digits) for digits in match[1].split("_")[1:]] for match in found if match]
@@ -70,12 +72,12 @@ def numbered_shape(table: Table, base: str) -> tuple[int, ...] | None:
     return shape
 
 
-def first_present(table: Table, names: Iterable[str]) -> str | None:
+def first_present(table: DataTable, names: Iterable[str]) -> str | None:
     """The first of `names` that is a column of the table."""
     return next((name for name in names if name in table), None)
 
 
-def group(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+def group(table: DataTable, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The labels in a column, in order of appearance, and the number of each row's label."""
     text = table.text(name)
     table.refuse(text == "", name, "is empty", "Give every row its label, or remove the row.")
@@ -83,7 +85,9 @@ def group(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     return labels.astype(str), index
 
 
-def refuse_repeats(table: Table, index: np.ndarray, step: np.ndarray, labels: np.ndarray, noun: str) -> None:
+def refuse_repeats(
+    table: DataTable, index: np.ndarray, step: np.ndarray, labels: np.ndarray, noun: str
+) -> None:
     """Refuse two rows for one step of one run or case."""
     order = np.lexsort((step, index))
     same = (np.diff(index[order]) == 0) & (np.diff(step[order]) == 0)

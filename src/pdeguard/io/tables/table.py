@@ -19,7 +19,7 @@ FORMULA = r"[=+\-@\t\r']"  # a spreadsheet may run text that starts so, unless a
 
 
 @dataclass(frozen=True)
-class Table:
+class DataTable:
     """Columns by name, whatever its letter case and spaces. Errors point to the line of the file."""
 
     path: Path
@@ -55,7 +55,7 @@ class Table:
             raise InputError(f"{self.path} has no column {name!r}.{hint} Its columns: {listed}.")
         return self.columns[positions[0]]
 
-    def named_for(self, wanted: Sequence[str]) -> "Table":
+    def named_for(self, wanted: Sequence[str]) -> "DataTable":
         """The table with positions for names where it has none. The columns of numbers are `wanted`."""
         positions = [str(position) for position in range(len(self.names))]
         if not self.separator or not self._lacks_header(wanted, positions):
@@ -68,7 +68,7 @@ class Table:
             )
         return replace(self, names=positions) if self.commented else self.headless()
 
-    def headless(self) -> "Table":
+    def headless(self) -> "DataTable":
         """The table with its header as a first row, and with positions for names."""
         positions = [str(position) for position in range(len(self.names))]
         cells = [
@@ -78,7 +78,7 @@ class Table:
         lines, empty = np.r_[self.header_line, self.lines], np.r_[0, self.empty_above + 0 * self.lines]
         return replace(self, names=positions, columns=cells, lines=lines, empty_above=empty)
 
-    def without(self, rows: Sequence[int]) -> "Table":
+    def without(self, rows: Sequence[int]) -> "DataTable":
         """The table less some rows."""
         if not len(rows):
             return self

@@ -96,7 +96,7 @@ def read_actor(folder: Path) -> list[tuple[Tensor, Tensor]]:
     return [(read(layer, "kernel"), read(layer, "bias")) for layer in ("fc0", "fc1", "dense")]
 
 
-class Operator:
+class ActorPolicy:
     """The policy during a batch of runs. It sees its last three actions, their results, and a set-point."""
 
     def __init__(self, actor: list[tuple[Tensor, Tensor]], runs: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays
 from pdeguard.problems.plant import Plant, Policy, in_blocks
-from pdeguard.problems.tokamak.kstar import HIGH, LOW, Kstar, Operator, read_actor, truncated
+from pdeguard.problems.tokamak.kstar import HIGH, LOW, ActorPolicy, Kstar, read_actor, truncated
 from pdeguard.problems.tokamak.weights import weights_folder
 from pdeguard.training.device import one_thread
 
@@ -93,7 +93,7 @@ class Tokamak(Plant):
         actor, start = read_actor(self._weights), self._kstar.start
 
         def follow(setpoints: np.ndarray) -> Arrays:
-            operator, initial = Operator(actor, len(setpoints)), np.tile(start, (len(setpoints), 1))
+            operator, initial = ActorPolicy(actor, len(setpoints)), np.tile(start, (len(setpoints), 1))
 
             def policy(step: int, seen: Arrays) -> np.ndarray:
                 current = np.searchsorted(SETPOINT_CHANGES, step, side="right")

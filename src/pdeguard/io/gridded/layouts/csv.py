@@ -16,17 +16,17 @@ from pdeguard.io.gridded.names import HORIZONTAL, MEASURE_NAMES, TEMPORAL, role_
 from pdeguard.io.gridded.stored import Contents, Stored
 from pdeguard.io.tables.delimited import Edit, write_copy
 from pdeguard.io.tables.formats import read_table
-from pdeguard.io.tables.table import Table
+from pdeguard.io.tables.table import DataTable
 
 from .csv_long import KeyAxis, arrange, find_keys, holds_numbers
 from .csv_wide import find_wide_fields, with_header
 
 
 @dataclass(frozen=True)
-class _Cells:
+class _CellArray:
     """A table's cells as an array: the row and the column of each value. Row -1 stands for a gap."""
 
-    table: Table
+    table: DataTable
     rows: np.ndarray
     columns: np.ndarray
 
@@ -67,7 +67,7 @@ def read(path: Path) -> Iterator[Contents]:
     rows, dims = arrange(keys), tuple(key.name for key in keys)
 
     titles = {stored.names[k]: k for k in single.values()}
-    variables = {name: Stored(name, _Cells(table, rows, np.array(k)), dims) for name, k in titles.items()}
+    variables = {name: Stored(name, _CellArray(table, rows, np.array(k)), dims) for name, k in titles.items()}
     measures = [name for name in variables if name.lower() in MEASURE_NAMES]
     variables |= {name: replace(variables[name], attrs={"standard_name": "cell_area"}) for name in measures}
     variables |= {axis.name: axis for key in keys for axis in key.coordinates}
@@ -77,7 +77,7 @@ def read(path: Path) -> Iterator[Contents]:
         variables |= {dim: replace(variables[dim], attrs=runs) for dim in dims if not role_of_name(dim)}
     for field in series:
         variables[field.axis.name] = field.axis
-        cells = _Cells(table, rows, np.array(field.columns))
+        cells = _CellArray(table, rows, np.array(field.columns))
         variables[field.name] = Stored(field.name, cells, (*dims, field.axis.name))
     yield variables
 
@@ -90,7 +90,7 @@ def rewrite(path: Path, draft: Path, fields: Sequence[Stored]) -> Iterator[list[
     write_copy(fields[0].data.table, draft, heapq.merge(*edits))
 
 
-def _with_distinct_names(table: Table) -> Table:
+def _with_distinct_names(table: DataTable) -> DataTable:
     """Columns such as `t` and `T` can then be told apart. The one in lower case keeps its name."""
     seen: Counter[str] = Counter()
     names = list(table.names)

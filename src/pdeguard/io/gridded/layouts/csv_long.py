@@ -11,7 +11,7 @@ from pdeguard.io.gridded.names import TEMPORAL, role_of_name
 from pdeguard.io.gridded.stored import Stored
 from pdeguard.io.tables import decimals
 from pdeguard.io.tables.dates import in_time_order
-from pdeguard.io.tables.table import Table
+from pdeguard.io.tables.table import DataTable
 
 _PRIORITY = ("batch", "time", "lead", "latitude", "longitude", "plane", "level", "vertical", "index", None)
 _POSITION = ("latitude", "longitude", "plane")
@@ -31,7 +31,7 @@ class KeyAxis:
         return int(self.codes.max()) + 1
 
 
-def holds_numbers(table: Table, name: str) -> bool:
+def holds_numbers(table: DataTable, name: str) -> bool:
     """Whether a column is one of numbers, if perhaps with a few faults."""
     return bool(
         2 * np.isfinite(table.numbers(name, strict=False)).sum()
@@ -39,7 +39,7 @@ def holds_numbers(table: Table, name: str) -> bool:
     )
 
 
-def find_keys(table: Table, names: list[str]) -> list[KeyAxis]:
+def find_keys(table: DataTable, names: list[str]) -> list[KeyAxis]:
     """The fewest of the columns `names` that tell all rows apart. Those named like an axis go first."""
     keys: list[KeyAxis] = []
     for name in sorted(names, key=lambda name: _PRIORITY.index(role_of_name(name))):
@@ -72,7 +72,7 @@ def arrange(keys: list[KeyAxis]) -> np.ndarray:
     return rows
 
 
-def _key(table: Table, name: str, *, strict: bool) -> KeyAxis:
+def _key(table: DataTable, name: str, *, strict: bool) -> KeyAxis:
     if holds_numbers(table, name):
         values = table.numbers(name, strict=strict)
         table.refuse(~np.isfinite(values) & strict, name, "gives the row no place on the grid")
@@ -82,7 +82,7 @@ def _key(table: Table, name: str, *, strict: bool) -> KeyAxis:
     return KeyAxis(name, codes, [Stored(name, np.asarray(points), (name,))])
 
 
-def _dates(table: Table, name: str) -> np.ndarray:
+def _dates(table: DataTable, name: str) -> np.ndarray:
     """Seconds for a column of dates. Other text stays as it is, in the order of the file."""
     if role_of_name(name) not in TEMPORAL:
         return table.text(name)
@@ -105,7 +105,7 @@ def _count(keys: list[KeyAxis]) -> int:
     return int(_joint(keys).max()) + 1
 
 
-def _merge_scattered(table: Table, keys: list[KeyAxis]) -> list[KeyAxis]:
+def _merge_scattered(table: DataTable, keys: list[KeyAxis]) -> list[KeyAxis]:
     """Points that do not fill a grid of their coordinates become one axis of cells."""
     places = [key for key in keys if role_of_name(key.name) in _POSITION]
     if len(places) > 1 and math.prod(key.size for key in places) > _SPARSEST * _count(places):

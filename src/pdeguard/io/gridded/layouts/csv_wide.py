@@ -11,7 +11,7 @@ from pdeguard.io.gridded.names import HORIZONTAL, TEMPORAL, role_of_name
 from pdeguard.io.gridded.stored import POINTS, UNNAMED, Stored
 from pdeguard.io.tables import decimals
 from pdeguard.io.tables.dates import in_time_order
-from pdeguard.io.tables.table import Table
+from pdeguard.io.tables.table import DataTable
 
 _NUMBERED = re.compile(r"(.*?)[\s_=:@(\[]*([-+\u2212]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?)[)\]]?")
 _DATED = re.compile(r"\d{4}-\d\d$|\d+([-/.])\w+\1\d+")
@@ -26,7 +26,7 @@ class WideField:
     axis: Stored
 
 
-def find_wide_fields(table: Table) -> list[WideField]:
+def find_wide_fields(table: DataTable) -> list[WideField]:
     """Each run of columns whose names differ only in a number, or are dates."""
     if dated := _dated_series(table):
         return [dated]
@@ -54,7 +54,7 @@ def find_wide_fields(table: Table) -> list[WideField]:
     return series
 
 
-def _dated_series(table: Table) -> WideField | None:
+def _dated_series(table: DataTable) -> WideField | None:
     columns = [position for position, name in enumerate(table.names) if _DATED.match(name)]
     seconds = in_time_order([table.names[k] for k in columns], table.path) if len(columns) > 1 else None
     if seconds is None:
@@ -64,7 +64,7 @@ def _dated_series(table: Table) -> WideField | None:
     return series
 
 
-def _refuse_strays(table: Table, series: WideField, taken: set[int]) -> None:
+def _refuse_strays(table: DataTable, series: WideField, taken: set[int]) -> None:
     """A column whose heading is garbled would be left out of the total."""
     first, last = series.columns[0], series.columns[-1]
     for position in range(max(first - 1, 0), min(last + 2, len(table.names))):
@@ -82,7 +82,7 @@ def _refuse_strays(table: Table, series: WideField, taken: set[int]) -> None:
             )
 
 
-def with_header(table: Table) -> Table:
+def with_header(table: DataTable) -> DataTable:
     """The table with its first line as a row of values, if it is a matrix that has no header."""
     indexed = not table.names[0] and decimals.matches(table.columns[0], ".").all()  # as pandas writes one
     if indexed or not decimals.all_numbers(table.names):

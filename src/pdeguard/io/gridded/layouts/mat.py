@@ -25,7 +25,7 @@ _CLASSES = {"double": "f8", "single": "f4", "logical": "u1"} | {
 }
 
 
-class _Member:
+class _Variable:
     """A variable of version 5, 6 or 7, which is loaded when it is first read."""
 
     def __init__(self, path: Path, name: str, shape: tuple[int, ...], kind: str) -> None:
@@ -71,7 +71,7 @@ def read(path: Path) -> Iterator[Contents]:
             }
     else:
         listed = [entry for entry in whosmat(path) if entry[2] in _CLASSES and entry[0][:2] != "__"]
-        yield {name: Stored(name, _Member(path, name, shape, kind)) for name, shape, kind in listed}
+        yield {name: Stored(name, _Variable(path, name, shape, kind)) for name, shape, kind in listed}
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pdeguard.errors import InputError
 from pdeguard.io.columns import Columns, key
 from pdeguard.io.tables import signals
 from pdeguard.io.tables.dates import holds_dates, read_seconds
-from pdeguard.io.tables.table import Table
+from pdeguard.io.tables.table import DataTable
 
 from .timeline import DRIFT, JITTER
 
@@ -28,7 +28,7 @@ class Clock(NamedTuple):
     dated: bool = False
 
 
-def read_labels(table: Table, columns: Columns) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
+def read_labels(table: DataTable, columns: Columns) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
     """The labels of the runs in sorted order, and the number of each row's run; None for one series."""
     name = columns.run if columns.is_named("run") else signals.first_present(table, ["run", "case"])
     if not name:
@@ -38,7 +38,7 @@ def read_labels(table: Table, columns: Columns) -> tuple[np.ndarray, np.ndarray]
     return labels[order], order.argsort()[index]
 
 
-def read_clock(table: Table, columns: Columns, run: np.ndarray | None) -> Clock:
+def read_clock(table: DataTable, columns: Columns, run: np.ndarray | None) -> Clock:
     """The time column or the step column. Without either, the rows of each `run` are evenly spaced."""
     settings = ["step", "time"] if run is not None and not columns.interval else ["time", "step"]
     named = [setting for setting in settings if columns.is_named(setting) and getattr(columns, setting)]
@@ -81,12 +81,12 @@ def split_at_restarts(time: np.ndarray, run: np.ndarray, values: np.ndarray) -> 
     return np.cumsum(starts)
 
 
-def _timed(table: Table, name: str, columns: Columns) -> Clock:
+def _timed(table: DataTable, name: str, columns: Columns) -> Clock:
     seconds, dated = read_seconds(table, name, columns)
     return Clock(seconds, name, in_seconds=True, dated=dated)
 
 
-def _unnamed_clock(table: Table, columns: Columns, order: np.ndarray, run: np.ndarray) -> Clock | None:
+def _unnamed_clock(table: DataTable, columns: Columns, order: np.ndarray, run: np.ndarray) -> Clock | None:
     """Refuse to count rows where a column that the task does not name says that they are not one step apart.
 
     Dates that agree with the count are returned, for their calendar.

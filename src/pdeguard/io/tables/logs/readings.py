@@ -12,7 +12,7 @@ from pdeguard.io.columns import HELD, ROLES, Columns, key
 from pdeguard.io.sentinels import without_sentinels
 from pdeguard.io.tables import signals
 from pdeguard.io.tables.annotations import logged_rows
-from pdeguard.io.tables.table import Table
+from pdeguard.io.tables.table import DataTable
 
 from .clock import read_clock, read_labels, split_at_restarts
 from .timeline import Sampling
@@ -34,7 +34,7 @@ class Readings:
 class Log:
     """The `signals` on the table's `rows` that are used, each row with its `time` and `experiment`."""
 
-    def __init__(self, table: Table, columns: Columns) -> None:
+    def __init__(self, table: DataTable, columns: Columns) -> None:
         table = logged_rows(table)
         self.table, self.columns, self.notes = table, columns, list[str]()
         self.shapes = {role: _shape(table, columns, role) for role in ROLES}
@@ -160,7 +160,7 @@ class Log:
         )
 
 
-def _shape(table: Table, columns: Columns, role: str) -> tuple[int, ...] | None:
+def _shape(table: DataTable, columns: Columns, role: str) -> tuple[int, ...] | None:
     """The shape of one reading of a role, or None if the table has none."""
     shape = (len(columns.names(role)),) if columns.names(role) else signals.numbered_shape(table, role)
     if shape is None and role in ("state", "control"):
