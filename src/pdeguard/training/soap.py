@@ -3,7 +3,7 @@
 With Q and R the eigenvectors of the running means of G Gᵀ and Gᵀ G, a step is W ← W − η Q Adam(Qᵀ G R) Rᵀ.
 
 On these small regression networks it reaches a lower error than Adam in the same time. The libraries'
-versions take 1.7 to 3.7 times as long for a step of a small ensemble.
+versions take longer, most of all on an ensemble, whose matrices they rotate one at a time.
 """
 
 from collections.abc import Iterable
