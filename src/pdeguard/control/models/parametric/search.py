@@ -21,7 +21,7 @@ Array = np.ndarray
 
 SLAVED = 1e-3  # the variance below which a code is a fine detail of a field
 # The grid of networks: hidden states, weight decay, and tanh units. Short or noisy logs need much decay.
-HIDDEN, DECAYS, UNITS = (0, 1, 2, 3, 4, 6), (0.0, 10.0, 100.0), (4, 8, 16)
+HIDDEN, DECAYS, UNITS = (0, 1, 2, 3, 4, 6), (0.0, 10.0, 30.0, 100.0), (4, 8, 16)
 TRIALS = 60  # networks at most, however much time is left
 PATIENCE = 5, 16  # of them since the last gain: while a linear model leads, and once it does not
 
