@@ -7,9 +7,10 @@ The velocity u of decaying turbulence in a periodic square obeys
 
     u_t + (u·∇)u = −∇p + ν ∇²u,    ∇·u = 0.
 
-One FNO learns a step of it, and is rolled out for 30 steps from fresh flows with each fix in turn. The error
-is ‖prediction − truth‖ / ‖truth‖ at the last step, averaged over the flows. That of one step starts
-from the truth, half-way through.
+An FNO learns a step of it, and is rolled out for 30 steps from fresh flows. Each fix is added to the trained
+network, and is also trained through, from the same weights and on the same batches. The error is
+‖prediction − truth‖ / ‖truth‖ at the last step, averaged over the flows. That of one step starts from the
+truth, half-way through.
 
 The flow holds wavenumbers up to 10. The FNO's filters stop at 8, or see them all with `--modes 22`.
 """
@@ -57,10 +58,12 @@ def simulate(runs: int, substeps: int = 3) -> Tensor:
     return torch.stack(states, dim=1)
 
 
-def by_hand(u: Tensor) -> Tensor:
+class ByHand(nn.Module):
     """The Leray projection, as people write it."""
-    modes = torch.fft.rfft2(u)
-    return torch.fft.irfft2(modes - K * (K * modes).sum(1, keepdim=True) / K2)
+
+    def forward(self, u: Tensor) -> Tensor:
+        modes = torch.fft.rfft2(u)
+        return torch.fft.irfft2(modes - K * (K * modes).sum(1, keepdim=True) / K2)
 
 
 class Stepper(nn.Module):
@@ -103,15 +106,21 @@ def score(step: Step, runs: Tensor) -> tuple[float, float, float]:
 def compare(steps: int, seed: int, cases: int, modes: int) -> dict[str, tuple[float, float, float]]:
     torch.manual_seed(seed)
     training, test = simulate(2 * cases), simulate(cases)
-    fno = train(Stepper(modes), training, steps)
+    start = torch.get_rng_state()
+
+    def trained(fix: Callable[[nn.Module], nn.Module]) -> nn.Module:
+        torch.set_rng_state(start)
+        return train(fix(Stepper(modes)), training, steps)
 
     law = pg.DivergenceFree(X, X, period=(LENGTH, LENGTH), stencil="spectral")
-    methods: dict[str, Step] = {
-        "raw": fno,
-        "FFT by hand": lambda u: by_hand(fno(u)),
-        "pdeguard": pg.Conserving(fno, law),
-        "pdeguard, with momentum": pg.Conserving(fno, law, pg.Total()),
+    fixes: dict[str, Callable[[nn.Module], nn.Module]] = {
+        "FFT by hand": lambda fno: nn.Sequential(fno, ByHand()),
+        "pdeguard with momentum": lambda fno: pg.Conserving(fno, law, pg.Total()),
     }
+    raw = trained(lambda fno: fno)
+    methods = {"raw": raw, "pdeguard": pg.Conserving(raw, law)}
+    methods |= {name: fix(raw) for name, fix in fixes.items()}
+    methods |= {f"{name}, in training": trained(fix) for name, fix in fixes.items()}
     return {name: score(step, test) for name, step in methods.items()}
 
 
@@ -125,6 +134,6 @@ if __name__ == "__main__":
     if min(options.steps, options.cases, options.modes) < 1:
         parser.error("--steps, --cases and --modes must be at least 1")
     scores = compare(options.steps, options.seed, options.cases, options.modes)
-    print(f"{'':25}{'divergence':>12}{'one step':>10}{'error':>9}{'of raw':>8}")
+    print(f"{'':36}{'divergence':>12}{'one step':>10}{'error':>9}{'of raw':>8}")
     for name, (one_step, error, divergence) in scores.items():
-        print(f"{name:25}{divergence:12.1e}{one_step:10.5f}{error:9.4f}{error / scores['raw'][1]:8.3f}")
+        print(f"{name:36}{divergence:12.1e}{one_step:10.5f}{error:9.4f}{error / scores['raw'][1]:8.3f}")
