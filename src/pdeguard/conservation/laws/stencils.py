@@ -117,8 +117,8 @@ class StencilGrid:
         ]
         return np.abs(np.stack(sizes))
 
-    def blocks(self) -> Iterator[np.ndarray]:
-        """For ever coarser copies of an even grid, the block of the next one in which each cell lies.
+    def blocks(self) -> Iterator[list[np.ndarray]]:
+        """For ever coarser copies of an even grid, the block of the next in which a cell lies, by axis.
 
         A block joins two cells that the Laplacian links along each axis, but for axes whose cells are long.
         """
@@ -132,7 +132,7 @@ class StencilGrid:
                 for i, cut in zip(cells, halved, strict=True)
             ]
             shape, widths = np.array([place.max() + 1 for place in places]), widths * (1 + halved)
-            yield np.ravel_multi_index(np.ix_(*places), tuple(shape)).ravel()
+            yield places
 
     def along(self, axis: int, values: np.ndarray) -> np.ndarray:
         return values.reshape(-1, *[1] * (len(self.shape) - axis - 1))

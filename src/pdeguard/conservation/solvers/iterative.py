@@ -1,9 +1,11 @@
 """S λ = r by preconditioned conjugate gradients, in O(n + m) memory.
 
-`ConjugateGradients` takes any S, on the field's own device. `Multigrid` takes a divergence's, on the CPU.
+They take any S, on the field's own device. For a divergence on the CPU, `Multigrid` gives them S and a cycle.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -15,21 +17,28 @@ from ..laws.operators import OperatorRows
 from ..laws.stencils import Differences
 from .dense import Solver
 
+Otherwise = Callable[[], Solver | None]
+
 _PATIENCE = 500  # iterations that do not halve the residual, after which rounding or a contradiction has won
 _WORTH_A_FACTOR = 150  # iterations, which take about as long as a sparse factorisation on a surface
 
 
 class ConjugateGradients:
-    """Each call shrinks the residual by `gain`. If that is slow, `otherwise` may give a direct solver."""
+    """Each call shrinks the residual by `gain`. If that is slow, `otherwise` may give a direct solver.
+
+    The residual's norm is the preconditioner's or, if the rows are `alike` in their units, the plain one.
+    """
 
     def __init__(
         self,
-        times: Callable[[Tensor], Tensor],
+        times: Solver,
         precondition: Solver,
         gain: Tensor | float,
-        otherwise: Callable[[], Solver | None] = lambda: None,
+        otherwise: Otherwise,
+        alike: bool = False,
     ) -> None:
         self.times, self.precondition, self.gain, self.otherwise = times, precondition, gain, otherwise
+        self.alike = alike
         self.direct: Solver | None = None
 
     def __call__(self, r: Tensor) -> Tensor:
@@ -39,24 +48,29 @@ class ConjugateGradients:
     def _iterate(self, given: Tensor) -> Tensor:
         if self.direct is not None:
             return self.direct(given)
-        r, direction = given, self.precondition(given)
-        x = best = torch.zeros_like(direction)
-        least = norm = _dot(r, direction)
-        goal, mark, taken, improved = self.gain**2 * norm, norm, 0, 0
-        while taken - improved < _PATIENCE and (working := (least > goal) & (norm < 1e8 * least)).any():
+        r, smooth = given, given if self.alike else self.precondition(given)
+        x = best = direction = torch.zeros_like(smooth)
+        least = energy = mark = norm = _dot(r, smooth)
+        goal, taken = self.gain**2 * norm, 0
+        while (working := (least > goal) & (norm < 1e8 * least)).any():
             if (taken := taken + 1) == _WORTH_A_FACTOR and (direct := self.otherwise()) is not None:
                 self.direct = direct
                 return direct(given)
+            if taken % _PATIENCE == 0:
+                if not (least < mark / 4).any():
+                    break
+                mark = least
+            if self.alike:
+                smooth = self.precondition(r)
+            energy, before = _dot(r, smooth) if self.alike else norm, energy
+            direction = smooth.addcmul((energy / before).where(working, 0.0), direction)
             image = self.times(direction)
             curvature = _dot(direction, image)
-            step = torch.where(working & (curvature > 0), norm / curvature, 0.0)
+            step = (energy / curvature).where(working & (curvature > 0), 0.0)
             x, r = x.addcmul(step, direction), r.addcmul(step, image, value=-1)
-            smooth = self.precondition(r)
-            norm, before = _dot(r, smooth), norm
-            direction = smooth.addcmul(torch.where(working, norm / before, 0.0), direction)
-            best = x if (better := norm < least).all() else torch.where(better, x, best)
-            if ((least := torch.fmin(norm, least)) < mark / 4).any():
-                mark, improved = least, taken
+            smooth = r if self.alike else self.precondition(r)
+            norm = _dot(r, smooth)
+            best, least = x if (better := norm < least).all() else x.where(better, best), norm.fmin(least)
         return best
 
 
@@ -66,32 +80,32 @@ class Multigrid:
     Unlike the grid's spectrum, it sees where the variance is small, as it is wherever a bound holds.
     """
 
-    def __init__(
-        self, rows: Rows, variance: Tensor, gain: Tensor | float, otherwise: Callable[[], Solver | None]
-    ) -> None:
+    def __init__(self, rows: Rows, variance: Tensor, gain: Tensor | float, otherwise: Otherwise) -> None:
         from ..compiled import multigrid
 
         assert isinstance(rows, OperatorRows) and isinstance(rows.operator, Differences)
-        operator = rows.operator
-
-        def prepared() -> tuple[multigrid.Levels, Differences]:
-            levels, pairs = multigrid.prepare(operator.csr, operator.grid.blocks())
-            return levels, Differences(pairs, None)
-
-        self.loops, self.m, self.otherwise = multigrid, operator.shape[0], otherwise
-        self.gain = np.atleast_1d(gain.numpy() if isinstance(gain, Tensor) else gain)
+        operator, self.loops, self.gain, self.otherwise = rows.operator, multigrid, gain, otherwise
         self.direct: Solver | None = None
-        self.levels, pairs = operator.memo.get("levels", [], prepared)
+
+        def prepared() -> tuple:
+            levels, cells, pairs = multigrid.prepare(
+                operator.csr, operator.grid.shape, operator.grid.blocks()
+            )
+            return levels, cells, np.argsort(cells), pairs.tocsr()
+
+        levels, self.cells, self.places, pairs = operator.memo.get("levels", [], prepared)
         weights = (rows.tensor**2 * variance if rows.scaled else variance).unflatten(-1, (rows.runs, -1))
-        first, (cells, far) = pairs.times(weights).numpy(), self.levels.starts[-1]
-        kept = np.ones(1, bool) if rows.kept is None else self._by_run(rows.kept.numpy())
-        batch = np.broadcast_shapes(first.shape[:-1], kept.shape[:-1])
-        self.values, self.inverses = np.zeros((*batch, 2 * cells + far)), np.zeros((*batch, cells))
-        self.values[..., : first.shape[-1]] = first
+        self.m, first = operator.shape[0], (pairs @ weights.flatten(0, -2).numpy().T).T
+        first, kept = first.reshape(*weights.shape[:-1], pairs.shape[0]), np.ones(1, bool)
         if rows.kept is not None:
-            self.values[..., : self.m] *= kept
-        for index in np.ndindex(batch):
-            multigrid.factorise(self.levels, self.values[index], self.inverses[index])
+            kept = self._reordered(self.cells, rows.kept).unflatten(-1, (-1, self.m)).numpy()
+        self.batch = np.broadcast_shapes(first.shape[:-1], kept.shape[:-1])
+        values, factors = np.zeros((2, *self.batch, size := levels.starts[-1, 1]))
+        values[..., : first.shape[-1]] = first
+        values[..., : self.m] *= kept
+        self.matrices = levels, values.reshape(-1, size), factors.reshape(-1, size)
+        multigrid.factorise(*self.matrices)
+        self.alive = torch.from_numpy(np.sign(factors[..., : self.m])).flatten(-2)
 
     @staticmethod
     def takes(rows: Rows, variance: Tensor) -> bool:
@@ -100,51 +114,38 @@ class Multigrid:
             isinstance(rows, OperatorRows) and isinstance(rows.operator, Differences) and loopable(variance)
         )
 
-    def __call__(self, r: Tensor) -> Tensor:
-        return linear_map(self._iterate, self._iterate, r)
-
     def cycle(self, r: Tensor) -> Tensor:
         """The preconditioner alone."""
-        found, problems = self._problems(r)
-        for index, given in problems:
-            self.loops.cycle(*given)
-            found[index] = given[-1][1, : self.m]
-        return torch.from_numpy(found).flatten(-2)
+        return self._in_own_order(partial(self._run, self.loops.cycle), r)
 
-    def _iterate(self, r: Tensor) -> Tensor:
-        if self.direct is not None:
-            return self.direct(r)
-        found, problems = self._problems(r)
-        for index, given in problems:
-            gain = _of(self.gain[..., None], index).item()
-            if not self.loops.solve(*given, gain, _WORTH_A_FACTOR, found[index]) and (
-                direct := self.otherwise()
-            ):
-                self.direct = direct
-                return direct(r)
-        return torch.from_numpy(found).flatten(-2)
+    def __call__(self, r: Tensor) -> Tensor:
+        """Conjugate gradients under the cycle."""
+        times, cycle = (partial(self._run, loop) for loop in (self.loops.multiply, self.loops.cycle))
+        iterate = ConjugateGradients(times, cycle, self.gain, self._direct, alike=True)
+        solve = self.direct or partial(self._in_own_order, iterate)
+        return linear_map(solve, solve, r)
 
-    def _problems(self, r: Tensor) -> tuple[np.ndarray, Iterator[tuple]]:
-        """Room for the answers, and the index of each with the first arguments of a loop."""
-        given, work = self._by_run(r.numpy()), np.empty((3, self.inverses.shape[-1]))
-        found = np.zeros((*np.broadcast_shapes(given.shape[:-1], self.values.shape[:-1]), self.m))
+    def _direct(self) -> Solver | None:
+        solve = self.direct = self.otherwise()
+        return solve and (lambda r: self._reordered(self.cells, solve(self._reordered(self.places, r))))
 
-        def problems() -> Iterator[tuple]:
-            for index in np.ndindex(found.shape[:-1]):
-                work[0, : self.m] = _of(given, index)
-                yield index, (self.levels, _of(self.values, index), _of(self.inverses, index), work)
+    def _in_own_order(self, solve: Solver, r: Tensor) -> Tensor:
+        """No step can mend a row that has been cleared."""
+        return self._reordered(self.places, solve(self._reordered(self.cells, r) * self.alive))
 
-        return found, problems()
+    def _reordered(self, order: np.ndarray, r: Tensor) -> Tensor:
+        return torch.from_numpy(r.numpy().reshape(-1, self.m).take(order, -1).reshape(r.shape))
 
-    def _by_run(self, rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(*rows.shape[:-1], rows.shape[-1] // self.m, self.m)
+    def _run(self, loop: Callable, x: Tensor) -> Tensor:
+        found = np.empty(x.shape)
+        which = _broadcast_indices(self.batch, (*found.shape[:-1], self.batch[-1]))
+        loop(*self.matrices, which, x.numpy().reshape(-1, self.m), found.reshape(-1, self.m))
+        return torch.from_numpy(found)
 
 
-def _of(vectors: np.ndarray, index: tuple[int, ...]) -> np.ndarray:
-    """The vector at `index` of a batch to which these broadcast."""
-    return vectors[
-        tuple(min(i, n - 1) for i, n in zip(index[::-1], vectors.shape[-2::-1], strict=False))[::-1]
-    ]
+@lru_cache(8)
+def _broadcast_indices(shape: tuple[int, ...], to: tuple[int, ...]) -> np.ndarray:
+    return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), to).flatten()
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
