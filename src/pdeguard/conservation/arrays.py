@@ -137,6 +137,8 @@ def _is_mapped(tensor: Tensor) -> bool:
 
 def least(tensor: Tensor) -> float:
     """The minimum. NumPy finds it where a loop may follow, since torch's threads would spin on its cores."""
+    if tensor.numel() == 1:
+        return tensor.item()
     threaded = tensor.numel() >= 2**15 and loopable(tensor)
     return (tensor.numpy(force=True).min() if threaded else tensor.amin()).item()
 

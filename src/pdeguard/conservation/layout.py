@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pdeguard.errors import InputError
 
-from .arrays import require, surely_finite
+from .arrays import least, require, surely_finite
 
 Idle = Callable[[], Tensor]  # gives the cells that no law reads, which takes a pass over the laws
 
@@ -66,6 +66,10 @@ class FieldLayout:
     def per_row(self, tensor: Tensor, span: int, name: str, rows: tuple[int, ...] = ()) -> Tensor:
         """A value for each row of a law over `span` axes, as (*batch, the law's rows)."""
         shape = (*self.shape[:-span], *rows)
+        if not tensor.ndim:
+            return tensor.to(self.device, torch.float64).expand(
+                *[1] * len(self.batch), math.prod(shape[len(self.batch) :])
+            )
         target = f"the shape that a law over the last {span} axes leaves of a field {self.shape}, which is"
         tensor = align(tensor.to(self.device, torch.float64), shape, name, target)
         return _spread(tensor, tensor.shape[: len(self.batch)], shape[len(self.batch) :])
@@ -91,6 +95,13 @@ class FieldLayout:
         if idle is not None:
             tensor, good = torch.where(good, tensor, 0.0), good | idle()
         return self.admit(tensor, good, name, "NaN or infinite", advice)
+
+    def non_negative(self, tensor: Tensor, name: str, idle: Idle | None = None) -> Tensor:
+        """The same, with no negative value either."""
+        if surely_finite(tensor) and (not tensor.numel() or least(tensor) >= 0):
+            return tensor
+        tensor = self.finite(tensor, name, idle)
+        return self.admit(tensor, tensor >= 0, name, "negative")
 
 
 def _spread(tensor: Tensor, batch: Sequence[int], cells: tuple[int, ...]) -> Tensor:

@@ -80,12 +80,14 @@ class LinearLaw(Law):
         """The equations, and the unit by which they were divided: a power of two, and seldom other than 1."""
         rows, shape = self.rows(layout, span), self.row_shape(layout.shape)
         total = layout.finite(rows.where_kept(layout.per_row(self.total, span, "total", shape)), "total")
-        std = layout.finite(layout.per_row(self.noise_std, span, "noise_std", shape), "noise_std")
-        std, unit = layout.admit(std, std >= 0, "noise_std", "negative"), 1.0
+        std, unit = (
+            layout.non_negative(layout.per_row(self.noise_std, span, "noise_std", shape), "noise_std"),
+            1.0,
+        )
         if (largest := rows.largest()) and not 1 / _SAFE < largest < _SAFE:
             unit = math.ldexp(1.0, math.frexp(largest)[1] - 1)
             rows, total, std = rows.mapped(lambda entries: entries / unit), total / unit, std / unit
-        return Equations([rows], total.expand(*layout.batch, -1), std**2, layout.n), unit
+        return Equations([rows], total.expand(*layout.batch, -1), std * std, layout.n), unit
 
     def _state_of_totals(self, field: Tensor) -> dict[str, int | None]:
         axes = field.ndim - self.span(field) + len(self.row_shape(field.shape))

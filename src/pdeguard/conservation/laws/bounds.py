@@ -36,17 +36,7 @@ class Bounds(Law):
         return {"lower": field.ndim, "upper": field.ndim}, {}
 
     def representable(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The bounds in float64, moved inwards so that rounding a result to `dtype` cannot cross them."""
-        lower, upper = self.lower.double(), self.upper.double()
-        if not (lower.is_cpu and upper.is_cpu):
-            device = upper.device if lower.is_cpu else lower.device
-            lower, upper = lower.to(device), upper.to(device)
-        if dtype == torch.float64:
-            return lower, upper
-        low, high = _inwards(lower, 1, dtype), _inwards(upper, -1, dtype)
-        if low is lower and high is upper:
-            return lower, upper
-        return torch.where(low > high, lower, low), torch.where(low > high, upper, high)
+        return representable(self.lower, self.upper, dtype)
 
 
 class Fixed(Law):
@@ -68,6 +58,20 @@ class Fixed(Law):
 
     def state(self, field: Tensor) -> tuple[dict[str, int | None], dict[str, Any]]:
         return {"values": field.ndim, "mask": field.ndim}, {}
+
+
+def representable(lower: Tensor, upper: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The bounds in float64, moved inwards so that rounding a result to `dtype` cannot cross them."""
+    lower, upper = lower.double(), upper.double()
+    if not (lower.is_cpu and upper.is_cpu):
+        device = upper.device if lower.is_cpu else lower.device
+        lower, upper = lower.to(device), upper.to(device)
+    if dtype == torch.float64:
+        return lower, upper
+    low, high = _inwards(lower, 1, dtype), _inwards(upper, -1, dtype)
+    if low is lower and high is upper:
+        return lower, upper
+    return torch.where(low > high, lower, low), torch.where(low > high, upper, high)
 
 
 def _inwards(bound: Tensor, side: int, dtype: torch.dtype) -> Tensor:

@@ -129,8 +129,7 @@ class DivergenceFree(LinearLaw):
         if self.density is not None:
             density = self._on_cells(self.density, layout.shape, layout.device, "density")
             density = torch.where(self._solid(layout.shape, layout.device), 1.0, density)
-            scale = layout.finite(layout.flatten(self._on_faces(density), "density"), "density")
-            scale = layout.admit(scale, scale >= 0, "density", "negative")
+            scale = layout.non_negative(layout.flatten(self._on_faces(density), "density"), "density")
         return OperatorRows(self.memo.get("operator", [grid], grid.operator), layout, scale, kept)
 
     def divergence(self, field: Array) -> Array:

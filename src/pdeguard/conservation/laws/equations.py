@@ -186,6 +186,13 @@ class Equations:
         with torch.enable_grad():  # in whatever mode it is first asked for
             return torch.stack([w.flatten() for w in weights])
 
+    @cached_property
+    def _pairs(self) -> Tensor:
+        """The product of each two rows of `stacked`."""
+        assert self.stacked is not None
+        with torch.enable_grad():
+            return (self.stacked[:, None] * self.stacked).flatten(0, 1)
+
     def __add__(self, other: "Equations") -> "Equations":
         total, noise = join(self.total, other.total), join(self.noise, other.noise)
         return Equations([*self.parts, *other.parts], total, noise, self.n)
@@ -253,8 +260,7 @@ class Equations:
     def gram(self, variance: Tensor) -> Tensor:
         """G diag(variance) Gᵀ."""
         if self.stacked is not None and variance.ndim >= self.total.ndim and self.m**2 * self.n <= _CHUNK:
-            pairs = (self.stacked[:, None] * self.stacked).flatten(0, 1)
-            return linear(variance, pairs).unflatten(-1, (self.m, self.m))
+            return linear(variance, self._pairs).unflatten(-1, (self.m, self.m))
         sums = [part for part in self.parts if isinstance(part, Sums)]
         if len(sums) < len(self.parts):
             rank = max(variance.ndim, self.total.ndim)

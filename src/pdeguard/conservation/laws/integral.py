@@ -138,7 +138,7 @@ def on_present_cells(laws: Sequence[Law], field: Tensor, *, masked: bool) -> Seq
     def present(law: Law) -> Law:
         if not isinstance(law, Integral):
             return law.without(field.isnan()) if masked else law
-        if not (masked or law.weights.detach().sum().isnan()):
+        if not masked and surely_finite(law.weights):
             return law
         missing = _missing(field, align(law.weights.to(field.device), field.shape, "weights"), masked)
         return law.without(missing) if missing.any() and law.span(field) <= field.ndim else law

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pdeguard.conservation import Bounds, Integral, Law, conserve, project
 from pdeguard.conservation.arrays import settled
+from pdeguard.conservation.laws.bounds import representable
 from pdeguard.errors import InputError
 
 from .failures import Check, per_sample
@@ -130,7 +131,7 @@ def _bounds(
         low = torch.where(crossed, standardised(lower, mean, std), low)
         high = torch.where(crossed, standardised(upper, mean, std), high)
     low, high = (side.reshape(()) if side.numel() == 1 else side for side in (low, high))
-    return Bounds(low, high).representable(dtype)
+    return representable(low, high, dtype)
 
 
 def _share(some: list[Key], others: list[Key]) -> bool:

@@ -174,6 +174,8 @@ class Dense(Covariance):
 
 def product(matrix: Tensor, x: Tensor) -> Tensor:
     """matrix @ x for a stack of vectors, without a copy of the matrix for each."""
+    if matrix.ndim == 2:
+        return torch.nn.functional.linear(x, matrix)
     return torch.einsum("...j,...ij->...i", x, matrix)  # with x first, a batch is several times faster
 
 

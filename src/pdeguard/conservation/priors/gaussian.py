@@ -195,8 +195,7 @@ def as_field(array: Array, name: str) -> Tensor:
 def diagonal_plus_low_rank(
     variance: Tensor, factor: Tensor | None, layout: FieldLayout, idle: Idle | None
 ) -> Diagonal | LowRank:
-    own = layout.finite(layout.flatten(variance, "variance"), "variance", idle)
-    own = layout.admit(own, own >= 0, "variance", "negative")
+    own = layout.non_negative(layout.flatten(variance, "variance"), "variance", idle)
     if factor is None:
         return Diagonal(own)
     factor = align(factor.to(layout.device, torch.float64), (*layout.shape, factor.shape[-1]), "factor")

@@ -1,5 +1,7 @@
 """Equation 5: reduce the field to r = G μ - b, solve (G Σ Gᵀ + σ_G²) λ = r, and apply u = μ - Σ Gᵀ λ."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -112,25 +114,33 @@ class Gauge:
 
     def __init__(self, equations: Equations, start: Tensor, diagonal: Tensor | None) -> None:
         """`diagonal` is that of G M Gᵀ + σ_G², where that matrix is at hand."""
-        self.equations, self.absolute = equations, equations.power(1)
-        self.reach = None if diagonal is None else diagonal.detach().clamp(min=0).sqrt()
-        self.start = self.absolute.apply(start.detach().abs()).detach()
-        self.extent = self.absolute.apply(start.new_ones(equations.n)).detach()
-        self.wanted, self.floor = equations.total.detach().abs(), self.start.mul(1e-8).add_(1e-300)
+        self.equations, self.start, self.diagonal = equations, start, diagonal
+        self.wanted = equations.total.detach().abs()
         self.aim = 2e-13 if equations.local else 1e-14  # where refinement stops
 
     @torch.no_grad()
     def error(self, left: Tensor, u: Tensor, multiplier: Tensor) -> Tensor:
-        equations, magnitude = self.equations, u.detach().abs()
-        size = torch.maximum(self.absolute.apply(magnitude), self.wanted)
+        equations, left = self.equations, left.detach().abs()
+        if not equations.local and settled((bound := (left / self.wanted).amax(-1)) <= self.aim):
+            return bound
+        (absolute, before, floor, extent, reach), magnitude = self._constants, u.detach().abs()
+        size = torch.maximum(absolute.apply(magnitude), self.wanted)
         # Where a law asks for zero, Σ|wᵢuᵢ| vanishes too, and only the terms that cancelled give a scale.
-        moved = self.extent * magnitude.amax(-1, keepdim=True)
-        if self.reach is not None:
-            moved = torch.minimum(moved, self.reach * (self.reach * multiplier.abs()).sum(-1, keepdim=True))
+        moved = extent * magnitude.amax(-1, keepdim=True)
+        if reach is not None:
+            moved = torch.minimum(moved, reach * (reach * multiplier.abs()).sum(-1, keepdim=True))
         if any(part.shares_rounding for part in equations.parts):
-            levels = zip(equations.parts, equations.split(size + self.start), strict=True)
+            levels = zip(equations.parts, equations.split(size + before), strict=True)
             size = size + join(*[part.surroundings(level) for part, level in levels])
-        return (left / (size + self.floor).add_(moved, alpha=1e-8)).abs().amax(-1).detach()
+        return (left / (size + floor).add_(moved, alpha=1e-8)).amax(-1).detach()
+
+    @cached_property
+    def _constants(self) -> tuple[Equations, Tensor, Tensor, Tensor, Tensor | None]:
+        """|G|, |G| |μ| and its rounding, |G| 1, and the standard deviation of each row."""
+        absolute, start = self.equations.power(1), self.start.detach()
+        before, extent = (absolute.apply(x).detach() for x in (start.abs(), start.new_ones(absolute.n)))
+        reach = None if self.diagonal is None else self.diagonal.detach().clamp(min=0).sqrt()
+        return absolute, before, before.mul(1e-8).add_(1e-300), extent, reach
 
 
 def condition(mean: Tensor, metric: Metric, equations: Equations) -> tuple[Tensor, Tensor]:

@@ -12,11 +12,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..arrays import settled
-from ..laws.equations import Equations, join
+from ..arrays import settled, traced
+from ..laws.equations import FEW, Equations, join
 from ..priors.covariance import columns, identity, product
 
 Solver = Callable[[Tensor], Tensor]  # r ↦ λ, on shapes (..., *batch, m)
+
+_APART = 1e-4  # the share of each row that must be its own, for S to do without a jitter
 
 
 def reciprocal(diagonal: Tensor) -> Tensor:
@@ -27,16 +29,21 @@ def reciprocal(diagonal: Tensor) -> Tensor:
 class Cholesky:
     """Solves S λ = r for a positive semi-definite S, whatever the units of each row.
 
-    Redundant rows need a jitter, relative to `diagonal`, which is that of S by default. Solving again for
-    what is left removes its effect.
+    Rows that are redundant, or nearly, need a jitter, relative to `diagonal`, which is that of S by default.
+    Solving again for what is left removes its effect.
     """
 
     def __init__(self, matrix: Tensor, diagonal: Tensor | None = None) -> None:
-        self.matrix, m, scalar = matrix, matrix.shape[-1], matrix.shape[-1] == 1 and diagonal is None
-        self.diagonal = diagonal = matrix.diagonal(dim1=-2, dim2=-1) if diagonal is None else diagonal
-        self.scale = torch.threshold(diagonal, 1e-290, torch.inf).rsqrt()
-        self.lower = None
-        if not scalar:
+        self.matrix, m = matrix, matrix.shape[-1]
+        self.diagonal = matrix.diagonal(dim1=-2, dim2=-1) if diagonal is None else diagonal
+        self.lower, self.scaled = None, True
+        if m == 1 and diagonal is None:
+            return
+        if m <= FEW and not traced(matrix):  # where a second attempt costs less than the scaling
+            self.lower, failed = torch.linalg.cholesky_ex(matrix)
+            own = self.lower.diagonal(dim1=-2, dim2=-1).square().sub_(self.diagonal, alpha=_APART)
+            self.scaled = bool(failed.any()) or not settled(own > 1e-290)
+        if self.scaled:
             unit = matrix * self.scale[..., None] * self.scale[..., None, :]
             lower, failed = torch.linalg.cholesky_ex(
                 unit + ((self.scale == 0).double() + 1e-14 * (m + 8)).diag_embed()
@@ -46,15 +53,24 @@ class Cholesky:
                 lower if settled(sound) else torch.where(sound[..., None, None], lower, identity(lower))
             )
 
+    @property
+    def scale(self) -> Tensor:
+        """That which gives each row a unit diagonal, or 0."""
+        return torch.threshold(self.diagonal, 1e-290, torch.inf).rsqrt()
+
     def __call__(self, r: Tensor) -> Tensor:
-        r = r * self.scale
-        if self.lower is not None:
-            if self.lower.shape[:-2].numel() == 1:  # one factor for all, which a batched solve would copy
-                found = torch.cholesky_solve(r.reshape(-1, r.shape[-1]).T, self.lower.flatten(0, -2))
-                r = found.T.reshape(r.shape)
-            else:
-                r = torch.cholesky_solve(r[..., None], self.lower)[..., 0]
-        return r * self.scale
+        if not self.scaled:
+            return self._solve(r)
+        scale = self.scale
+        return self._solve(r * scale) * scale
+
+    def _solve(self, r: Tensor) -> Tensor:
+        if self.lower is None:
+            return r
+        if self.lower.shape[:-2].numel() == 1 < r.shape[:-1].numel():  # a batched solve would copy the factor
+            found = torch.cholesky_solve(r.reshape(-1, r.shape[-1]).T, self.lower.flatten(0, -2))
+            return found.T.reshape((1,) * (self.lower.ndim - 1 - r.ndim) + r.shape)
+        return torch.cholesky_solve(r[..., None], self.lower)[..., 0]
 
 
 def bordered(inner: Solver, equations: Equations, solved: Sequence[bool], variance: Tensor) -> Solver:

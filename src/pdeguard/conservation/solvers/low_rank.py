@@ -4,8 +4,11 @@ A diagonal one needs a single projection. With Σ = diag(v) + U Uᵀ, an outer N
 μ + U z of that projection, and is differentiated as the projection is. Every one of its iterates is feasible.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from ..laws.equations import Equations
 from ..layout import subset
@@ -16,10 +19,8 @@ from .dense import Cholesky
 from .newton import NEWTON_STEPS, Dual, Projection, line_search
 from .region import Face, Region
 
-_STIFF, _STIFFENING = (
-    100,
-    20,
-)  # shared over own variance at which Newton's method starts, and its growth by stages
+_STIFF = 100  # shared over own variance, at which Newton's method starts
+_STIFFENING, _ROUGH = 20, 1e-3  # its growth from stage to stage, and the tolerance of all but the last
 
 
 def confine(mean: Tensor, metric: Metric, equations: Equations, region: Region) -> tuple[Tensor, Tensor]:
@@ -49,7 +50,7 @@ def _correlated(centre: Tensor, factor: Tensor, projection: Projection) -> tuple
         return dual.face.point, dual.error
     outer = _Outer(centre, factor, projection)
     y = centre + product(factor, z)
-    gradient = outer.gradient(z, y, projection.differentiable(y, dual))
+    gradient = outer.gradient(z, y - projection.differentiable(y, dual))
     z = z - outer.newton(dual.face)(gradient - gradient.detach())
     return projection.differentiable(centre + product(factor, z), dual), dual.error
 
@@ -60,17 +61,26 @@ def _best_shift(centre: Tensor, factor: Tensor, projection: Projection) -> Tenso
     softness = float((factor.square().sum(-1) / variance.clamp(min=1e-300)).mean(-1).amax()) / _STIFF
     while softness > 1:
         softer = Projection(softness * variance, projection.equations, projection.region)
-        z, softness = _Outer(centre, factor, softer).minimise(z, 1e-3), softness / _STIFFENING
+        z, softness = _Outer(centre, factor, softer).minimise(z, _ROUGH), softness / _STIFFENING
     return _Outer(centre, factor, projection).minimise(z, 1e-10)
+
+
+class _Iterate(NamedTuple):
+    z: Tensor
+    shift: Tensor  # U z
+    dual: Dual
+    gap: Tensor  # from the projection to centre + U z
+    gradient: Tensor
 
 
 class _Outer:
     def __init__(self, centre: Tensor, factor: Tensor, projection: Projection) -> None:
-        self.centre, self.factor, self.projection = centre, factor, projection
-        self.scaled = factor / torch.where(projection.variance > 0, projection.variance, 1.0)[..., None]
+        self.centre, self.projection = centre, projection
+        self.factor = factor.mT.contiguous().mT  # each pattern in one piece, which halves a product's time
+        self.precision = 1 / torch.where(projection.variance > 0, projection.variance, 1.0)
 
-    def gradient(self, z: Tensor, y: Tensor, u: Tensor) -> Tensor:
-        return z + product(self.scaled.mT, y - u)
+    def gradient(self, z: Tensor, gap: Tensor) -> Tensor:
+        return z + product(self.factor.mT, self.precision * gap)
 
     @torch.no_grad()
     def newton(self, face: Face) -> Cholesky:
@@ -78,44 +88,58 @@ class _Outer:
         directions = columns(self.factor, face.point.ndim)
         along = face.tangent(directions)
         seen = self.projection.equations.apply(along)
-        through_laws = torch.einsum("i...m,j...m->...ij", seen, self.projection.solver(face)(seen))
-        through_bounds = self.scaled.mT @ (directions - along).movedim(0, -1)
-        return Cholesky(identity(self.factor) + through_bounds + through_laws)
+        through_laws = seen.movedim(0, -2) @ self.projection.solver(face)(seen).movedim(0, -1)
+        through_bounds = along.sub_(directions).mul_(self.precision).movedim(0, -2) @ self.factor
+        return Cholesky(identity(self.factor) - through_bounds + through_laws)
+
+    def at(self, z: Tensor, shift: Tensor, guess: Tensor | None = None) -> _Iterate:
+        dual = self.projection.search(y := self.centre + shift, guess)
+        return _Iterate(z, shift, dual, gap := y - dual.face.point, self.gradient(z, gap))
+
+    def advance(self, now: _Iterate, step: Tensor, move: Tensor) -> _Iterate:
+        """Down the `step` in z, which is the `move` in the field."""
+        equations = self.projection.equations
+
+        def trial(t: Tensor) -> tuple[_Iterate, Tensor]:
+            z, shift = now.z.addcmul(t, step, value=-1), now.shift.addcmul(t, move, value=-1)
+            moved = self.at(z, shift, now.dual.multiplier if equations.local else None)
+            return moved, vecdot(step, moved.gradient)
+
+        def gained(moved: _Iterate, *_: Tensor) -> Tensor:
+            terms = (
+                (now.z, moved.z, 1),
+                (now.gap, moved.gap, self.precision),
+                (now.dual.multiplier, moved.dual.multiplier, equations.noise),
+            )
+            return sum(vecdot((a - b) * weight, a + b) for a, b, weight in terms) / 2
+
+        return line_search(trial, vecdot(step, now.gradient), gained)[0]
 
     def minimise(self, z: Tensor, tolerance: float, steps: int = NEWTON_STEPS) -> Tensor:
-        def at(z: Tensor, guess: Tensor | None = None) -> tuple[Tensor, Dual, Tensor]:
-            y = self.centre + product(self.factor, z)
-            dual = self.projection.search(y, guess)
-            return z, dual, self.gradient(z, y, dual.face.point)
-
-        def advance(z: Tensor, step: Tensor, slope: Tensor) -> tuple[Tensor, Dual, Tensor]:
-            def trial(t: Tensor) -> tuple[tuple[Tensor, Dual, Tensor], Tensor]:
-                moved = at(z - t * step, dual.multiplier if self.projection.equations.local else None)
-                return moved, (step * moved[2]).sum(-1)
-
-            return line_search(trial, slope)[0]
-
-        z, dual, gradient = at(z)
-        working = dual.error < 1e-2  # feasibility does not depend on z
+        now, rounding = self.at(z, product(self.factor, z)), 1e-14 * self.centre.abs().amax(-1)
+        working = now.dual.error < 1e-2  # feasibility does not depend on z
         for taken in range(steps):
-            step = self.newton(dual.face)(gradient)
-            # In terms of the field, since z itself is only known to the rounding of a stiff gradient.
-            size = product(self.factor, step).abs().amax(-1)
-            reach = product(self.factor, z).abs().amax(-1)
-            working = working & (size > tolerance * reach + 1e-14 * self.centre.abs().amax(-1))
+            # The Hessian is at least I, so the gradient bounds the error of z.
+            working = working & (now.gradient.abs().amax(-1) > tolerance * now.z.abs().amax(-1))
             if not working.any():
                 break
             if working.numel() >= 16 and working.sum() <= working.numel() / 2:  # the rest go on alone
                 rest = _Outer(
                     subset(self.centre, working),
-                    subset(self.factor, working, 2),
+                    subset(self.factor.mT, working, 2).mT,
                     self.projection.among(working),
                 )
-                return z.index_put((working,), rest.minimise(z[working], tolerance, steps - taken))
-            step, before = step * working[..., None], dual.face
-            z, dual, gradient = advance(z, step, (step * gradient).sum(-1))
-            working = working & ~(_same(before, dual.face) & (size < 1e-6 * reach))
-        return z
+                return now.z.index_put((working,), rest.minimise(now.z[working], tolerance, steps - taken))
+            step = self.newton(now.dual.face)(now.gradient) * working[..., None]
+            # In terms of the field, since a stiff gradient has too much rounding to tell.
+            move = product(self.factor, step)
+            size, reach = move.abs().amax(-1), now.shift.abs().amax(-1)
+            if not (working := size > tolerance * reach + rounding).any():
+                break
+            before, now = now, self.advance(now, step * working[..., None], move * working[..., None])
+            if (small := size < 1e-6 * reach).any():
+                working = working & ~(small & _same(before.dual.face, now.dual.face))
+        return now.z
 
 
 def _same(a: Face, b: Face) -> Tensor:

@@ -36,6 +36,7 @@ from .system import GAIN, System, even_solver, kept_solver
 Trial = TypeVar("Trial")
 NEWTON_STEPS, _LOCAL_STEPS = 200, 1000
 _DAMPING, _LEAST_DAMPING = 0.1, 1e-10  # δ after a long step, as a share of the relative error, and its floor
+_ENOUGH = 0.3  # of the gain that the slope promises, of which a quadratic's optimum has half
 _REACH = 0.02  # ℓ / δ, relative to the size of the field
 
 
@@ -70,7 +71,7 @@ class Projection:
         if not equations.local:
             return Cholesky(self._curvature(face))
         if face.pools is None:
-            return System(equations, v * face.free.double().clamp(min=damping)).solver(gain)
+            return System(equations, v * face.free.clamp(min=damping)).solver(gain)
         system = System(equations, v * (face.free * face.pools[1] + damping))
         return system.solver(gain, lambda x: face.tangent(v * x) + damping * v * x)
 
@@ -80,29 +81,28 @@ class Projection:
             return found
         equations, v, local = self.equations, self.variance, self.equations.local
         gauge = Gauge(equations, centre, None if local else self._unbounded.diagonal(dim1=-2, dim2=-1))
-        rounding = 1e-15 * centre.abs()
+        # Where a law asks for zero, so that its cells may all vanish, what is left of them is rounding.
+        vanishing = any(not part.shares_rounding for part in equations.parts) and not equations.total.all()
+        rounding = 1e-15 * centre.abs() if vanishing else None
 
         def at(y: Tensor, multiplier: Tensor) -> Dual:
-            y = y * y.abs().ge_(rounding)
-            face = self.region.nearest(y, v)
+            face = self.region.nearest(y := y if rounding is None else y * y.abs().ge_(rounding), v)
             left = equations.residual(face.point, multiplier)
             return Dual(y, multiplier, face, left, gauge.error(left, face.point, multiplier))
 
         def advance(dual: Dual, step: Tensor) -> tuple[Dual, Tensor]:
-            shift, slope = v * equations.adjoint(step), vecdot(step, dual.left)
+            shift = v * equations.adjoint(step)
 
             def trial(t: Tensor) -> tuple[Dual, Tensor]:
                 moved = at(dual.y.addcmul(t, shift, value=-1), dual.multiplier.addcmul(t, step))
-                rate = vecdot(step, moved.left) * (moved.error > (gauge.aim if local else 1e-9))
-                # Some local row always overshoots, so a step is also taken if the dual has gained enough.
-                if local and (rate < 0).any():
-                    a, b = moved.face.point, dual.face.point
-                    spent = vecdot((a - b).mul_(self._precision), (a + b).sub_(dual.y, alpha=2))
-                    gain = t[..., 0] * rate + spent / 2
-                    rate = torch.where(gain > 0.3 * t[..., 0] * slope, rate.relu(), rate)
-                return moved, rate
+                return moved, vecdot(step, moved.left) * (moved.error > (gauge.aim if local else 1e-9))
 
-            return line_search(trial, slope)
+            def gained(moved: Dual, t: Tensor, rate: Tensor) -> Tensor:
+                a, b = moved.face.point, dual.face.point
+                return t * rate + vecdot((a - b).mul_(self._precision), (a + b).sub_(dual.y, alpha=2)) / 2
+
+            # Some local row always overshoots. Among few rows, another trial costs less than the gain.
+            return line_search(trial, vecdot(step, dual.left), gained if local else None)
 
         start = self._first_multiplier(centre) if guess is None else guess
         dual = at(centre.addcmul(v, equations.adjoint(start), value=-1), start)
@@ -112,12 +112,14 @@ class Projection:
         if local and not self._whitening[0].all():  # there are rows whose cells are all certain
             stuck = self._whitening[0] == 0
             stalls = patience * (gauge.error(dual.left * stuck, dual.face.point, start) > 1e-6)
+        working = (dual.error > gauge.aim) & (stalls < patience)
         for _ in range(_LOCAL_STEPS if local else NEWTON_STEPS):
-            working = (dual.error > gauge.aim) & (stalls < patience)
             if not working.any():
                 break
             before, solve = dual, self._stepper(dual, damping, gauge.aim)
             dual, length = advance(dual, solve(dual.left * working[..., None]))
+            if not (working := dual.error > gauge.aim).any():
+                return dual
             stalled = (dual.error < 1e-6) & (dual.error > 0.99 * before.error)  # at the rounding
             if local:
                 stalled = stalled | ((damping <= _LEAST_DAMPING) & (dual.error > 0.99 * best))
@@ -130,6 +132,7 @@ class Projection:
             stalls = torch.where(stalled, stalls + 1, 0.0)
             if local and (dual.error > 0.9 * before.error).any():
                 stalls = torch.where(self._proves_infeasible(dual.multiplier), patience, stalls)
+            working = working & (stalls < patience)
         rough = (dual.error > gauge.aim) & (dual.error < 1e-6)
         if dual.face.pools is None or not rough.any():
             return dual
@@ -194,8 +197,9 @@ class Projection:
             slopes = (dual.y - dual.face.point).abs_().mul_(cells).div_(reach).add_(1).reciprocal_()
             return self.solver(Face(dual.face.point, slopes), gain=gain)
         curvature = self._curvature(dual.face)
-        flat = curvature.diagonal(dim1=-2, dim2=-1) == 0  # every cell of the law is held at a bound
-        return Cholesky(curvature + 1e-12 * self._unbounded * flat.diag_embed())
+        if not (diagonal := curvature.diagonal(dim1=-2, dim2=-1)).all():  # some law has every cell held
+            curvature = curvature + 1e-12 * self._unbounded * (diagonal == 0).diag_embed()
+        return Cholesky(curvature)
 
     @cached_property
     def _precision(self) -> Tensor:
@@ -210,43 +214,52 @@ class Projection:
     def _curvature(self, face: Face) -> Tensor:
         equations = self.equations.with_rank(face.point.ndim)
         if face.pools is None:
-            gram = equations.gram(self.variance * face.free)
-        else:
-            gram = equations.sandwich(lambda rows: face.tangent(self.variance * rows))
-        return gram + equations.noise.diag_embed()
+            return equations.gram(self.variance * face.free) + self._noise
+        return equations.sandwich(lambda rows: face.tangent(self.variance * rows)) + self._noise
+
+    @cached_property
+    def _noise(self) -> Tensor:
+        return self.equations.noise.diag_embed()
 
     @cached_property
     def _unbounded(self) -> Tensor:
-        return self.equations.gram(self.variance) + self.equations.noise.diag_embed()
+        return self.equations.gram(self.variance) + self._noise
 
     @cached_property
-    def _loop_inputs(self) -> tuple[Tensor, Tensor, Tensor, Bounds]:
+    def _loop_inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Bounds]:
         equations, bounds = self.equations, Bounds(self.region.lower, self.region.upper)
-        return equations.rows()[0], equations.total[..., 0], equations.noise[..., 0].sqrt(), bounds
+        weights, noise_std = equations.rows()[0], equations.noise[..., 0].sqrt()
+        return weights, self.variance * weights, equations.total[..., 0], noise_std, bounds
 
     def _in_loop(self, centre: Tensor) -> Dual | None:
         """The answer of the compiled kernel, for a single total."""
         if self.equations.m > 1 or self.region.order is not None or not loopable(centre):
             return None
-        weights, total, noise_std, bounds = self._loop_inputs
+        weights, gain, total, noise_std, bounds = self._loop_inputs
         if (run := Run.solved(Inputs(centre, self.variance, weights, total, noise_std), bounds, 1)) is None:
             return None
         multiplier, point = torch.from_numpy(run.multipliers).reshape(*run.batch, 1), run.hand_over()
-        face = Face(point, (bounds.lower < point) & (point < bounds.upper))
-        zero = torch.zeros_like(multiplier)
-        return Dual(centre - self.variance * weights * multiplier, multiplier, face, zero, zero[..., 0])
+        y, zero = centre.addcmul(gain, multiplier, value=-1), torch.zeros_like(multiplier)
+        return Dual(y, multiplier, self.region.face(point), zero, zero[..., 0])
 
 
-def line_search(trial: Callable[[Tensor], tuple[Trial, Tensor]], slope: Tensor) -> tuple[Trial, Tensor]:
-    """The state after a step t ≤ 1 for each problem, and t. It gains, and stops short of the optimum.
+def line_search(
+    trial: Callable[[Tensor], tuple[Trial, Tensor]],
+    slope: Tensor,
+    gained: Callable[[Trial, Tensor, Tensor], Tensor] | None,
+) -> tuple[Trial, Tensor]:
+    """The state after a step t ≤ 1 for each problem, and t. It stops short of the optimum, or gains enough.
 
     `trial(t)` gives the state there and the rate of improvement, which falls from `slope` at t = 0.
+    `gained(state, t, rate)` is the improvement itself, which rounding hides from the last steps.
     """
     t, low = torch.ones_like(slope), torch.zeros_like(slope)
     high, low_rate, high_rate = t, slope, slope
     for attempt in range(70):
         state, rate = trial(t[..., None])
         past = rate < -1e-12 * slope
+        if gained is not None and past.any():
+            past = past & ~(gained(state, t, rate) > _ENOUGH * t * slope)
         if attempt == 0 and not past.any():
             break
         done = (~past & ((rate <= 0.9 * slope) | (t == 1))) | (slope <= 0)

@@ -18,7 +18,7 @@ from torch import Tensor
 from pdeguard.errors import InputError
 
 from ..arrays import carry_gradient, is_differentiated, needs_gradient
-from ..laws import Bounds
+from ..laws.bounds import representable
 from ..laws.order import OrderLaw
 from ..layout import FieldLayout, subset
 
@@ -88,7 +88,7 @@ class Face:
 
     @cached_property
     def free(self) -> Tensor:
-        """The cells that no bound holds. Most trial steps never ask."""
+        """1 for the cells that no bound holds, and else 0. Most trial steps never ask."""
         return self._free() if callable(self._free) else self._free
 
     def tangent(self, x: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class Face:
         if self.pools is not None:
             labels, terms = torch.broadcast_tensors(self.pools[0], self.pools[1] * x)
             x = _pool(terms, labels, "sum")
-        return torch.where(self.free, x, 0.0)
+        return self.free * x
 
 
 class Region:
@@ -108,7 +108,7 @@ class Region:
         self.order = order
         if order is not None:
             lower, upper = order.rising(lower), -order.rising(-upper, backwards=True)
-        lower, upper = torch.broadcast_tensors(*Bounds(lower, upper).representable(dtype))
+        lower, upper = torch.broadcast_tensors(*representable(lower, upper, dtype))
         room = (lower <= upper) & (lower < math.inf) & (upper > -math.inf)
         if layout.strict and not room.all():
             raise InputError(
@@ -126,14 +126,19 @@ class Region:
     def rising(self, x: Tensor) -> Tensor:
         return x if self.order is None else self.order.rising(x)
 
+    def face(self, point: Tensor) -> Face:
+        """That of a point within the bounds, where there is no order."""
+        return Face(
+            point, lambda: (point - self.lower).detach().clamp_(max=(self.upper - point).detach()).sign_()
+        )
+
     def nearest(self, y: Tensor, variance: Tensor) -> Face:
         """Minimises Σ (uᵢ - yᵢ)² / varianceᵢ over the region. A cell on its bound counts as held."""
         if self.order is None and not is_differentiated(y, self.lower, self.upper):
-            point = y.clamp(self.lower, self.upper)
-            return Face(point, lambda: torch.minimum(point - self.lower, self.upper - point) > 0)
+            return self.face(y.clamp(self.lower, self.upper))
         if self.order is None:
             below, above = y <= self.lower, y >= self.upper
-            return Face(torch.where(below, self.lower, torch.where(above, self.upper, y)), ~(below | above))
+            return self.face(torch.where(below, self.lower, torch.where(above, self.upper, y)))
         from ..compiled.pooling import pool_adjacent
 
         order, relative = self.order, variance / variance.detach().amax(-1, keepdim=True).clamp(min=1e-300)
@@ -144,7 +149,7 @@ class Region:
         found = pool_adjacent(*map(_matrix, given), order.cells.contiguous().numpy(force=True), order.parents)
         point, labels, free = (torch.from_numpy(x).reshape(y.shape).to(y.device) for x in found)
         point = order.sign * point
-        face = Face(point, free, (labels, weight / _pool(weight, labels, "sum")))
+        face = Face(point, free.double(), (labels, weight / _pool(weight, labels, "sum")))
         if needs_gradient(y, weight, lower, upper):
             floor, ceiling = _pool(lower, labels, "amax"), _pool(upper, labels, "amin")
             held = torch.where(free, 0.0, torch.where(point == floor, floor, ceiling))
