@@ -8,8 +8,8 @@ gradients, gives the derivatives of the implicit function theorem.
 Among many local equations some always have every cell held, and there the curvature is singular. So a cell
 that is held by a distance d gets P = ℓ / (ℓ + d), the slope of a secant, which allows for the cells that the
 step will set free. ℓ is in proportion to a damping δ. As in the method of Levenberg and Marquardt, δ falls
-after a long step and rises after a short one. Under an order, P becomes P + δ I instead. `splitting` gives
-the start.
+after a long step, to the square of the relative error at most, and rises after a short one. Under an order, P
+becomes P + δ I instead. `splitting` gives the start.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ from .system import GAIN, System, even_solver, kept_solver
 
 Trial = TypeVar("Trial")
 NEWTON_STEPS, _LOCAL_STEPS = 200, 1000
-_DAMPING, _LEAST_DAMPING = 0.1, 1e-10  # δ after a long step, as a share of the relative error, and its floor
+_LEAST_DAMPING = 1e-10
 _ENOUGH = 0.3  # of the gain that the slope promises, of which a quadratic's optimum has half
 _REACH = 0.02  # ℓ / δ, relative to the size of the field
 
@@ -108,7 +108,7 @@ class Projection:
         dual = at(centre.addcmul(v, equations.adjoint(start), value=-1), start)
         stalls, best = torch.zeros_like(dual.error), dual.error
         patience = 8.0 if local else 3.0  # an inexact step may leave the worst row as it was
-        damping = (_DAMPING * dual.error).clamp(_LEAST_DAMPING, 1.0)
+        damping = dual.error.square().clamp(_LEAST_DAMPING, 1.0)
         if local and not self._whitening[0].all():  # there are rows whose cells are all certain
             stuck = self._whitening[0] == 0
             stalls = patience * (gauge.error(dual.left * stuck, dual.face.point, start) > 1e-6)
@@ -123,7 +123,7 @@ class Projection:
             stalled = (dual.error < 1e-6) & (dual.error > 0.99 * before.error)  # at the rounding
             if local:
                 stalled = stalled | ((damping <= _LEAST_DAMPING) & (dual.error > 0.99 * best))
-                lighter = torch.minimum(damping / 2, _DAMPING * dual.error)
+                lighter = torch.minimum(damping / 2, dual.error.square())
                 damping = torch.where(length > 0.5, lighter, damping * 4).clamp(_LEAST_DAMPING, 1.0)
                 best = torch.minimum(best, dual.error)
             else:

@@ -18,7 +18,7 @@ from .dense import Solver
 from .region import Region
 
 # ρ of each round. A small one settles the free cells fastest, and a large one patches of held cells.
-_PENALTIES, _ROUND = (2.0, 2.0, 3.0, *[8.0] * 17), 4
+_PENALTIES, _ROUND = (2.0, 2.0, 3.0, *[6.0] * 17), 4
 _RELAXATION = 1.8  # the usual α
 _SETTLED = 2e-3  # the share of cells that a round may still take to or from a bound
 
