@@ -108,6 +108,27 @@ def test_stamps_with_summer_and_winter_offsets(tmp_path, form, timezone):
     assert (read["start"][0], read["interval"]) == (dates[0].timestamp(), 1800)
 
 
+def dated_log(folder, form, start="2024-03-12 12:00", **table):
+    dates = pd.date_range(start, periods=30, freq="1h", tz="UTC")
+    pd.DataFrame({"time": dates.strftime(form), "level": range(30), "pump": 1}).to_csv(folder / "a.csv")
+    read = read_logs(folder / "a.csv", NAMED.model_copy(update=table))
+    assert read["state"].ravel().tolist() == [*range(30)]
+    assert (read["start"][0], read["interval"]) == (dates[0].timestamp(), 3600)
+
+
+@pytest.mark.parametrize("day", ["%d.%m.%Y", "%m/%d/%y", "%d-%b-%y", "%b %d, %Y"])
+@pytest.mark.parametrize("clock", [" %H:%M", " %I:%M:%S %p", " %H:%M:%S.%f"])
+def test_dates_as_programs_write_them(tmp_path, day, clock):
+    dated_log(tmp_path, day + clock, "2024-03-13 12:00")
+
+
+@pytest.mark.parametrize("form", ["%y-%m-%d %H:%M", "%d/%m/%y %H:%M"])
+def test_a_short_year_that_may_come_first_or_last_must_be_declared(tmp_path, form):
+    with pytest.raises(InputError, match=r"or a short year.*date_format"):
+        dated_log(tmp_path, form)
+    dated_log(tmp_path, form, date_format=form)
+
+
 @pytest.mark.parametrize(
     "text",
     [
