@@ -250,6 +250,20 @@ def test_a_loop_from_clean_logs_does_not_amplify_an_upset():
     assert (upset - steady).norm(dim=1).max() < 0.25
 
 
+def test_errors_that_last_count_as_few_and_ask_more_of_a_nonlinear_model():
+    def candidates(pole):
+        random = np.random.default_rng(0)
+        v, noise = random.normal(size=(2, 400, 1))
+        z = 0.5 * np.roll(v, 1) + lfilter([0.1], [1, -pole], noise, axis=0)
+        folds = Folds(z, v, np.arange(400), np.arange(356), 4, 40, 1, 4)
+        return Candidates.start(folds, np.zeros(1, int), lambda _: True)
+
+    white, wandering = candidates(0), candidates(0.99)
+    assert 300 < white.independent <= 400 and wandering.independent < 50
+    curved = white.regression.polynomial(1, 1, np.zeros(1, int), 2, 1)
+    assert 1 == white.handicap(white.whitest) < white.handicap(curved) < 1.2 < wandering.handicap(curved)
+
+
 def test_the_luckiest_of_many_equal_candidates_is_known_to_be_flattered():
     """Each errs by a level of its own in each fold, which says nothing of the other folds."""
     folds, random = folds_of(0), np.random.default_rng(0)

@@ -7,6 +7,7 @@ counts by the worse of the two.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +21,7 @@ Array = np.ndarray
 EXACT = 1e-11  # a mean square error at single precision's rounding
 MOST_READINGS, MOST_INPUTS = 6, 12  # for which a state space with an observer is tried
 TIE = 0.05  # the share of the squared error by which a nonlinear model must win
+LUCK = 16  # what the best of a search gains by chance, in units of one independent squared error
 
 
 @dataclass
@@ -93,10 +95,19 @@ class Candidates:
         """What a nonlinear model must win by: Akaike's factor for its further parameters, and a little more.
 
         Five folds seldom hold the surprises that later data bring, and a nonlinear model suffers most from
-        those.
+        those. Where they hold few independent errors, it must win by more than luck would.
         """
         count = len(model.terms) * model.gain.shape[1] + model.project[0].size * model.smooth
-        return float((1 + TIE) * np.exp(2 * count / np.isfinite(self.folds.z).sum())) if count else 1.0
+        akaike = (1 + TIE) * np.exp(2 * count / np.isfinite(self.folds.z).sum())
+        return float(max(akaike, np.exp(LUCK / self.independent))) if count else 1.0
+
+    @cached_property
+    def independent(self) -> float:
+        """The independent errors that a score rests on: more in each horizon, the sooner they fade."""
+        paths = self.weighted(self.whitest).swapaxes(1, 2)
+        covariance = np.tensordot(paths, paths, ((0, 1), (0, 1)))
+        looks = covariance.trace() ** 2 / (np.square(covariance).sum() + 1e-300)
+        return max(float(looks), 1.0) * len(self.folds.z) / self.folds.horizon
 
     def best(self, among: Callable[[StateSpace], bool] = lambda _: True) -> tuple[StateSpace, float]:
         scores = np.where([among(model) for model in self.models], self.scores, np.inf)
