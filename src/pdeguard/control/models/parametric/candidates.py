@@ -99,7 +99,12 @@ class Candidates:
         """
         count = len(model.terms) * model.gain.shape[1] + model.project[0].size * model.smooth
         akaike = (1 + TIE) * np.exp(2 * count / np.isfinite(self.folds.z).sum())
-        return float(max(akaike, np.exp(LUCK / self.independent))) if count else 1.0
+        return float(max(akaike, np.exp(self.luck))) if count else 1.0
+
+    @property
+    def luck(self) -> float:
+        """The share of a score that a search can gain by chance."""
+        return LUCK / self.independent
 
     @cached_property
     def independent(self) -> float:

@@ -23,7 +23,9 @@ SLAVED = 1e-3  # the variance below which a code is a fine detail of a field
 # The grid of networks: hidden states, weight decay, and tanh units. Short or noisy logs need much decay.
 HIDDEN, DECAYS, UNITS = (0, 1, 2, 3, 4, 6), (0.0, 10.0, 30.0, 100.0), (4, 8, 16)
 TRIALS = 60  # networks at most, however much time is left
-PATIENCE = 16  # of them since the last gain. On short logs most fail, even where the plant is far from linear
+# Networks since the last gain: few where a linear model leads by a sure score, and otherwise many, since on
+# short logs most fail even where the plant is far from linear.
+PATIENCE = 5, 16
 
 
 def extend(candidates: Candidates, known: Array, proceed: Callable[[], bool]) -> None:
@@ -85,7 +87,12 @@ def _state_spaces(candidates: Candidates, known: Array, delay: Array, proceed: C
     # and the stack averages over the lucky ones.
     axes, point, waited = (DECAYS, HIDDEN, UNITS), np.array([1, HIDDEN.index(order), 1]), 0
     trials: list[tuple[float, Array]] = []
-    while len(trials) < TRIALS and waited < PATIENCE and not candidates.exact and proceed():
+    while (
+        len(trials) < TRIALS
+        and waited < PATIENCE[candidates.nonlinearity > 0 or candidates.luck > TIE]
+        and not candidates.exact
+        and proceed()
+    ):
         decay, hidden, units = (axis[i] for axis, i in zip(axes, point, strict=True))
         starts = [with_units(linear(hidden, dead).result(), folds, units, random) for _ in range(FOLDS)]
         least = candidates.best()[1]
