@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pdeguard as pg
-from pdeguard.control.safety.margin import ErrorScale
+from pdeguard.control.safety.margin import ErrorScale, _conformal
 
 
 def train(state, control, objective, limit, steps):
@@ -78,6 +78,16 @@ def test_a_precise_model_may_go_far_past_its_logs():
     limit = state.max()
     plans = train(state, control, {"kind": "final"}, limit, 40).plan({"initial": [[0.0]], "target": [[9.0]]})
     assert rolled(step, plans["initial"], plans["control"]).max() == pytest.approx(limit - 0.01, abs=0.01)
+
+
+def test_overlapping_windows_give_a_quantile_that_covers_and_is_not_their_worst():
+    random, share, missed = np.random.default_rng(0), torch.full((600,), 1 / 30).double(), []
+    for _ in range(200):  # a score that lasts for five windows, of the thirty that overlap
+        scores = torch.from_numpy(random.random(120).repeat(5))
+        missed.append(1 - _conformal(scores, share, share, 0.95))
+    assert 0.025 < np.mean(missed) < 0.05
+    ones = torch.ones(600).double()
+    assert _conformal(scores, ones, ones, 0.95) == scores.sort().values[570]
 
 
 def test_the_account_warns_of_a_margin_wider_than_the_values_spread():

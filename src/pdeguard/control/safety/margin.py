@@ -140,11 +140,9 @@ class Margin:
         ]
         paths = torch.cat([error.flatten(1) for error in errors], 1).nan_to_num()
         size = float(weights.sum() ** 2 / (weights.square() / share).sum())
-        conformal = conformal_quantile(
-            paths.amax(1), coverage, weights, float(weights.sum() >= runs_needed(coverage))
-        )
+        conformal = _conformal(paths.amax(1), weights, share, coverage)
         gaussian = _gaussian_quantile(paths, weights, coverage, size * _looks(errors, share))
-        return cls(sides, scales, hindcast.optimism * max(float(conformal), gaussian, 0.0), tilt, size)
+        return cls(sides, scales, hindcast.optimism * max(conformal, gaussian, 0.0), tilt, size)
 
     @property
     def size(self) -> Tensor:
@@ -191,6 +189,22 @@ class Margin:
             for i in range(len(sides))
         ]
         return cls(sides, scales, *(float(tensors[name]) for name in ("quantile", "tilt", "effective_size")))
+
+
+def _conformal(scores: Tensor, weights: Tensor, share: Tensor, coverage: float) -> float:
+    """The conformal quantile, or the plain one where the runs are too few for that.
+
+    Overlapping windows are dealt into sets that hardly overlap, and the median set counts. Pooled, they would
+    give the worst set's quantile.
+    """
+    plain = conformal_quantile(scores, coverage, weights, 0.0)
+    if weights.sum() < runs_needed(coverage):
+        return float(plain)
+    count, windows = round(1 / float(share.mean())), torch.arange(len(scores), device=scores.device)
+    sets = weights[:, None] * (windows[:, None] % count == windows[:count])
+    sets = sets * (weights.sum() / sets.sum(0).clamp_min(1e-300))
+    quantiles = conformal_quantile(scores[:, None].expand_as(sets), coverage, sets)
+    return float(quantiles.sort().values[count // 2].maximum(plain))
 
 
 def _looks(errors: list[Tensor], share: Tensor) -> float:
