@@ -264,6 +264,32 @@ def test_errors_that_last_count_as_few_and_ask_more_of_a_nonlinear_model():
     assert 1 == white.handicap(white.whitest) < white.handicap(curved) < 1.2 < wandering.handicap(curved)
 
 
+def field_of(step, sizes, rows):
+    """Pairs of readings: random ones of these sizes, and their `step` under one input."""
+    random = np.random.default_rng(0)
+    z, v = sizes * random.normal(size=(rows, len(sizes))), random.normal(size=(rows, 1))
+    pairs = np.stack([z, step(z, v)], 1).reshape(2 * rows, -1)
+    return Folds(pairs, v.repeat(2, 0), np.tile([0, 1], rows), 2 * np.arange(rows), 0, 1, 1, 0)
+
+
+def test_a_field_with_too_many_products_gets_the_largest_of_them_all():
+    def step(z, v):
+        return 0.5 * z + np.eye(1, 14) * (0.1 * v + z[:, :1] ** 3 + 20 * z[:, :1] * z[:, -1:])
+
+    folds = field_of(step, np.geomspace(0.5, 0.05, 14), 600)
+    leading, graded = (
+        Regression(folds, folds.z).polynomial(1, 1, np.zeros(1, int), 3, 1, graded=graded).errors(folds, True)
+        for graded in (False, True)
+    )
+    assert np.median(np.abs(graded[..., 0])) < 0.3 * np.median(np.abs(leading[..., 0]))
+
+
+def test_a_detail_too_fine_to_fit_is_taken_to_fade():
+    folds = field_of(lambda z, v: [0.9, 0.1] * z + [0.1, 0] * v, np.array([1, 1e-3]), 300)
+    model = Regression(folds, folds.z).polynomial(1, 1, np.zeros(1, int), 2, 1, least=1e-3)
+    np.testing.assert_allclose(model.weights.mean(0).diagonal(), [0.9, 0.05], atol=0.06)
+
+
 def test_the_luckiest_of_many_equal_candidates_is_known_to_be_flattered():
     """Each errs by a level of its own in each fold, which says nothing of the other folds."""
     folds, random = folds_of(0), np.random.default_rng(0)

@@ -85,21 +85,35 @@ class Regression:
         )
 
     def polynomial(
-        self, lags: int, taps: int, delay: Array, degree: int, depth: int, least: float = 0.0
+        self,
+        lags: int,
+        taps: int,
+        delay: Array,
+        degree: int,
+        depth: int,
+        least: float = 0.0,
+        graded: bool = False,
     ) -> StateSpace | None:
         """ARX, and products of the leading principal components of its newest `depth` readings and inputs.
 
         Directions with less than the `least` variance are shrunk away. Those of a field follow from its large
         ones, and a model that leans on them is unstable.
+
+        There may be room for all the products of only a few components. A `graded` model takes the largest
+        products of them all instead, and an input is as large as its effect on the readings in one step.
         """
         r, m = self.z.shape[1], len(delay)
         newest = np.r_[np.arange(min(depth, lags) * r), lags * r + np.arange(min(depth, taps) * m)]
         room = min(MOST_PRODUCTS, (self.folds.age > 0).sum() // 2)
         count = max(h for h in range(len(newest) + 1) if comb(h + degree, degree) - h - 1 <= room)
         rows, features = self.design(lags, taps, delay, comb(count + degree, degree))
-        centre = features[:, newest].mean(0)
-        variance, axes = np.linalg.eigh(np.atleast_2d(np.cov(features[:, newest].T)))
-        axes = axes[:, ::-1][:, : min(count, (variance > max(least, 1e-9)).sum())]
+        weight = np.ones(features.shape[1])
+        if graded:
+            effects = self.arx(lags, taps, delay).weights.mean(0)[:, lags * r :]
+            count, weight[lags * r :] = len(newest), np.linalg.norm(effects, axis=0)
+        centre, weight = features[:, newest].mean(0), weight[newest]
+        variance, axes = np.linalg.eigh(np.atleast_2d(np.cov((weight * features[:, newest]).T)))
+        axes = weight[:, None] * axes[:, ::-1][:, : min(count, (variance > max(least, 1e-9)).sum())]
         if not axes.size:
             return None
         scores = (features[:, newest] - centre) @ axes
@@ -107,13 +121,15 @@ class Regression:
         project = np.zeros((len(extent), features.shape[1]))
         project[:, newest], project[:, -1] = (axes / extent).T, -centre @ axes / extent
         terms = np.array([t for t in combinations_with_replacement(range(len(extent) + 1), degree) if t[-2]])
-        terms = np.pad(terms, ((0, 0), (3 - degree, 0)))
+        largest = np.sort(np.argsort(-np.r_[1, scores.std(0)][terms].prod(1))[:room])
+        terms = np.pad(terms[largest], ((0, 0), (3 - degree, 0)))
         a, linear = np.c_[np.ones(len(rows)), scores / extent], features.shape[1] - 1
         # The ridge is the same for all products of the unscaled components, so small ones count for little.
         penalty = np.r_[np.zeros(features.shape[1]), np.r_[1, extent][terms].prod(1) ** -2.0]
         features = np.c_[features, a[:, terms[:, 0]] * a[:, terms[:, 1]] * a[:, terms[:, 2]]]
         gram, moment, left_gram, left_moment = self._normal_equations(rows, features)
         gram[:, np.arange(linear), np.arange(linear)] += len(rows) * least / 10
+        moment[:, np.arange(r), np.arange(r)] -= len(rows) * least / 10  # toward z′ = 0, and not Δz = 0
         ridges = (len(rows) * np.diag(JITTER + ridge * penalty) for ridge in RIDGES)
         return self._model(
             _best_ridge(gram, moment, left_gram, left_moment, ridges), project, terms, lags, taps, delay

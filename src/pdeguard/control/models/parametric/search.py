@@ -37,6 +37,10 @@ def extend(candidates: Candidates, known: Array, proceed: Callable[[], bool]) ->
         for model in autoregressions(regression, delay):
             candidates.enter(model)
     arx = candidates.best()[0]
+    leasts = (0, SLAVED) if candidates.folds.held.var(0).min() < SLAVED else (0,)
+    if not (candidates.observable or candidates.exact) and len(known) <= MOST_INPUTS and proceed():
+        # It has room for the products of finer details.
+        candidates.enter(regression.polynomial(1, 1, delay, 3, 1, leasts[-1] / 10, graded=True))
     shapes = {
         (1, 1, 1),
         (min(arx.lags, 2), min(arx.taps, 2), 2),
@@ -46,9 +50,7 @@ def extend(candidates: Candidates, known: Array, proceed: Callable[[], bool]) ->
     for lags, taps, depth in sorted(
         {(lags, taps, min(depth, max(lags, taps))) for lags, taps, depth in shapes}
     ):
-        for degree, least in product(
-            (2, 3), (0, SLAVED) if candidates.folds.held.var(0).min() < SLAVED else (0,)
-        ):
+        for degree, least in product((2, 3), leasts):
             if not candidates.exact and proceed():
                 candidates.enter(
                     regression.polynomial(lags, taps, arx.delay if taps > 2 else delay, degree, depth, least)
