@@ -70,8 +70,8 @@ def loop(planner=None, **case):
 
 def test_it_settles_with_no_offset_under_a_lasting_upset():
     air, actions = run(loop(), 150, upset=0.3)
-    # The upset alone would add 0.6. A blend's models share one estimate of it, which leaves a few percent.
-    assert abs(air[50:].mean() - 1) < 0.03 and air[50:].std() < 3 * NOISE
+    # The upset alone would add 0.6.
+    assert abs(air[50:].mean() - 1) < 0.01 and air[50:].std() < 3 * NOISE
     assert all(action.accepted and not action.note for action in actions[50:])
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdeguard.control.models.disturbance import Disturbance
+from pdeguard.control.models.disturbance import Disturbance, learned, noise_of
 from pdeguard.control.safety.errors import Errors
 from pdeguard.control.safety.replay import Replay
 
@@ -44,7 +44,7 @@ def test_errors_count_where_the_limit_is():
 
 
 def followed(errors, persistence=0.0):
-    disturbance, means = Disturbance.none(1), []
+    disturbance, means = Disturbance.none(np.array([persistence])), []
     for error in errors:
         disturbance = disturbance.after(np.array([error]), np.array([persistence]))
         means.append(disturbance.mean[0])
@@ -63,3 +63,20 @@ def test_errors_that_persist_in_the_logs_are_followed_faster():
     errors = np.sin(np.arange(200) / 20)
     slow, fast = (np.abs(followed(errors, persistence) - errors).mean() for persistence in (0.0, 0.9))
     assert fast < slow / 2
+
+
+def test_many_runs_at_once_are_followed_as_each_is_alone():
+    errors = np.random.default_rng(0).normal(size=(3, 30)) + 5 * (np.arange(30) > 12)
+    errors[1, 15] = np.nan
+    together = learned(2 * errors[..., None], np.array([2.0]), np.array([0.3]))[:, 1:, 0]
+    np.testing.assert_allclose(together, [2 * followed(run, 0.3) for run in errors], atol=1e-9)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_an_offset_is_looked_for_as_far_as_the_logs_runs_had_them(offset):
+    """The best estimate from n errors is their sum · offset² / (1 + n offset²)."""
+    random = np.random.default_rng(0)
+    truth = offset * random.normal(size=(2000, 1, 1))
+    errors = truth + random.normal(size=(2000, 8, 1))
+    missed = learned(errors, *noise_of(errors))[:, -1:] - truth
+    assert np.square(missed).mean() < 1.3 * offset**2 / (1 + 8 * offset**2) + 0.01

@@ -22,7 +22,7 @@ from pdeguard.io.store import digest
 
 Array = np.ndarray
 
-LOOP = "loop 2"  # changing it, as any change to a controller's moves must, voids every loop's certificate
+LOOP = "loop 3"  # changing it, as any change to a controller's moves must, voids every loop's certificate
 PRESSED = 0.1, 1e-3  # of the margin and of the spread: a plan with less slack is held back by its margin
 
 

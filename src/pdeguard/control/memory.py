@@ -43,7 +43,8 @@ class Memory:
         cases = cases.latest(min(int(cases.history), observer.window + 1))
         past = plant.coding.encode(cases.past.to(plant.device), plant.layout.history)
         z, v = (part[0].double().cpu().numpy() for part in (interpolated(past.z), past.v))
-        track = Track(z, np.c_[v, plant.times(-len(v), 0).cpu().numpy()], Disturbance.none(z.shape[1]))
+        v = np.c_[v, plant.times(-len(v), 0).cpu().numpy()]
+        track = Track(z, v, Disturbance.none(observer.persistence))
         in_force = cases.control[0, -1:] if cases.in_force is None else cases.in_force
         phase = 0 if cases.phase is None else int(cases.phase)
         upcoming = replace(upcoming, in_force=in_force.numpy().ravel(), phase=phase)

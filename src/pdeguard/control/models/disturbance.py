@@ -5,7 +5,7 @@ each has predicted (Adams and MacKay, 2007). So b is averaged over some time whi
 follows a jump within a step or two. The noise is taken to be the logs', or larger if e changes faster now.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +17,7 @@ Array = np.ndarray
 GUESSES = 12
 HAZARD = 0.005  # the chance of a jump in a step
 # These are of b, in standard deviations of the noise.
-OFFSET, JUMP = 0.3, 2.0  # at the start, and of a jump, which may also be as large as the error
+JUMP = 2.0  # of a jump, which may also be as large as the error
 DRIFT = 0.03  # in a step: small, since its estimate's own noise widens the margin
 OWN_DRIFT = 0.12  # the more, where errors persist: those are the model's, and change as the state moves
 CHANCE = 4.0  # the factor by which that variance's estimate may fall short by chance
@@ -36,9 +36,11 @@ class Disturbance:
     jitter: Array  # (r,), half the recent mean square of its changes
 
     @classmethod
-    def none(cls, size: int) -> "Disturbance":
+    def none(cls, persistence: Array) -> "Disturbance":
+        """b starts as uncertain as the logs' was: errors that share an offset correlate by its variance."""
+        size = len(persistence)
         guesses, scores = np.zeros((GUESSES, size)), np.r_[0, np.full(GUESSES - 1, -1e3)]
-        return cls(guesses, guesses + OFFSET**2, scores, np.zeros(size), np.ones(size))
+        return cls(guesses, guesses + persistence, scores, np.zeros(size), np.ones(size))
 
     @cached_property
     def mean(self) -> Array:
@@ -52,6 +54,39 @@ class Disturbance:
         parts = [part.copy() for part in (self.means, self.variances, self.scores, self.last, self.jitter)]
         _update(*parts, self.mean, error, persistence)
         return Disturbance(*parts)
+
+
+def noise_of(errors: Array) -> tuple[Array, Array]:
+    """The size (r,) of one-step errors (runs, steps, r), and their correlation from one step to the next."""
+    pairs, squares = np.nansum(errors[:, 1:] * errors[:, :-1], (0, 1)), np.nansum(errors**2, (0, 1))
+    size = np.sqrt(squares / np.isfinite(errors).sum((0, 1)).clip(1)) + 1e-6
+    return size, (pairs / (squares + 1e-300)).clip(0)
+
+
+def learned(errors: Array, noise: Array, persistence: Array) -> Array:
+    """b (runs, steps + 1, r) before each of some runs' errors (runs, steps, r), and after the last."""
+    start = Disturbance.none(persistence)
+    return noise * _along(np.ascontiguousarray(errors / noise), persistence, *astuple(start))
+
+
+@compiled
+def _along(
+    errors: Array,
+    persistence: Array,
+    means: Array,
+    variances: Array,
+    scores: Array,
+    last: Array,
+    jitter: Array,
+) -> Array:
+    b = np.zeros((len(errors), errors.shape[1] + 1, errors.shape[2]))
+    for run in range(len(errors)):
+        own = means.copy(), variances.copy(), scores.copy(), last.copy(), jitter.copy()
+        for t in range(errors.shape[1]):
+            _update(*own, b[run, t], errors[run, t], persistence)
+            for guess in range(len(scores)):
+                b[run, t + 1] += np.exp(own[2][guess]) * own[0][guess]
+    return b
 
 
 @compiled

@@ -143,11 +143,8 @@ class Observer:
         return Track(
             np.concatenate([track.z, z[None]])[old:],
             np.concatenate([track.v, v[None]])[old:],
-            self.learned(track.disturbance, error),
+            track.disturbance.after(error / self.noise, self.persistence),
         )
-
-    def learned(self, disturbance: Disturbance, error: Array) -> Disturbance:
-        return disturbance.after(error / self.noise, self.persistence)
 
     def at_rest(self) -> tuple[Tensor, Array]:
         """The hidden state at the mean logged reading, and the mean logged input."""
@@ -156,7 +153,7 @@ class Observer:
             len(self.codecs["control"].synthesis) + len(self.codecs["disturbance"].synthesis),
         )
         v = np.zeros(m + self.clock.shape[1])
-        return self.state(Track(np.zeros((1, r)), v[None][:0], Disturbance.none(r))), v
+        return self.state(Track(np.zeros((1, r)), v[None][:0], Disturbance.none(self.persistence))), v
 
     @cached_property
     def _device(self) -> torch.device:

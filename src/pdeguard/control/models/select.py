@@ -19,10 +19,11 @@ from pdeguard.control.models.feedback import under_feedback, unidentified
 from pdeguard.control.models.folds import Folds
 from pdeguard.control.models.neural.fit import fit_network
 from pdeguard.control.models.parametric.candidates import Candidates
+from pdeguard.control.models.parametric.for_a_loop import for_a_loop
 from pdeguard.control.models.parametric.least_squares import Regression
 from pdeguard.control.models.parametric.search import extend
 from pdeguard.control.models.parametric.stack import Stack
-from pdeguard.control.models.parametric.stacking import for_a_loop, stacked
+from pdeguard.control.models.parametric.stacking import stacked
 from pdeguard.control.models.parametric.state_space import StateSpace
 from pdeguard.control.models.physics_fit import fit_physics
 from pdeguard.control.models.plant import PlantModel
@@ -89,7 +90,7 @@ def identify(
         _allowance(budget.share(SHARES[small]) if plentiful and budget.steps is None else budget),
     )
     stack = stacked(candidates)
-    loop_stack = for_a_loop(candidates, stack) if small else None
+    loop_stack = for_a_loop(candidates) if small else None
     obstacles = _open_questions(candidates, stack, coding, criteria)
     if not all(map(admits, stack.models)):
         obstacles.append(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pdeguard.control.data.series import interpolated
-from pdeguard.control.models.disturbance import Disturbance
+from pdeguard.control.models.disturbance import learned, noise_of
 from pdeguard.control.models.dynamics import Coded
 from pdeguard.control.models.observer import Observer, window_of
 from pdeguard.control.models.plant import PlantModel
@@ -44,7 +44,8 @@ class Followed:
             [
                 self.z[:, (now + 1) * s] - self.prediction(x, self.v[:, now * s : (now + 1) * s])[:, -1]
                 for now, x in self.states.items()
-            ]
+            ],
+            1,
         )
 
     def state(self, now: int, known: int) -> Tensor:
@@ -59,11 +60,8 @@ class Followed:
 
     def observer(self, reach: Array) -> Observer:
         """With those errors' size once the history is known, and their correlation from step to step."""
-        errors = self.errors[min(self.plant.layout.history, ORIGINS) :]
-        pairs, errors = np.nan_to_num(errors[1:] * errors[:-1]), np.square(errors)
-        squares = np.nansum(errors, (0, 1))
-        noise = np.sqrt(squares / np.isfinite(errors).sum((0, 1)).clip(1)) + 1e-6
-        return Observer(self.plant, noise, (pairs.sum((0, 1)) / (squares + 1e-300)).clip(0), reach)
+        errors = self.errors[:, min(self.plant.layout.history, ORIGINS) :]
+        return Observer(self.plant, *noise_of(errors), reach)
 
 
 @dataclass(frozen=True)
@@ -80,14 +78,12 @@ class Replay:
         layout, (count, _, r) = observer.plant.layout, logs.z.shape
         history, s, length = layout.history, layout.substeps, layout.history + layout.steps
         predicted, errors = np.full((2, min(layout.steps, ORIGINS), count, layout.steps * s, r), np.nan)
-        disturbances = [Disturbance.none(r)] * count
-        for (now, x), one_step in zip(logs.states.items(), logs.errors, strict=True):
+        lasting = learned(logs.errors, observer.noise, observer.persistence)
+        for step, (now, x) in enumerate(logs.states.items()):
             if now >= history:
-                lasting = np.array([observer.lasting(disturbance) for disturbance in disturbances])
-                run = logs.prediction(x, logs.v[:, now * s :], observer.drift(lasting))
+                run = logs.prediction(x, logs.v[:, now * s :], observer.drift(lasting[:, step]))
                 at = now - history, slice(None), slice(run.shape[1])
                 predicted[at], errors[at] = run, logs.z[:, now * s + 1 :] - run
-            disturbances = list(map(observer.learned, disturbances, one_step))
 
         # These need no outcome, so they start from a window's end, under any of its inputs.
         enough = min(observer.window, length)

@@ -82,14 +82,16 @@ class Candidates:
     def enter(self, model: StateSpace | None) -> None:
         if model is not None:
             self.models.append(model)
-            # A plant that needs its regulator does answer wildly, so there `unidentified` decides instead.
-            loose = 0.0 if self.one_step else model.indeterminacy(self.folds)
-            handicap = self.handicap(model) ** 0.5 * (1 + loose)
+            handicap = self.handicap(model) ** 0.5 * (1 + self.looseness(model))
             errors = (self.weighted(model) * handicap).astype(np.float32)
             self.errors.append(errors)
             # None counts as better than exact. The user's knowledge may rule one out.
             floor = EXACT * np.square(self.scale).mean()
             self.scores.append(max(float(np.square(errors).mean()), floor) if self.admits(model) else np.inf)
+
+    def looseness(self, model: StateSpace) -> float:
+        """A plant that needs its regulator does answer wildly, so there `unidentified` decides instead."""
+        return 0.0 if self.one_step else model.indeterminacy(self.folds)
 
     def handicap(self, model: StateSpace) -> float:
         """What a nonlinear model must win by: Akaike's factor for its further parameters, and a little more.

@@ -6,14 +6,13 @@ import numpy as np
 from scipy.optimize import nnls
 
 from pdeguard.control.models.folds import FOLDS
-from pdeguard.control.models.parametric.candidates import TIE, Candidates
+from pdeguard.control.models.parametric.candidates import Candidates
 from pdeguard.control.models.parametric.stack import Stack
 
 Array = np.ndarray
 
 BLOCKS, RESAMPLES = 20, 48  # stretches of time whose errors count as independent, and draws of their weights
 SHORTLIST, MOST_STACKED = 12, 6  # of the best candidates. Each one stacked slows every plan
-CLEAN = 0.04  # a whole rollout's error, beside the logs' spread, which is small beside a usual upset
 
 
 def stacked(candidates: Candidates) -> Stack:
@@ -58,53 +57,6 @@ def _optimism(candidates: Candidates) -> float:
     whole = grams.sum(0)
     nested = sum(error(whole - gram, gram) for gram in grams) / error(whole, whole)
     return float(0.368 + 0.632 * max(nested, 1)) ** 0.5
-
-
-def for_a_loop(candidates: Candidates, stack: Stack) -> Stack:
-    """One model for a closed loop, if it is nearly all of the stack, or better over the first steps.
-
-    Feedback mends the later steps, unless they are wild. A loop also has more past than a case may, so these
-    runs start later.
-    """
-    folds, errors = candidates.folds, candidates.errors
-    if not candidates.one_step:
-        delay = max(int(model.delay.max()) for model in stack.models)
-        steps = min(delay + 2 + folds.horizon // 8, folds.horizon)
-        later = replace(folds, history=folds.history + (folds.horizon - steps) // 2, horizon=steps)
-        errors = [model.errors(later, False, folds.scored) * candidates.scale for model in candidates.models]
-    if not candidates.observable:
-        # A loop takes a field far from the logs, where more lags and more terms hold worst. So take the
-        # smallest model that reads no more than a case brings, and is about as good on a typical run.
-        pairs = zip(candidates.models, errors, candidates.scores, strict=True)
-        typical = {
-            m: np.median(np.square(e).mean((1, 2)))
-            for m, e, score in pairs
-            if m.memory <= folds.history and score < np.inf
-        }
-        good = [model for model, error in typical.items() if error <= 2 * min(typical.values())]
-        return (
-            Stack.of([min(good, key=lambda model: model.weights.size)], np.ones(1), folds) if good else stack
-        )
-    # Logs that a model of the present reading alone predicts so well hold no upsets. What lags or hidden
-    # states gain on them, they gain by amplifying small errors, and so also the upsets that a loop meets.
-    plain, score = candidates.best(lambda model: not (model.memory or model.observes))
-    if score < np.inf and np.square(plain.errors(folds, False)).sum(2).mean() < CLEAN**2:
-        return Stack.of([plain], np.ones(1), folds)
-    if stack.shares[0] > 1 - 2 * TIE:
-        return Stack.of(stack.models[:1], np.ones(1), folds)
-    shares = zip(stack.models, stack.shares, strict=True)
-    usual = np.square(sum(share * errors[candidates.models.index(model)] for model, share in shares)).mean(
-        (0, 2)
-    )
-    early = [(np.square(error).mean((0, 2)) / (usual + 1e-30)).mean() for error in errors]
-    best = min(
-        np.flatnonzero(np.array(candidates.scores) < 2 * min(candidates.scores)),
-        key=lambda i: early[i] * candidates.handicap(candidates.models[i]),
-        default=None,
-    )
-    if best is None or early[best] > 1:
-        return stack
-    return Stack.of([candidates.models[best]], np.ones(1), folds)
 
 
 def _on_simplex(gram: Array) -> Array:
