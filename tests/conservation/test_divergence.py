@@ -301,6 +301,17 @@ def test_bounds_that_hold_whole_eddies(decades, most):
     assert abs(divergence(found, [1, 1], "staggered", [True, True])).max() < 1e-11
 
 
+@pytest.mark.parametrize("period", [(2, 90), (2, None)])
+def test_a_narrow_channel_whose_flux_reaches_its_limit_in_many_sections(period):
+    rng = np.random.default_rng(0)
+    law = DivergenceFree(np.arange(2), np.arange(90), period=period, stencil="staggered")
+    prior = Gaussian(rng.normal(size=(8, 2, 2, 90)), 10 ** -rng.uniform(0, 3, (8, 2, 2, 90)))
+    laws = law, Integral(weights=rng.random((2, 2, 90)), total=0.3), Bounds(-0.3, 0.3)
+    with patch(f"{SYSTEM}._SMALL", 10**6):  # dense
+        expected = conserve(prior, *laws).mean
+    assert_allclose(conserve(prior, *laws).mean, expected, atol=1e-7)
+
+
 def test_an_empty_batch_and_a_grid_too_small_to_have_a_divergence():
     flow = Flow("staggered", False)
     with iterating():

@@ -22,6 +22,9 @@ from pdeguard.jit import compiled
 
 _loop = compiled(error_model="numpy", fastmath={"contract"})
 _OVERSHOOT = 1.85  # ω: a step between blocks has twice the energy of the ramp that it stands for
+_DAMPING = (
+    0.9  # of K: on an island of three cells K S can have the eigenvalue 2, where a cycle would do nothing
+)
 _ROUNDING = 1e-12  # of a pivot or a block's diagonal, relative to the terms that cancel in it
 
 
@@ -133,7 +136,7 @@ def _smooth(runs: np.ndarray, factors: np.ndarray, x: np.ndarray) -> None:
         for s in range(runs[run, 3]):
             x[i + s] -= factors[k + s] * x[j + s]
     for i in range(len(x)):
-        x[i] *= factors[i]
+        x[i] *= _DAMPING * factors[i]
     for run in range(len(runs) - 1, -1, -1):
         i, j, k = runs[run, 0], runs[run, 1], runs[run, 2]
         for s in range(runs[run, 3]):
