@@ -173,3 +173,15 @@ def test_gradients(places):
 def test_bad_input(laws, message):
     with pytest.raises(InputError, match=message):
         conserve(np.ones((4, 5)), *laws)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_ordered_fractions_whose_last_total_follows_from_the_others(rank):
+    rng = np.random.default_rng(rank)
+    prior = Gaussian(rng.random((3, 400)), 0.1, factor=0.2 * rng.normal(size=(3, 400, rank)), ndim=2)
+    area, laws = rng.uniform(0.5, 1, 400), (Fractions(axis=0), Ordered(0, 1, axis=0))
+    totals = area.sum() * np.array([0.2, 0.3, 0.5])
+    found = conserve(prior, *laws, Integral(weights=area, total=totals)).mean
+    two = Integral(weights=area * [[1], [1], [0]], total=totals * [1, 1, 0], ndim=1)
+    assert_allclose(found, conserve(prior, *laws, two).mean, atol=1e-8)
+    assert_allclose(found @ area, totals, rtol=1e-12)

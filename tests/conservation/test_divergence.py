@@ -305,11 +305,17 @@ def test_bounds_that_hold_whole_eddies(decades, most):
 def test_a_narrow_channel_whose_flux_reaches_its_limit_in_many_sections(period):
     rng = np.random.default_rng(0)
     law = DivergenceFree(np.arange(2), np.arange(90), period=period, stencil="staggered")
-    prior = Gaussian(rng.normal(size=(8, 2, 2, 90)), 10 ** -rng.uniform(0, 3, (8, 2, 2, 90)))
+    mean, probe = (torch.tensor(rng.normal(size=(8, 2, 2, 90)), requires_grad=True) for _ in range(2))
+    prior = Gaussian(mean, 10 ** -rng.uniform(0, 3, mean.shape))
     laws = law, Integral(weights=rng.random((2, 2, 90)), total=0.3), Bounds(-0.3, 0.3)
+
+    def run():
+        u = conserve(prior, *laws).mean
+        return u, torch.autograd.grad(u, mean, probe)
+
     with patch(f"{SYSTEM}._SMALL", 10**6):  # dense
-        expected = conserve(prior, *laws).mean
-    assert_allclose(conserve(prior, *laws).mean, expected, atol=1e-7)
+        expected = run()
+    torch.testing.assert_close(run(), expected, atol=1e-5, rtol=0)
 
 
 def test_an_empty_batch_and_a_grid_too_small_to_have_a_divergence():

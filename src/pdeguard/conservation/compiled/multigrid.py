@@ -22,10 +22,7 @@ from pdeguard.jit import compiled
 
 _loop = compiled(error_model="numpy", fastmath={"contract"})
 _OVERSHOOT = 1.85  # ω: a step between blocks has twice the energy of the ramp that it stands for
-_DAMPING = (
-    0.9  # of K: on an island of three cells K S can have the eigenvalue 2, where a cycle would do nothing
-)
-_ROUNDING = 1e-12  # of a pivot or a block's diagonal, relative to the terms that cancel in it
+_DAMPING = 0.9  # of K: on an island of three cells K S has the eigenvalue 2, where a cycle does nothing
 
 
 class Levels(NamedTuple):
@@ -92,40 +89,39 @@ def _level(levels: Levels, values: np.ndarray, factors: np.ndarray, level: int) 
 
 
 @_loop
-def _pivot(found: float, diagonal: float) -> float:
-    """1 / E. A row that follows from others keeps its diagonal, and one that is cleared gets 0."""
-    return 1 / (found if found > _ROUNDING * diagonal else diagonal) if diagonal > 0 else 0.0
+def factorise(levels: Levels, values: np.ndarray, factors: np.ndarray, jitter: float) -> None:
+    """From the first level's values, writes the others and the factors. Rows with no diagonal are cleared.
 
-
-@_loop
-def factorise(levels: Levels, values: np.ndarray, factors: np.ndarray) -> None:
-    """From the first level's values, writes the others and the factors. Rows with no diagonal are cleared."""
+    D grows by the share `jitter`, which keeps every pivot positive. That part of S is not divided by ω.
+    """
     sizes = levels.starts[1:, 0] - levels.starts[:-1, 0]
     for one in range(len(values)):
+        added = jitter * values[one, : sizes[0]]
+        for i in range(sizes[0]):
+            values[one, i] += added[i]
         for level, m in enumerate(sizes):
             runs, own, found = _level(levels, values[one], factors[one], level)
             for i in range(m):
-                found[i] = own[i] = own[i] if own[i] > 1e-290 + _ROUNDING * found[i] else 0.0
+                found[i] = own[i] if own[i] > 1e-290 else np.inf
             for run in range(len(runs)):
                 i, j, k = runs[run, 0], runs[run, 1], runs[run, 2]
                 for s in range(runs[run, 3]):
-                    own[k + s] *= (own[i + s] > 0) & (own[j + s] > 0)
+                    own[k + s] *= (own[i + s] > 1e-290) & (own[j + s] > 1e-290)
                 for s in range(runs[run, 3]):
-                    found[k + s] = own[k + s] * _pivot(found[j + s], own[j + s])
+                    found[k + s] = own[k + s] / found[j + s]
                 for s in range(runs[run, 3]):
                     found[i + s] -= found[k + s] * own[k + s]
             for i in range(m):
-                found[i] = _pivot(found[i], own[i])
-            if level == len(sizes) - 1:
-                break
-            _, coarse, cancelling = _level(levels, values[one], factors[one], level + 1)
-            targets, blocks = levels.targets[levels.starts[level, 1] :], sizes[level + 1]
-            for i in range(m):
-                coarse[targets[i]] += own[i] * (1 / _OVERSHOOT)
-            for i in range(blocks):
-                cancelling[i] = coarse[i]
-            for k in range(np.uint64(m), np.uint64(len(own))):
-                coarse[targets[k]] += own[k] * ((2 / _OVERSHOOT) if targets[k] < blocks else (1 / _OVERSHOOT))
+                found[i] = 1 / found[i]
+            if level < len(sizes) - 1:
+                coarse, blocks = _level(levels, values[one], factors[one], level + 1)[1], sizes[level + 1]
+                targets = levels.targets[levels.starts[level, 1] :]
+                finer, added = added, np.zeros(blocks)
+                for i in range(m):
+                    coarse[targets[i]] += (own[i] - finer[i]) * (1 / _OVERSHOOT) + finer[i]
+                    added[targets[i]] += finer[i]
+                for k in range(np.uint64(m), np.uint64(len(own))):  # a link within a block counts twice
+                    coarse[targets[k]] += own[k] * (2 / _OVERSHOOT if targets[k] < blocks else 1 / _OVERSHOOT)
 
 
 @_loop

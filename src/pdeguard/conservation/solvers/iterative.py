@@ -19,6 +19,7 @@ from .dense import Solver
 
 Otherwise = Callable[[], Solver | None]
 
+JITTER = 1e-14  # on a unit diagonal: redundant rows disagree by their rounding, which would stop an iteration
 _PATIENCE = 500  # iterations that do not halve the residual, after which rounding or a contradiction has won
 _WORTH_A_FACTOR = 150  # iterations, which take about as long as a sparse factorisation on a surface
 
@@ -69,7 +70,7 @@ class ConjugateGradients:
             step = (energy / curvature).where(working & (curvature > 0), 0.0)
             x, r = x.addcmul(step, direction), r.addcmul(step, image, value=-1)
             smooth = r if self.alike else self.precondition(r)
-            norm = _dot(r, smooth)
+            norm = _dot(r, smooth).abs_()
             best, least = x if (better := norm < least).all() else x.where(better, best), norm.fmin(least)
         return best
 
@@ -104,7 +105,7 @@ class Multigrid:
         values[..., : first.shape[-1]] = first
         values[..., : self.m] *= kept
         self.matrices = levels, values.reshape(-1, size), factors.reshape(-1, size)
-        multigrid.factorise(*self.matrices)
+        multigrid.factorise(*self.matrices, JITTER)
         self.alive = torch.from_numpy(np.sign(factors[..., : self.m])).flatten(-2)
 
     @staticmethod

@@ -124,9 +124,8 @@ class Projection:
             if local:
                 stalled = stalled | ((damping <= _LEAST_DAMPING) & (dual.error > 0.99 * best))
                 lighter = torch.minimum(damping / 2, dual.error.square())
-                adapted = torch.where(length > 0.5, lighter, damping * 4).clamp(_LEAST_DAMPING, 1.0)
-                # Links that are too weak magnify the rounding, and then a solver gives no step at all.
-                damping = torch.where(stalled & (dual.error == before.error), damping.sqrt(), adapted)
+                long = (length > 0.5) & (dual.error != before.error)  # a solver may give no step at all
+                damping = torch.where(long, lighter, damping * 4).clamp(_LEAST_DAMPING, 1.0)
                 best = torch.minimum(best, dual.error)
             else:
                 unmoved = (dual.left - before.left).abs() <= 1e-9 * before.left.abs()

@@ -18,7 +18,7 @@ from ..laws.equations import Equations, join
 from ..laws.operators import Memo, OperatorRows, SparseMatrix
 from ..priors.covariance import NEGLIGIBLE, product
 from .dense import Cholesky, Solver, bordered, reciprocal, woodbury
-from .iterative import ConjugateGradients, Multigrid
+from .iterative import JITTER, ConjugateGradients, Multigrid
 from .sparse import SparseLU
 from .spectral import Spectral
 
@@ -70,7 +70,6 @@ class System:
         if direct is not None and times is None:
             return direct
         equations, covariance = self.equations, times or self._covariance
-        noisy = bool(equations.noise.any())
 
         def dense() -> Solver:
             return Cholesky(equations.sandwich(covariance) + equations.noise.diag_embed())
@@ -78,14 +77,15 @@ class System:
         def otherwise() -> Solver | None:
             return (None if times else self._factorised()) or (dense() if equations.m <= DENSE else None)
 
-        def product_with_s(x: Tensor) -> Tensor:
-            image = equations.apply(covariance(equations.adjoint(x)))
-            return image + equations.noise * x if noisy else image
-
         if equations.m <= _SMALL:
             return dense()
         if multigrid:
             return Multigrid(first, self.own, gain, otherwise)
+        diagonal = equations.noise + JITTER * equations.gram_diagonal(self.own)
+
+        def product_with_s(x: Tensor) -> Tensor:
+            return equations.apply(covariance(equations.adjoint(x))).addcmul(diagonal, x)
+
         return ConjugateGradients(product_with_s, direct or self._preconditioner(), gain, otherwise)
 
     def _covariance(self, x: Tensor) -> Tensor:
