@@ -22,6 +22,9 @@ SAVED = {
     "a count above the header": ("2,3\n" + CLEAN).encode(),
     "empty rows": CLEAN.replace("\nB", "\n\n,,\n  \nB").encode(),
     "long comment": ("# made on 1 May, 2024\n" * 70 + CLEAN).encode(),
+    "comments under the header": CLEAN.replace("\nA", "\n#\n# by, at, for, and\nA").encode(),
+    "a comment between rows": CLEAN.replace("\nB", "\n,,\n# paused, then restarted\nB").encode(),
+    "aligned, with a comment": b'tag "Temp \xb0C" flow\nA 1.5 -2e-3\n# at 10 Hz from here\nB 1234.25 nan\n',
     "aligned": b'  tag "Temp \xb0C"   flow \n    A       1.5  -2e-3\n    B   1234.25    nan\n',
     "bytes beyond windows-1252": CLEAN.replace("flow", "flow,\x8d\x90").encode("latin-1"),
     "a hint for Excel": ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
@@ -90,6 +93,26 @@ def test_a_few_symbols_show_the_encoding_and_give_the_bytes_back(tmp_path, saved
 def test_with_no_header_no_row_is_lost_and_no_title_read(tmp_path, text, second):
     (tmp_path / "a.csv").write_text(text)
     np.testing.assert_array_equal(read_table(tmp_path / "a.csv").named_for(["1"]).numbers("1"), second)
+
+
+@pytest.mark.parametrize("stamp", ["7", "2014-01-01 00:00"])
+@pytest.mark.parametrize(
+    "above", ["# t,y\n", "# t,y\n#\n# a licence\n", "# t,y\n# Hesse, Germany\n", "# a, b\n# t,y\n"]
+)
+def test_any_comment_may_be_the_header(tmp_path, above, stamp):
+    (tmp_path / "a.csv").write_text(f"{above}{stamp},4\n{stamp},5\n")
+    table = read_table(tmp_path / "a.csv").named_for(["y"])
+    assert table.numbers("y").tolist() == [4, 5]
+    assert table.text("t").tolist() == [stamp] * 2
+
+
+def test_a_comment_is_no_step_and_a_label_is_no_comment(tmp_path):
+    (tmp_path / "a.csv").write_text("case,x\n# 1,4\n# paused, twice\n,\n# 2,5\n")
+    table = read_table(tmp_path / "a.csv")
+    assert table.text("case").tolist() == ["# 1", "# 2"]
+    assert table.empty_above.tolist() == [0, 1]
+    (tmp_path / "a.csv").write_text("Title\n#,x\n1,4\n2,5\n")
+    assert read_table(tmp_path / "a.csv").numbers("x").tolist() == [4, 5]
 
 
 def test_a_title_as_wide_as_the_table_is_no_row(tmp_path):

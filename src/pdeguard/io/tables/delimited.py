@@ -22,13 +22,14 @@ import pyarrow.compute as pc
 
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import check_size
-from pdeguard.io.tables.decimals import all_numbers, is_number
+from pdeguard.io.tables.decimals import all_numbers, is_number, matches
 from pdeguard.io.tables.encoding import decode
 from pdeguard.io.tables.table import FORMULA, DataTable
 
 Edit = tuple[int, int, float]  # a line, a column and the number to write there
 
 SAMPLE_LINES = 50  # in which the separator and the header are looked for
+_COMMENT = r"^#(\s|$)"
 _COMMENTS = re.compile(r"(?:[ \t]*#(?:[ \t].*)?\n)*")
 _DECIMAL_COMMA = re.compile(r"(?m)(?:^(?=.*[;\t|])|(?<=[;\t|]))([^;\t|,\n]*\d),(?=\d[^,\n;\t|]*([;\t|]|$))")
 _QUOTED = re.compile(r'(?<![^,;\t| \n])"(?:[^"]|"")*+"')
@@ -64,6 +65,8 @@ def read_text(path: Path, text: str, decimal: str | None, separator: str | None 
     columns = [pc.utf8_trim_whitespace(c.combine_chunks()) for c in pa.Table.from_pandas(frame).columns]
     names = [re.sub(f"^'(?={FORMULA})", "", column[0].as_py()) for column in columns]
     filled = np.array([pc.not_equal(column, "") for column in columns])
+    for row in np.flatnonzero(matches(columns[0][1:], _COMMENT)) + 1:  # a label may start so too
+        filled[:, row] &= separator != " " and any(is_number(column[row].as_py()) for column in columns)
     width = _extent([*filled.sum(1)] if all_numbers(names) else names)
     if (beyond := filled[width:].any(0)).any():
         raise InputError(
@@ -80,11 +83,12 @@ def read_text(path: Path, text: str, decimal: str | None, separator: str | None 
     empty = np.zeros(len(frame), bool)  # a blank line is no row, and a line of separators is an empty one
     if used.size + 1 < len(frame) and separator != " " and re.search(f"\n[{separator}]+\n", text):
         records = islice(_records(text, separator), len(frame))
-        empty = ~filled.any(0) & np.array([separator in record[1] for record in records])
+        empty = ~filled.any(0) & np.array([separator in row[1] and "#" not in row[1] for row in records])
     columns = [column.take(used) for column in columns[:width]]
     lines, empty_above = header + used + 1, empty.cumsum()[used]
+    wide = [row[:width] for row in rows[: len(comments)] if _extent(row) == width]
     return DataTable(
-        path, names[:width], columns, lines, decimal, separator, header + 1, commented, empty_above
+        path, names[:width], columns, lines, decimal, separator, header + 1, commented, empty_above, wide
     )
 
 
@@ -133,7 +137,7 @@ def _header(path: Path, rows: list[list[str]], comments: int, *, gaps: bool) -> 
     So may a row of numbers, in a table that can have `gaps`.
     """
     extents = [0] * comments + [_extent(row) for row in rows[comments:]]
-    used = [extent for extent in extents if extent] or [0]
+    used = [n for n, row in zip(extents, rows, strict=True) if n and not re.match(_COMMENT, row[0])] or [0]
     width = median_high(used[len(used) // 2 :])
     first = next(k for k, extent in enumerate(extents) if extent >= width)
     if not is_number(rows[first][0]):

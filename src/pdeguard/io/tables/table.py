@@ -31,6 +31,7 @@ class DataTable:
     header_line: int = 1
     commented: bool = False  # whether that line is a comment, and so never a row
     empty_above: np.ndarray | int = 0  # for each row, how many rows of empty cells were left out above it
+    comments: Sequence[list[str]] = ()  # the cells of each comment above the table that is as wide as it
     has_settings: bool = True  # whether its reader can be told the decimal mark
     _parsed: dict[str, np.ndarray] = field(default_factory=dict, init=False)
     _proved: dict[int, dict[str, int]] = field(default_factory=dict, init=False)
@@ -56,7 +57,10 @@ class DataTable:
         return self.columns[positions[0]]
 
     def named_for(self, wanted: Sequence[str]) -> "DataTable":
-        """The table with positions for names where it has none. The columns of numbers are `wanted`."""
+        """The table, named by a comment or by position if it has no header. `wanted` columns hold numbers."""
+        for names in self.comments if not any(name in self for name in wanted) else ():
+            if wanted and {*map(key, wanted)} <= {*map(key, names)} and not decimals.all_numbers([*wanted]):
+                return replace(self if self.commented else self.headless(), names=names)
         positions = [str(position) for position in range(len(self.names))]
         if not self.separator or not self._lacks_header(wanted, positions):
             names = [name or ("" if k in self else k) for name, k in zip(self.names, positions, strict=True)]
