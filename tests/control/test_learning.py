@@ -17,6 +17,7 @@ from toy_plants import (
 
 import pdeguard as pg
 from pdeguard.control.models.neural.recurrent import Recurrent
+from pdeguard.control.models.neural.stepper import Stepper
 from pdeguard.io import large_runs
 
 
@@ -56,6 +57,28 @@ def test_a_plant_with_memory_plans_from_its_history():
     ).all()  # with no history, the speed is unknown
     true = spring(*start, np.concatenate([force[:, :2], plans["best_effort"]], 1))[plans["accepted"], 2:]
     assert len(true) >= 14 and np.abs(true).max() <= 4 and np.abs(true[:, -1] - 0.5).max() < 0.02
+
+
+@pytest.mark.parametrize("kind", [Stepper, Recurrent])
+def test_a_network_keeps_each_stated_delay(kind, tmp_path, monkeypatch):
+    def late(initial, control):
+        first = np.concatenate([0 * control[:, :2, :1], control[:, :-2, :1]], 1)
+        return furnace(initial, np.concatenate([first, control[..., 1:]], 2))
+
+    networks_only(monkeypatch)
+    monkeypatch.setattr("pdeguard.control.models.neural.fit.Stepper", kind)
+    logs = furnace_logs(400)
+    logs["state"] = late(logs["state"][:, 0], logs["control"])
+    train(logs, TASK | {"plant": {"delay": [2, 0]}}, 150, output=tmp_path / "model")
+    planner = pg.load_planner(tmp_path / "model", device="cpu")
+    assert isinstance(planner.model.plant.dynamics, kind)
+
+    initial, control = np.full((3, 3), AMBIENT), np.zeros((3, STEPS, 2))
+    control[1, 1:, 0], control[2, 1:, 1] = 10, 0.002
+    predicted = planner.predict({"initial": initial, "control": control})["predicted_state"]
+    effect, true = (run[1:] - run[0] for run in (predicted, late(initial, control)))
+    np.testing.assert_array_equal(np.abs(effect).max(2) > 1e-3, np.abs(true).max(2) > 0)
+    assert np.abs(effect - true).max() < 0.3 * np.abs(true).max()
 
 
 def test_a_forecast_disturbance_and_a_clock_are_planned_around():

@@ -217,6 +217,28 @@ def test_a_modules_parameters_are_fitted_reported_and_stored(tmp_path):
     assert action.accepted and 2.9 < tank(np.array([[2.7]]), action.plan[None]).max() <= 3.0
 
 
+@pytest.mark.parametrize("runs", [1, 60])
+def test_a_module_is_given_each_control_after_the_stated_delay(runs, tmp_path):
+    """One series, and runs with no history, before each of which the pump stood at 0.5."""
+
+    def late(level, pump):
+        return tank(level, np.concatenate([np.full((len(pump), 2, 1), 0.5), pump[:, :-2]], 1))
+
+    random = np.random.default_rng(0)
+    pump = random.uniform(0.3, 2, (runs, 360 // runs, 1))
+    logs = {"state": late(random.uniform(1, 3, (runs, 1)), pump), "control": pump}
+    task = TASK | {"plant": {"horizon": 6, "delay": 2}}
+    pg.train_planner(logs, task, tmp_path / "model", dynamics=Tank(), steps=20, device="cpu")
+    planner = pg.load_planner(tmp_path / "model", dynamics=Tank(), device="cpu")
+    assert planner.account.parameters == pytest.approx({"outflow": 0.2, "inflow": 0.3}, rel=0.01)
+
+    pump, now = random.uniform(0.3, 2, (4, 11, 1)), 5 * (runs == 1)
+    level = late(np.full((4, 1), 2.0), pump)
+    cases = {"initial": level[:, now], "control": pump[:, now:]}
+    cases |= {"history_state": level[:, :now], "history_control": pump[:, :now]} if now else {}
+    np.testing.assert_allclose(planner.predict(cases)["predicted_state"], level[:, now:], atol=0.01)
+
+
 def test_a_frozen_module_is_kept_and_what_it_misses_is_learned():
     module = pg.named("tank", version=3)(Tank(0.2, 0.3).requires_grad_(False))
     account = pg.train_planner(tank_logs(leak=0.03), TASK, dynamics=module, steps=5, device="cpu").account

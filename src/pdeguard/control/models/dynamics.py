@@ -27,6 +27,16 @@ class Coded(Batch):
     v: Tensor
 
 
+def delayed(v: Tensor, delay: tuple[int, ...]) -> Tensor:
+    """The inputs (..., steps, m) as the plant feels them, each `delay` steps late.
+
+    The result begins at the first step at which all are known, so it is shorter by the longest delay.
+    """
+    if not (longest := max(delay, default=0)):
+        return v
+    return torch.stack([v[..., longest - d : v.shape[-2] - d, i] for i, d in enumerate(delay)], -1)
+
+
 @dataclass(frozen=True)
 class Rollout:
     """A prediction of the readings after each step."""

@@ -4,6 +4,7 @@ dynamics.
     z⁻ = f(z, v; θ) + c(z, v) + b      c is a polynomial correction, and b an unmeasured disturbance
     z ← z⁻ + k e,   b ← ρ b + l e      the observer, with e the error of z⁻
 
+Each control in v is that of its stated delay earlier, so the state also holds the controls yet to act.
 A module with many parameters, or frozen ones, is taken to be trained already.
 """
 
@@ -17,8 +18,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from pdeguard.control.data.runs import Layout, flat
+from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.coding import Coding
-from pdeguard.control.models.dynamics import BOUND, Coded, Dynamics, Rollout
+from pdeguard.control.models.dynamics import BOUND, Coded, Dynamics, Rollout, delayed
 from pdeguard.control.models.folds import FOLDS, JACKKNIFE
 from pdeguard.control.task.sections import Function
 from pdeguard.errors import InputError
@@ -50,10 +52,12 @@ class Physics(Dynamics):
     innovations: Tensor  # (NOISY · members, steps, r)
     bounds: Tensor  # (2, r), the logged range of the codes
     window: int
+    delay: tuple[int, ...]  # of each input
+    opening: Tensor  # (m,), the inputs that are taken to come before any that are known
 
     @property
     def memory(self) -> int:
-        return self.window
+        return max(self.window, *self.delay)
 
     @property
     def error(self) -> Tensor:
@@ -83,9 +87,15 @@ class Physics(Dynamics):
         return {name: (values[name].cpu().numpy(), errors[name].cpu().numpy()) for name in values}
 
     def estimate(self, past: Coded) -> Tensor:
-        return self._run(
-            self.theta.mean(0), self.correction.mean(0), self._first(past.z), past.v, past.z[:, 1:]
-        )[1]
+        """The observer starts at the first step whose acting inputs are all known, or else at the last."""
+        wait = max(self.delay)
+        v = torch.cat(
+            [self.opening.expand(len(past), max(wait - past.v.shape[1], 0), -1), past.v.double()], 1
+        )
+        start = min(wait, past.v.shape[1])
+        first, seen = self._first(interpolated(past.z)[:, start:]), past.z[:, start + 1 :]
+        _, x = self._run(self.theta.mean(0), self.correction.mean(0), first, delayed(v, self.delay), seen)
+        return torch.cat([x, v[:, v.shape[1] - wait :].flatten(1)], 1)
 
     def simulate(
         self, x: Tensor, v: Tensor, drift: Tensor | None = None, fold: Tensor | None = None
@@ -96,9 +106,13 @@ class Physics(Dynamics):
         )
         push = torch.cat([0 * noise[:, :1], noise], 1)[:, :, None] + (0 if drift is None else drift[:, None])
         push = push.expand(-1, -1, count, -1, -1).flatten(1, 2)
-        x, v_all = x.repeat(1 + NOISY, 1), v.repeat(1 + NOISY, 1, 1)
+        x, pending = x.tensor_split([2 * self.bounds.shape[1]], 1)
+        felt = delayed(
+            torch.cat([pending.view(count, max(self.delay), v.shape[2]), v.double()], 1), self.delay
+        )
+        x, felt = x.repeat(1 + NOISY, 1), felt.repeat(1 + NOISY, 1, 1)
         for theta, correction, pushed in zip(self.theta, self.correction, push, strict=True):
-            runs.append(self._run(theta, correction, x, v_all, push=pushed)[0].unflatten(0, (-1, count)))
+            runs.append(self._run(theta, correction, x, felt, push=pushed)[0].unflatten(0, (-1, count)))
         members, noisy = torch.stack(runs).split([1, NOISY], 1)
         mean = members.mean((0, 1))
         variance = JACKKNIFE * (members - mean).square().mean((0, 1)) + (noisy - members).square().mean(
@@ -119,7 +133,8 @@ class Physics(Dynamics):
         own = {
             name: getattr(self, name) for name in ("theta", "observer", "correction", "innovations", "bounds")
         }
-        return stored | own | {"window": torch.tensor(self.window)}
+        stated = {"delay": torch.tensor(self.delay), "opening": self.opening} if any(self.delay) else {}
+        return stored | own | stated | {"window": torch.tensor(self.window)}
 
     @classmethod
     def restore(
@@ -133,8 +148,11 @@ class Physics(Dynamics):
                 )
             except RuntimeError:
                 free = set()
-        own = {name: tensor for name, tensor in tensors.items() if not name.startswith("module.")}
-        physics = cls(function, layout, coding, **own | {"window": int(own["window"])})  # type: ignore[arg-type]
+        none = tensors["theta"].new_zeros(coding.control.rank + coding.disturbance.rank)
+        own = {"delay": none.long(), "opening": none}
+        own |= {name: tensor for name, tensor in tensors.items() if not name.startswith("module.")}
+        numbers = {"window": int(own["window"]), "delay": tuple(own["delay"].tolist())}
+        physics = cls(function, layout, coding, **own | numbers)  # type: ignore[arg-type]
         if free != {sum(p.numel() for p in physics.unknowns.values())}:
             raise InputError(
                 f"{function.name!r} has other parameters than it was trained with. Supply the same module."
@@ -144,8 +162,12 @@ class Physics(Dynamics):
     def errors(
         self, theta: Tensor, correction: Tensor, z: Tensor, v: Tensor, free_from: int | None
     ) -> Tensor:
-        predicted, _ = self._run(theta, correction, self._first(z), v, z[:, 1:][:, :free_from])
+        """Here v holds each input at the step where it acts, and NaN for one from before the logs."""
+        predicted, _ = self._run(theta, correction, self._first(z), self.filled(v), z[:, 1:][:, :free_from])
         return (z[:, 1:] - predicted).nan_to_num()
+
+    def filled(self, v: Tensor) -> Tensor:
+        return self.opening.where(v.isnan(), v)
 
     def _first(self, z: Tensor) -> Tensor:
         return torch.cat([z[:, 0], torch.zeros_like(z[:, 0])], 1).double()

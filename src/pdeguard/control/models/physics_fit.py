@@ -26,12 +26,15 @@ def fit_physics(
     layout: Layout,
     coding: Coding,
     folds: Folds,
+    delay: tuple[int, ...],
     one_step: bool,
     proceed: Callable[[], bool],
 ) -> Physics:
     """With errors of `one_step`, or of whole rollouts."""
     device, r = coding.control.mean.device, folds.z.shape[1]
     windows = folds.spaced(max(FITTED_VALUES // ((folds.history + folds.horizon) * r), 50))
+    acting = np.stack([np.roll(values, steps) for values, steps in zip(folds.v.T, delay, strict=True)], 1)
+    folds = replace(folds, v=np.where(folds.age[:, None] >= delay, acting, np.nan))
     z, v = (torch.from_numpy(part).to(device) for part in folds.cut(windows))
     used = (
         torch.from_numpy(~folds.excluded[:, folds.rows(windows)[:, 1:]]).to(device)[..., None]
@@ -49,6 +52,8 @@ def fit_physics(
         nothing,
         torch.stack(bounds),
         folds.longest,
+        delay,
+        v.new_zeros(len(delay)),
     )
     model = _identified(model, z, v, used, None if one_step else folds.history, proceed)
 
@@ -73,21 +78,21 @@ def fit_physics(
 def _identified(
     model: Physics, z: Tensor, v: Tensor, used: Tensor, free_from: int | None, proceed: Callable[[], bool]
 ) -> Physics:
-    """θ and the observer. Each member is one Gauss-Newton step from the fit to all the rows."""
+    """θ, the observer and the opening. Each member is one Gauss-Newton step from the fit to all the rows."""
     start = np.concatenate([[], *(p.detach().double().cpu().flatten() for p in model.unknowns.values())])
     unit, count = np.where(start != 0, np.abs(start), 1), len(start)
+    unlogged = v.isnan().flatten(0, 1).any(0)
 
     def with_(values: np.ndarray) -> Physics:
-        return replace(model, observer=z.new_tensor(values[count:]))
+        opening = model.opening.masked_scatter(unlogged, z.new_tensor(values[count:-3]))
+        return replace(model, opening=opening, observer=z.new_tensor(values[-3:]))
 
     def errors(values: np.ndarray, free_from: int | None) -> np.ndarray:
         theta = z.new_tensor(start + unit * values[:count])
         return with_(values).errors(theta, model.correction[0], z, v, free_from).cpu().numpy()
 
-    values, ranges = (
-        np.r_[np.zeros(count), 0.9, 0.05, 0.9],
-        (np.r_[np.full(count, -np.inf), 0, 0, 0], np.r_[np.full(count, np.inf), 1, 1, 1]),
-    )
+    free = np.full(count + int(unlogged.sum()), np.inf)
+    values, ranges = np.r_[np.zeros(len(free)), 0.9, 0.05, 0.9], (np.r_[-free, 0, 0, 0], np.r_[free, 1, 1, 1])
     for stage in dict.fromkeys([None, free_from]):  # single steps find the basin
         for _ in range(4):
             variance = np.square(errors(values, stage)).mean(0)
@@ -119,7 +124,7 @@ def _identified(
 def _corrected(model: Physics, z: Tensor, v: Tensor, used: Tensor) -> list[Physics]:
     """With a linear or a quadratic correction of the module's error from one reading to the next."""
     now, rows = z[:, :-1].flatten(0, 1), (used.all(-1) & z[:, :-1].isfinite().all(-1)).flatten(1)
-    inputs, candidates = v.flatten(0, 1), []
+    inputs, candidates = model.filled(v).flatten(0, 1), []
     missed = torch.stack(
         [z[:, 1:].flatten(0, 1) - model.step(theta, now.nan_to_num(), inputs) for theta in model.theta]
     )

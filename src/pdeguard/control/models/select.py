@@ -77,12 +77,11 @@ def identify(
         )
         return Identified(plant, reference, loop_stack, unseen, fold, candidates.one_step, obstacles)
 
+    delay = tuple(known.tolist())
     if module is not None:
-        return chosen(
-            fit_physics(module, layout, coding, folds, candidates.one_step, _allowance(budget.share(share))),
-            np.arange(len(logs)),
-            [],
-        )
+        proceed = _allowance(budget.share(share))
+        physics = fit_physics(module, layout, coding, folds, delay, candidates.one_step, proceed)
+        return chosen(physics, np.arange(len(logs)), [])
     plentiful, small = logs.shares.sum() >= PLENTIFUL and layout.substeps == 1, fits_program(criteria, coding)
     extend(
         candidates,
@@ -100,7 +99,7 @@ def identify(
     if plentiful and curved and not candidates.exact and task.plant.gain is None:
         training, steering, final = _split(logs)
         runs, checked = (_coded(logs[part], coding, clock) for part in (training, steering))
-        network = fit_network(runs, checked, layout.history, budget.share(share))
+        network = fit_network(runs, checked, layout.history, delay, budget.share(share))
         own, parametric = (
             _error(dynamics, checked, layout.history, torch.from_numpy(fold[steering]), candidates.one_step)
             for dynamics in (network, stack)

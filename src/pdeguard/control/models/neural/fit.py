@@ -9,7 +9,7 @@ from torch import Tensor
 from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.codec import affine, regress
 from pdeguard.control.models.dynamics import Coded
-from pdeguard.control.models.neural.network import Network, transitions
+from pdeguard.control.models.neural.network import Network, aligned, transitions
 from pdeguard.control.models.neural.recurrent import Recurrent
 from pdeguard.control.models.neural.stepper import Stepper
 from pdeguard.errors import TrainingError
@@ -24,18 +24,23 @@ RACE_SHARES = 0.04, 0.1  # of the budget, for each model in the first two stages
 POOR = 0.03  # an error, beside a typical state's 1, at which a hidden state is worth a try
 
 
-def fit_network(runs: Coded, held_out: Coded, history: int, budget: Budget) -> Network:
+def fit_network(
+    runs: Coded, held_out: Coded, history: int, delay: tuple[int, ...], budget: Budget
+) -> Network:
     """Train in stages of growing length, and keep the last that lowered the error on held-out runs.
 
     Noisy logs thus stop before they are learned by heart. In the first two stages the kinds of model race.
     """
     runs, held_out = (Coded(interpolated(part.z), part.v) for part in (runs, held_out))
-    lags, steps = _lags(runs, held_out, history), max(200, 4 * runs.v[..., 0].numel() // ROWS)
+    lags = _lags(aligned(runs, delay), aligned(held_out, delay), history, max(delay))
+    steps = max(200, 4 * runs.v[..., 0].numel() // ROWS)
     trainer = _Trainer(runs, held_out, history, budget)
-    racing = [trainer.candidate(Stepper.start(runs, p)) for p in sorted({1, lags})]
+    racing = [trainer.candidate(Stepper.start(runs, p, delay)) for p in sorted({1, lags})]
     racing = [trainer.train(candidate, 1, steps, RACE_SHARES[0]) for candidate in racing]
     if min(candidate.error for candidate in racing) > POOR:
-        racing.append(trainer.train(trainer.candidate(Recurrent.start(runs, lags)), 1, steps, RACE_SHARES[0]))
+        racing.append(
+            trainer.train(trainer.candidate(Recurrent.start(runs, lags, delay)), 1, steps, RACE_SHARES[0])
+        )
     best, stage = min(racing, key=_Candidate.score), 2
     if len(racing := [candidate for candidate in racing if candidate.score() <= 1.7 * best.score()]) > 1:
         racing = [trainer.train(candidate, 2, 4 * steps, RACE_SHARES[1]) for candidate in racing]
@@ -95,7 +100,8 @@ def rollout_error(model: Network, runs: Coded, history: int) -> float:
     """The mean over runs of the root-mean-square error of the ensemble's whole rollout."""
     runs = runs[:500]
     which = torch.arange(len(runs), device=runs.z.device)
-    z = model.eval()(model.recall(runs, which, torch.full_like(which, history)), runs.v[:, history:])
+    past = model.recall(runs, which, torch.full_like(which, history))
+    z = model.eval()(*model.felt(past, runs.v[:, history:]))
     return float(_distance(z.mean(0), runs.z[:, history + 1 :]).nan_to_num(torch.inf))
 
 
@@ -105,7 +111,7 @@ def _distance(predicted: Tensor, true: Tensor) -> Tensor:
 
 
 def _train(model: Network, runs: Coded, history: int, budget: Budget, stage: int) -> int:
-    steps, device, earliest = runs.v.shape[1], runs.z.device, min(history, model.lags - 1)
+    steps, device, earliest = runs.v.shape[1], runs.z.device, min(history, model.memory)
 
     def rollouts(done: float) -> tuple[int, int]:
         """Their earliest start and their length."""
@@ -117,6 +123,9 @@ def _train(model: Network, runs: Coded, history: int, budget: Budget, stage: int
             )
         return earliest, round(min(steps - earliest, LONGEST_ROLLOUT) ** min(1.0, done + 0.3 * (stage > 1)))
 
+    def each(batch: Tensor) -> Tensor:
+        return batch.unflatten(0, (model.members, -1))
+
     def loss(done: float) -> Tensor:
         first, length = rollouts(done)
         count = model.members * max(ROWS // length, 16)
@@ -125,17 +134,17 @@ def _train(model: Network, runs: Coded, history: int, budget: Budget, stage: int
         step = torch.randint(first - length // 2, steps - length + length // 2 + 1, (count,))
         step = step.clamp(first, steps - length).to(device)
         ahead = step[:, None] + torch.arange(length, device=device)
-        past = model.recall(runs, which, step).map(lambda part: part.unflatten(0, (model.members, -1)))
-        z = model(past, runs.v[which[:, None], ahead].unflatten(0, (model.members, -1)))
+        past, v = model.felt(model.recall(runs, which, step), runs.v[which[:, None], ahead])
+        z = model(past.map(each), each(v))
         return _distance(z.flatten(0, 1), runs.z[which[:, None], ahead + 1])
 
     return fit(model, loss, budget, job=f"{JOB}, stage {stage}", rate=RATE)
 
 
-def _lags(runs: Coded, held_out: Coded, history: int) -> int:
+def _lags(runs: Coded, held_out: Coded, history: int, delay: int) -> int:
     """The shortest memory with which a linear model predicts a step nearly as well as with any."""
     steps, size = runs.v.shape[1], runs.z.shape[-1] + runs.v.shape[-1]
-    longest = history + 1 if history else (steps + 1) // 2
+    longest = max(history - delay, 0) + 1 if history else (steps + 1) // 2
     options = [p for p in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if p <= longest and (p <= 2 or p * size <= 160)]
     errors = [_linear_error(runs, held_out, lags, options[-1] - 1) for lags in options]
     return next(

@@ -1,6 +1,7 @@
 """What the two kinds of network share. Each is an ensemble, whose state is simply the recent past.
 
-The features of step k are (z[k−p+1..k], v[k−p+1..k]), where p is the number of lags.
+The features of step k are (z[k−p+1..k], v[k−p+1..k]), where p is the number of lags, and each input in v
+is taken as many steps earlier as its stated delay.
 """
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from pdeguard.control.data.runs import Fitted
 from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.codec import affine, whitening
-from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout
+from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout, delayed
 
 FEATURES = 160  # at most this many whitened features are kept
 SAMPLE_ROWS = 40_000  # enough for a covariance of FEATURES values
@@ -23,14 +24,19 @@ class Network(Fitted, Dynamics):
 
     whiten: Tensor  # (features + 1, whitened)
     scale: Tensor  # (r,), the size of what the network has to predict
-    opening: Tensor  # (r + 1, p − 1, r + m): the steps before a run's first, as a map of its first state
+    opening: Tensor  # (r + 1, memory, r + m): the steps before a run's first, as a map of its first state
     exit: Tensor  # (members, ·, r), the last layer
 
+    def __init__(self, **tensors: Tensor) -> None:
+        super().__init__(**tensors)
+        self.delay: tuple[int, ...] = tuple(tensors["dead_time"].tolist()) if "dead_time" in tensors else ()
+
     @staticmethod
-    def shared(runs: Coded, features: Tensor, lags: int) -> dict[str, Tensor]:
+    def shared(runs: Coded, features: Tensor, lags: int, delay: tuple[int, ...]) -> dict[str, Tensor]:
         r, m = runs.z.shape[-1], runs.v.shape[-1]
-        opening = nn.Parameter(torch.zeros(r + 1, lags - 1, r + m))
-        return {"whiten": whitening(features, FEATURES), "opening": opening}
+        opening = nn.Parameter(torch.zeros(r + 1, lags - 1 + max(delay), r + m))
+        stated = {"dead_time": torch.tensor(delay)} if any(delay) else {}
+        return {"whiten": whitening(features, FEATURES), "opening": opening, **stated}
 
     @property
     def members(self) -> int:
@@ -38,11 +44,11 @@ class Network(Fitted, Dynamics):
 
     @property
     def lags(self) -> int:
-        return self.opening.shape[1] + 1
+        return self.memory + 1 - max(self.delay, default=0)
 
     @property
     def memory(self) -> int:
-        return self.lags - 1
+        return self.opening.shape[1]
 
     @property
     def error(self) -> Tensor:
@@ -62,10 +68,9 @@ class Network(Fitted, Dynamics):
         self, x: Tensor, v: Tensor, drift: Tensor | None = None, fold: Tensor | None = None
     ) -> Rollout:
         """The variance is one number for each run, since so few members cannot give one for each value."""
-        r = len(self.scale)
-        past = Coded(
-            x[:, : self.lags * r].unflatten(1, (-1, r)),
-            x[:, self.lags * r :].view(len(x), self.memory, v.shape[2]),
+        states, inputs = x.tensor_split([(self.memory + 1) * len(self.scale)], 1)
+        past, v = self.felt(
+            Coded(states.unflatten(1, (self.memory + 1, -1)), inputs.view(len(x), self.memory, v.shape[2])), v
         )
         members = self(past, v, drift)
         z = members.mean(0)
@@ -74,11 +79,11 @@ class Network(Fitted, Dynamics):
         )
 
     def recall(self, runs: Coded, which: Tensor, now: Tensor) -> Coded:
-        """The last p states and p − 1 inputs of the runs `which` at the steps `now`.
+        """The present state of the runs `which` at the steps `now`, and the `memory` steps before it.
 
         Steps before a run's first were never logged, so they are estimated from its first state.
         """
-        r, before = runs.z.shape[-1], self.lags - 1
+        r, before = runs.z.shape[-1], self.memory
         steps = now[:, None] + torch.arange(-before, 1, device=now.device)
         z = runs.z[which[:, None], steps.clamp_min(0)]
         if not before:
@@ -90,6 +95,13 @@ class Network(Fitted, Dynamics):
         if runs.v.shape[1]:
             v = v.where(unlogged, runs.v[which[:, None], steps[:, :-1].clamp_min(0)])
         return Coded(torch.cat([z[:, :-1] + unlogged * earlier[..., :r], z[:, -1:]], 1), v)
+
+    def felt(self, past: Coded, v: Tensor) -> tuple[Coded, Tensor]:
+        """What `forward` takes of a recalled past and the inputs after it."""
+        if not self.delay:
+            return past, v
+        before, v = delayed(torch.cat([past.v, v], 1), self.delay).tensor_split([self.lags - 1], 1)
+        return Coded(past.z[:, -self.lags :], before), v
 
     def novelty(self, past: Coded, v: Tensor, z: Tensor) -> Tensor:
         """The mean square of a run's whitened features: large where the logs hold nothing like it."""
@@ -107,6 +119,11 @@ def gate(values: Tensor) -> Tensor:
 def windows(series: Tensor, length: int) -> Tensor:
     """(..., steps, n) as (..., steps − length + 1, length · n), with the oldest step first."""
     return series if length == 1 else series.unfold(-2, length, 1).mT.flatten(-2)
+
+
+def aligned(runs: Coded, delay: tuple[int, ...]) -> Coded:
+    """Runs with each input at the step where it begins to act."""
+    return Coded(runs.z[:, max(delay) :], delayed(runs.v, delay))
 
 
 def transitions(runs: Coded, lags: int, first: int | None = None) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pdeguard.control.models.codec import affine, layer, whitening
 from pdeguard.control.models.dynamics import Coded
-from pdeguard.control.models.neural.network import Network, gate, transitions
+from pdeguard.control.models.neural.network import Network, aligned, gate, transitions
 
 MEMBERS, WIDTH = 3, 64  # as few members as a stepper has, and hidden values that a long plan can afford
 
@@ -37,12 +37,12 @@ class Recurrent(Network):
             self.load_state_dict(tensors)
 
     @classmethod
-    def start(cls, runs: Coded, lags: int) -> "Recurrent":
-        features, following = transitions(runs, lags)
+    def start(cls, runs: Coded, lags: int, delay: tuple[int, ...]) -> "Recurrent":
+        features, following = transitions(aligned(runs, delay), lags)
         r, m = runs.z.shape[-1], runs.v.shape[-1]
         past, inputs = whitening(features[:, :-m], 48, floor=0.01), whitening(features[:, -m:], m, floor=0.01)
         model = cls(
-            **cls.shared(runs, features, lags),
+            **cls.shared(runs, features, lags, delay),
             centre=following.mean(0),
             scale=following.std(0) + 1e-8,
             whiten_past=past,

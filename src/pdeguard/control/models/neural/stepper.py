@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pdeguard.control.models.codec import affine, layer, regress
 from pdeguard.control.models.dynamics import Coded
-from pdeguard.control.models.neural.network import Network, gate, transitions, windows
+from pdeguard.control.models.neural.network import Network, aligned, gate, transitions, windows
 from pdeguard.training.device import low_precision
 
 MEMBERS = 3  # the fewest whose spread says something; each adds to the time of training and plans
@@ -25,10 +25,10 @@ class Stepper(Network):
     exit_bias: Tensor
 
     @classmethod
-    def start(cls, runs: Coded, lags: int) -> "Stepper":
+    def start(cls, runs: Coded, lags: int, delay: tuple[int, ...]) -> "Stepper":
         """The least-squares model of `runs`, with networks that add nothing yet."""
-        features, following = transitions(runs, lags)
-        linear, shared = regress(features, following, ridge=1e-9), cls.shared(runs, features, lags)
+        features, following = transitions(aligned(runs, delay), lags)
+        linear, shared = regress(features, following, ridge=1e-9), cls.shared(runs, features, lags, delay)
         missed = (following - affine(features, linear)).square().mean(0)
         seen, r = shared["whiten"].shape[1], len(missed)
         width = 128 if runs.v[..., 0].numel() >= 20_000 and seen > FEW_FEATURES else 64
