@@ -5,7 +5,6 @@ margin. The program cannot see that, so such a plan is tried again at higher pri
 """
 
 from collections.abc import Sequence
-from copy import copy
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ PRICES = 100, 1000, 10_000  # of moves, beside a closed loop's, whose chatter fe
 WIDENED = 1.1  # times the usual margin, from which a calmer plan is worth a try
 
 
-def instances(program: Program, estimate: Estimate, margins: np.ndarray) -> list[Instance]:
+def instances(program: Program, estimate: Estimate, margins: np.ndarray, calm: float = 1.0) -> list[Instance]:
     """Each case on its own, with `margins` (cases, frames, limited values)."""
 
     def rows(values: Tensor | None) -> list:
@@ -43,7 +42,7 @@ def instances(program: Program, estimate: Estimate, margins: np.ndarray) -> list
     )
     drift = np.zeros(len(program.matrix))
     return [
-        Instance(x, given, drift, margin, wanted, current, int(phase or 0))
+        Instance(x, given, drift, margin, wanted, current, int(phase or 0), calm=calm)
         for x, given, margin, wanted, current, phase in parts
     ]
 
@@ -65,25 +64,16 @@ def programmed(
 
     That is where the usual margin left room for a plan, but the plan's own did not.
     """
-    best, least, hopeful = _agreed(_priced(program, PRICES[0]), estimate, code, randoms, iterations)
+    best, least, hopeful = _agreed(program, PRICES[0], estimate, code, randoms, iterations)
     rows = np.flatnonzero(hopeful)
     for price in PRICES[1:]:
         if not len(rows) or not len(rows := rows[_widened(program, estimate[rows], best[rows])]):
             break
         start = program.problem.plant.coding.control.encode(best[rows])
-        calmer, cost, _ = _agreed(
-            _priced(program, price), estimate[rows], start, [None] * len(rows), iterations
-        )
+        calmer, cost, _ = _agreed(program, price, estimate[rows], start, [None] * len(rows), iterations)
         best[rows] = calmer.where((cost < least[rows])[:, None, None], best[rows])
         least[rows] = cost.minimum(least[rows])
     return best, least.isinf().cpu() & torch.from_numpy(hopeful)
-
-
-def _priced(program: Program, price: float) -> Program:
-    priced = copy(program)
-    priced.costs = copy(program.costs)
-    priced.costs.smoothing *= price
-    return priced
 
 
 def _predicted(program: Program, estimate: Estimate, control: Tensor) -> Forecast:
@@ -105,6 +95,7 @@ def _widened(program: Program, estimate: Estimate, control: Tensor) -> np.ndarra
 
 def _agreed(
     program: Program,
+    price: float,
     estimate: Estimate,
     code: Tensor,
     randoms: Sequence[np.random.Generator | None],
@@ -122,7 +113,7 @@ def _agreed(
     hopeful = np.ones(len(code), bool)
     for round_ in range(ROUNDS):
         part = estimate[pending]
-        for i, case in zip(pending.tolist(), instances(program, part, margins[pending]), strict=True):
+        for i, case in zip(pending.tolist(), instances(program, part, margins[pending], price), strict=True):
             plan = control[i].cpu().numpy()
             for _ in range(1 if round_ or program.dynamics.affine else 3):
                 solution = solve(program, case, plan, iterations, random=None if round_ else randoms[i])

@@ -105,9 +105,11 @@ class Costs:
             rank = problem.plant.coding.state.rank + problem.plant.coding.output.rank
             self.matrix, self.weights = np.zeros((rank, 0)), np.zeros(0)
 
-    def of(self, steps: int, target: Array | None, in_force: Array | None, phase: int) -> QuadraticCost:
+    def of(
+        self, steps: int, target: Array | None, in_force: Array | None, phase: int, calm: float = 1.0
+    ) -> QuadraticCost:
         """With `target` (steps or 1, wanted values) in physical units."""
-        quadratic, linear = self._of_controls(steps, in_force is not None, phase % len(self.price))
+        quadratic, linear = self._of_controls(steps, in_force is not None, phase % len(self.price), calm)
         if in_force is not None and self._prices_moves:
             linear = linear.copy()
             linear[: len(in_force)] -= 2 * self.move * (in_force - self.low) / self.span / len(linear)
@@ -145,13 +147,13 @@ class Costs:
         return self.weights / frames, weighted, self.matrix @ weighted
 
     @lru_cache(maxsize=4)  # noqa: B019  (a loop asks for the same at every step)
-    def _of_controls(self, steps: int, from_before: bool, phase: int) -> tuple[Array, Array]:
+    def _of_controls(self, steps: int, from_before: bool, phase: int, calm: float) -> tuple[Array, Array]:
         """P, and the part of p that does not depend on the control in force."""
         change, size = np.eye(steps) - np.eye(steps, k=-1), steps * len(self.low)
         moves, rough = change[0 if from_before else 1 :], change[1:].T @ change[1:]
         quadratic = (
             np.kron(moves.T @ moves, np.diag(self.move))
-            + np.kron(rough, self.smoothing * np.eye(len(self.low)))
+            + np.kron(rough, calm * self.smoothing * np.eye(len(self.low)))
             + np.kron(np.eye(steps), np.diag(self.effort))
         )
         prices = self.price.take(phase + np.arange(steps), 0, mode="wrap")
