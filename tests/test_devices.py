@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
 import scipy.sparse
@@ -213,7 +214,7 @@ def test_the_layer_in_mixed_precision(device):
 def test_a_file(device, tmp_path, monkeypatch, in_pieces):
     if in_pieces:
         monkeypatch.setattr("pdeguard.io.gridded.blocks.BLOCK_VALUES", 12)
-        monkeypatch.setattr("pdeguard.io.gridded.blocks.MOST_HELD", 6)
+        monkeypatch.setitem(dask.config.config["array"], "chunk-size", 24)
     u = np.where(X < 0.1, np.nan, uniform(3, 12)).astype(np.float32)
     dataset = xr.Dataset({"u": (("time", "x"), u), "v": (("time", "x"), u**4)}, {"time": [0, 1, 2], "x": X})
     dataset.to_netcdf(tmp_path / "in.nc")

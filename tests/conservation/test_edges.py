@@ -169,7 +169,7 @@ def test_a_total_far_below_that_of_a_constant_field(in_pieces):
     weights, field = np.random.default_rng(0).uniform(500, 4000, (200, 48)), np.ones((200, 48))
     if in_pieces:
         piece = pieces.Piece(torch.tensor(field), torch.tensor(weights), None, None)
-        step = pieces.solve(np.full(200, 5.0), lambda reduce, step, _: reduce(piece, step), field.dtype)
+        step = pieces.solve(np.full(200, 5.0), lambda reduce, step: reduce(piece, step), field.dtype)
         fixed = pieces.apply(piece, step)
     else:
         fixed = [pg.conserve(field[0], pg.Integral(weights=row, total=5.0)) for row in weights]

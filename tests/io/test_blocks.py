@@ -11,8 +11,10 @@ def test_blocks_cover_an_array_once_and_keep_whole_axes(shape, whole):
     whole, seen = [axis for axis in whole if axis < len(shape)], np.zeros(shape)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "BLOCK_VALUES", 12)
-        for index in blocks.blocks(tuple(shape), whole):
+        for index in blocks.blocks(tuple(shape)):
             seen[index] += 1
-            assert all(seen[index].shape[axis] == shape[axis] for axis in whole)
-            assert seen[index].size <= max(12, np.prod([shape[axis] for axis in whole]))
+            assert seen[index].size <= 12
+        block = blocks.block_shape(tuple(shape), whole)
     assert (seen == 1).all()
+    assert all(block[axis] == shape[axis] for axis in whole)
+    assert np.prod(block) <= max(12, np.prod([shape[axis] for axis in whole]))

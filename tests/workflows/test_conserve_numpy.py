@@ -4,6 +4,7 @@ import math
 import tracemalloc
 import zipfile
 
+import dask
 import numpy as np
 import pytest
 from gridded import LAT, LON, assert_held, drifting, globe_area
@@ -112,8 +113,8 @@ def test_npy_keeps_its_order_and_a_type_that_holds_the_correction(tmp_path, dtyp
 @given(st.permutations(range(3)), st.sampled_from("CF"), st.sampled_from([4, 30, 100]))
 def test_a_stored_array_is_corrected_in_blocks_whatever_its_order(correct, order, memory, block):
     u = drifting(5, 9, 7)
-    with pytest.MonkeyPatch.context() as patch:
-        for module, name in [(blocks, "BLOCK_VALUES"), (blocks, "MOST_HELD"), (npz, "PIECE")]:
+    with pytest.MonkeyPatch.context() as patch, dask.config.set({"array.chunk-size": 8 * block}):
+        for module, name in [(blocks, "BLOCK_VALUES"), (npz, "PIECE")]:
             patch.setattr(module, name, block)
         patch.setattr(npy, "RUN", 3)
         new = correct(

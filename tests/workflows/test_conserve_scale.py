@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import dask
 import h5py
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from gridded import assert_held, globe, globe_area
 
 import pdeguard as pg
 from pdeguard.io.gridded import blocks
-from pdeguard.labelled.lazy.file_stream import Stream
+from pdeguard.labelled.lazy import chunks as lazy
 from pdeguard.progress import listening
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -34,7 +35,8 @@ def save(path, chunks=(1, 6, 8)):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_VALUES", 48)
-    monkeypatch.setattr(blocks, "MOST_HELD", 48)
+    with dask.config.set({"array.chunk-size": 8 * 48}):
+        yield
 
 
 @pytest.mark.parametrize("suffix", [".zarr", ".nc"])
@@ -43,10 +45,10 @@ def test_chunks_that_cut_the_slices_are_read_whole(tmp_path, request, monkeypatc
     source = save(tmp_path / f"in{suffix}", (12, 2, 4))
     pg.conserve_file(source, tmp_path / f"whole{suffix}", **limits)
     request.getfixturevalue("small_blocks")
-    read, seen = Stream.read, []
-    monkeypatch.setattr(Stream, "read", lambda self, index: seen.append(index) or read(self, index))
+    read, seen = lazy.read_block, []
+    monkeypatch.setattr(lazy, "read_block", lambda *how: seen.append(how[1].values()) or read(*how))
     pg.conserve_file(source, tmp_path / f"pieces{suffix}", **limits)
-    assert {tuple(cut.stop - cut.start for cut in index) for index in seen} == {(12, 2, 4)}
+    assert {tuple(cut.stop - cut.start for cut in index) for index in seen} == {(12, 2, 4), (1, 2, 4)}
     given, whole, pieces = (xr.load_dataset(tmp_path / (n + suffix)).q for n in ("in", "whole", "pieces"))
     xr.testing.assert_allclose(pieces, whole, rtol=1e-11, atol=1e-13)
     assert_held(*((q * globe_area()).sum(["lat", "lon"]) for q in (pieces, given)))
@@ -105,9 +107,9 @@ def test_a_failed_write_leaves_the_old_output(tmp_path, small_blocks, suffix, fa
 
 KILLED = """
 import os, sys, pdeguard as pg
-from pdeguard.labelled.lazy.file_stream import Stream
-write = Stream._write
-Stream._write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), 9))
+from pdeguard.workflows import conserve_job
+write = conserve_job._write
+conserve_job._write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), 9))
 pg.conserve_file(*sys.argv[1:])
 """
 

@@ -29,7 +29,7 @@ app.command()(bench.bench)
 app.add_typer(field.app, name="field")
 app.add_typer(control.app, name="control")
 
-EXTRAS = {"pooch", "dask", "distributed", "psutil", "h5py", "netCDF4", "pyarrow", "zarr", "gpytorch"}
+EXTRAS = {"pooch", "distributed", "psutil", "h5py", "netCDF4", "pyarrow", "zarr", "gpytorch"}
 
 
 def main(arguments: list[str] | None = None) -> None:

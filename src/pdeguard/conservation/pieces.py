@@ -38,28 +38,28 @@ class Piece:
 
 # A step has shape (slices, 2): λ, and the even gain that frees cells which would otherwise stay.
 Reduction = Callable[[Piece, np.ndarray], np.ndarray]
-Summed = Callable[[Reduction, np.ndarray, np.ndarray], np.ndarray]
+Summed = Callable[[Reduction, np.ndarray], np.ndarray]
 
 
 def solve(total: np.ndarray, summed: Summed, dtype: np.dtype) -> np.ndarray:
     """The step, of shape (*total.shape, 2), that brings each slice to its total.
 
-    `summed(reduction, step, wanted)` adds up `reduction(piece, its rows of step)` over the pieces, to give
-    (*total.shape, k). It may skip the pieces in which no slice is `wanted`.
+    `summed(reduction, step)` adds up `reduction(piece, its rows of step)` over the pieces, to give
+    (*total.shape, k).
     """
     step, working = np.zeros((*total.shape, 2)), np.ones(total.shape, bool)
     fresh = np.array([0.0, -np.inf, np.inf])  # λ, and the bracket around it
     state, widened = np.tile(fresh, (*total.shape, 1)), False
     aim, start = kernel().aim_for(dtype.itemsize), None
     for taken in range(_ROUNDS):
-        value, size, slope, steepest, present, bounded = np.moveaxis(summed(_sums, step, working), -1, 0)
+        value, size, slope, steepest, present, bounded = np.moveaxis(summed(_sums, step), -1, 0)
         left = np.where(working & (present > 0), value - total, 0.0)
         if not np.isfinite(left + slope).all():
             raise InputError("A value, weight, variance or total is infinite or missing. Repair or mask it.")
         start = size + np.abs(left) if start is None else start
         working = np.abs(left) > np.maximum(aim * size, 1e-15 * start)
         if (working & (slope == 0)).any() and not widened:  # no cell can move from here
-            step[..., 1], widened = _widen(total, summed(_reach, step, np.ones_like(working)), working), True
+            step[..., 1], widened = _widen(total, summed(_reach, step), working), True
             state[step[..., 1] > 0] = fresh
         else:
             kernel().step_rows(moving := state[working], np.stack([left, slope, steepest], -1)[working])

@@ -47,7 +47,7 @@ def conserve_labelled(prior: Array, like: Any, laws: Sequence[Law]) -> Array:
         variance = (
             None if prior is like else place(held(prior, "own"), Labels(), target, "variance", like.dims)
         )
-        lazy = LazyUpdate(like.data.transpose(axes), variance, placed, target.dims, span, times)
+        lazy = LazyUpdate.under(like.data.transpose(axes), variance, placed, target.dims, span, times)
         if prior is like:
             return as_field(lazy.mean(), target.dims, like)
         return LazyPosterior(lazy, update, like, target.dims)

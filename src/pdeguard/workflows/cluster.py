@@ -1,17 +1,22 @@
-"""Run one function over many pieces of work, here or on a Dask cluster."""
+"""Run one function over many pieces of work, or compute a Dask array, here or on a Dask cluster."""
 
+import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Generic, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pdeguard.errors import InputError
+from pdeguard.io.gridded.layouts import require_shared
+from pdeguard.progress import announce
 
 if TYPE_CHECKING:
     from distributed import Client, Future
 
-__all__ = ["fan_out"]
+__all__ = ["fan_out", "runner_at"]
 
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
@@ -36,7 +41,7 @@ def fan_out(
     with _connected(scheduler) as client:
         # A task, not scattered data: the scheduler can then restore it when its worker is lost.
         shared = _submit(client, _Sealed.open, _Sealed(function))
-        window = AHEAD * max(1, sum(client.nthreads().values()))
+        window = _window(client)
         under_way: deque[Future] = deque()
         for piece in pieces:
             under_way.append(_submit(client, _call, shared, _Sealed(piece)))
@@ -44,6 +49,100 @@ def fan_out(
                 yield under_way.popleft().result()
         while under_way:
             yield under_way.popleft().result()
+
+
+@contextmanager
+def runner_at(scheduler: str | None, shared: Sequence[Any] = ()) -> Iterator[Any]:
+    """The `Runner` for graphs that read and write files.
+
+    `shared` are the Zarr arrays that they read and write, if there are no others. A cluster then runs the
+    whole graph. Other files stay in this process, which sends the workers their blocks.
+    """
+    if scheduler is None:
+        yield _Here()
+        return
+    with _connected(scheduler) as client:
+        yield _There(client, shared) if shared else _Through(client)
+
+
+class _Here:
+    """One task after another, in this thread."""
+
+    def remote(self, work: Callable) -> Callable:
+        return work
+
+    def compute(self, array: Any, job: str | None) -> Any:
+        def tell(key: Any, result: Any, graph: Any, state: dict, worker: Any) -> None:
+            left = sum(len(state[stage]) for stage in ("waiting", "ready", "running"))
+            announce(str(job), 1 - left / (left + len(state["finished"])))
+
+        after_each_task = (None, None, None, tell, None)
+        return array.compute(scheduler=self._get, callbacks=[after_each_task] if job else [])
+
+    def _get(self, *graph: Any, **options: Any) -> Any:
+        from dask.local import get_sync
+
+        return get_sync(*graph, **options)
+
+
+class _Through(_Here):
+    """Threads here that take turns, since a file can serve only one. One that awaits a worker lets go."""
+
+    def __init__(self, client: "Client") -> None:
+        self.client, self.turn = client, threading.Lock()
+
+    def remote(self, work: Callable) -> Callable:
+        sent = _submit(self.client, _Sealed.open, _Sealed(work))
+
+        def at_worker(block: Any) -> Any:
+            self.turn.release()
+            try:
+                return _submit(self.client, _call, sent, _Sealed(block)).result()
+            finally:
+                self.turn.acquire()
+
+        return at_worker
+
+    def _get(self, *graph: Any, **options: Any) -> Any:
+        from dask.local import get_async
+
+        def in_turn(task: Callable, *arguments: Any) -> Any:
+            with self.turn:
+                return task(*arguments)
+
+        with ThreadPoolExecutor(threads := _window(self.client)) as pool:
+            return get_async(partial(pool.submit, in_turn), threads, *graph, **options)
+
+
+class _There:
+    """The cluster's own scheduler."""
+
+    def __init__(self, client: "Client", shared: Sequence[Any]) -> None:
+        self.client, self.shared = client, shared
+
+    def remote(self, work: Callable) -> Callable:
+        return partial(_in_sight, self.shared, work)
+
+    def compute(self, array: Any, job: str | None) -> Any:
+        from distributed import as_completed, futures_of
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")  # cell weights may be part of it
+            parts = futures_of(array := self.client.persist(array))
+        for done, _ in enumerate(as_completed(parts, loop=self.client.loop, with_results=True), 1):
+            if job:
+                announce(job, done / len(parts))
+        return self.client.compute(array).result()
+
+
+def _in_sight(shared: Sequence[Any], work: Callable[[Piece], Result], piece: Piece) -> Result:
+    for array in shared:
+        require_shared(array)
+    return work(piece)
+
+
+def _window(client: "Client") -> int:
+    return AHEAD * max(1, sum(client.nthreads().values()))
 
 
 def _submit(client: "Client", function: Callable, *arguments: object) -> "Future":

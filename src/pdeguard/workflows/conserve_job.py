@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ import xarray as xr
 
 from pdeguard.conservation import Bounds, Integral
 from pdeguard.errors import InputError
-from pdeguard.io.gridded.blocks import MOST_CELLS, Index, check_count
+from pdeguard.io.gridded.blocks import MOST_CELLS, check_count
 from pdeguard.io.gridded.blockwise import blockwise
 from pdeguard.io.gridded.dataset import find, renamed
 from pdeguard.io.gridded.layouts import is_shared, is_zarr, open_file, set_attribute
@@ -21,13 +21,14 @@ from pdeguard.io.gridded.stored import Stored
 from pdeguard.labelled.grid.axes import laid_on
 from pdeguard.labelled.grid.domain import Domain
 from pdeguard.labelled.grid.options import GridOptions, as_data_array
-from pdeguard.labelled.lazy.block import FIELD, VARIANCE
-from pdeguard.labelled.lazy.file_stream import WEIGHTS, Stream
-from pdeguard.labelled.lazy.tally import measure
+from pdeguard.labelled.lazy.block import FIELD, TOTAL, VARIANCE, WEIGHTS, Block, BlockUpdate
+from pdeguard.labelled.lazy.chunks import Chunks, Runner
+from pdeguard.labelled.lazy.dask_graph import LazyUpdate
+from pdeguard.labelled.lazy.tally import Tally, measure
 from pdeguard.report.drift import Drift
 from pdeguard.training.device import choose_device
 from pdeguard.workflows import conserve_totals as totals
-from pdeguard.workflows.cluster import fan_out
+from pdeguard.workflows.cluster import runner_at
 
 _ROUNDING = 1e-5  # of Σ|wᵢuᵢ|: more drift than this is not the rounding of float32
 
@@ -82,7 +83,7 @@ class FieldJob:
     total: totals.Total
     variance: xr.Variable | None
 
-    def stream(self, stored: Stored, target: np.ndarray | None = None, output: Any = None) -> Stream:
+    def field(self, stored: Stored, target: np.ndarray | None = None) -> xr.Variable:
         """The field or its copy, with NaN in every cell that takes no part, such as those with no target."""
         domain, request = self.domain, self.request
         field = renamed(stored.variable, dict(zip(stored.variable.dims, domain.grid.dims, strict=True)))
@@ -91,19 +92,28 @@ class FieldJob:
             counted.append(xr.Variable(domain.batch, ~np.isnan(target)))
         if counted or (request.marker is not None and not math.isnan(request.marker)):
             field = blockwise(partial(_taking_part, request.marker), field, *counted, dtype=field.dtype)
-        arrays = {FIELD: field, WEIGHTS: domain.weights.sizes}
-        arrays |= {} if self.variance is None or output is None else {VARIANCE: self.variance}
-        direct = request.scheduler and is_shared(stored.data) and all(map(is_zarr, request.options.opened))
-        shared = [stored.data, *([] if output is None else [output])] if direct else []
-        return Stream(
-            arrays, domain.space, self.stored.chunks, partial(fan_out, scheduler=request.scheduler), shared
-        )
+        return field
+
+    def _chunks(self, field: xr.Variable, variance: xr.Variable | None = None) -> Chunks:
+        arrays = {FIELD: field, WEIGHTS: self.domain.weights.sizes}
+        arrays |= {} if variance is None else {VARIANCE: variance}
+        return Chunks.stored(arrays, self.domain.space, self.stored.chunks)
+
+    def _runner(self, *arrays: Any) -> AbstractContextManager[Runner]:
+        """For work that reads or writes these stored arrays."""
+        request = self.request
+        shared = request.scheduler and is_shared(arrays[0]) and all(map(is_zarr, request.options.opened))
+        return runner_at(request.scheduler, arrays if shared else ())
+
+    def _measure(self, stored: Stored, target: np.ndarray | None, job: str) -> Tally:
+        with self._runner(stored.data) as runner:
+            return measure(self._chunks(self.field(stored, target)), runner, self.stored.name, job)
 
     def survey(self) -> totals.Slices:
         """Read the field once, for the totals that its slices have."""
         domain, grid = self.domain, self.domain.grid
         given = totals.given_totals(self.total, domain)
-        tally = measure(self.stream(self.stored), self.stored.name, "Measuring")
+        tally = self._measure(self.stored, None, "Measuring")
         if tally.code is not None and self.request.marker is None:
             raise InputError(
                 f"{grid} holds {tally.code:g}, which looks like a marker of missing values, but the file "
@@ -120,14 +130,20 @@ class FieldJob:
         # A value outside the file's valid range would read as missing, and so break the total.
         ends = zip((max, min), self.request.limits, self.stored.valid_range, strict=True)
         lower, upper = (tighter((x for x in pair if x is not None), default=None) for tighter, *pair in ends)
-        laws: list = [Integral(weights=1.0, total=0.0, ndim=len(self.domain.space))]
+        dims, span = self.domain.batch + self.domain.space, len(self.domain.space)
+        laws: list = [Integral(weights=1.0, total=0.0, ndim=span)]
         laws += [] if lower is None and upper is None else [Bounds(lower=lower, upper=upper)]
-        write = partial(_write, self.stored, output, math.inf if upper is None else upper)
+        update = BlockUpdate(laws, dims, span, partial(choose_device, self.request.device))
+        chunks = self._chunks(field := self.field(self.stored, target), self.variance)
+        lazy = LazyUpdate(
+            update, chunks.arrays | {TOTAL: np.nan_to_num(target).reshape(target.shape + (1,) * span)}
+        )
+        axes = [dims.index(dim) for dim in field.dims]
+        write = partial(_write, self.stored, output, math.inf if upper is None else upper, axes)
         try:
-            stream = self.stream(self.stored, target, output)
-            extremes = stream.correct(
-                laws, np.nan_to_num(target), write, partial(choose_device, self.request.device)
-            )
+            with self._runner(self.stored.data, output) as runner:
+                written = Chunks({FIELD: lazy.mean(runner)}, span).results(write)
+                extremes = runner.compute(written, chunks.shown("Correcting")).tolist()
         except InputError as error:
             cause = (
                 " Its valid range in the file acts as bounds."
@@ -143,7 +159,7 @@ class FieldJob:
         """The drift of the copy, as it reads back."""
         stored, domain, target, maps = self.stored, self.domain, part.target, None
         assert target is not None
-        after = measure(new := self.stream(written, target), stored.name, "Checking")
+        after = self._measure(written, target, "Checking")
         notes = [*domain.notes]
         if stored.valid_range != (None, None):
             notes.append("values were kept within the file's valid range; any outside it count as missing")
@@ -154,7 +170,9 @@ class FieldJob:
         if mapped:
             from pdeguard.report.drift_maps import maps_of
 
-            maps = maps_of(domain, self.stream(stored, target).field, new.field, part.tally.drift(target))
+            maps = maps_of(
+                domain, self.field(stored, target), self.field(written, target), part.tally.drift(target)
+            )
         drift = Drift(
             variable=stored.name,
             over=tuple(map(str, domain.space)),
@@ -183,10 +201,9 @@ def _taking_part(marker: float | None, values: np.ndarray, *counted: np.ndarray)
     return values
 
 
-def _write(
-    stored: Stored, output: Any, upper: float, index: Index, values: np.ndarray
-) -> tuple[float, float]:
-    """Store a block. Where the file states the field's range, the block's extremes are returned."""
+def _write(stored: Stored, output: Any, upper: float, axes: list[int], block: Block) -> tuple[float, float]:
+    """Store a block, with its `axes` in turn. Where the file states a range, the extremes are returned."""
+    index, values = tuple(block.cuts[k] for k in axes), block.arrays[FIELD].transpose(axes)
     output[index] = encoded = stored.encode(values, index, upper)
     if "actual_range" not in stored.attrs:
         return math.nan, math.nan

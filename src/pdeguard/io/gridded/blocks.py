@@ -10,7 +10,7 @@ Index = tuple[slice, ...]
 
 BLOCK_VALUES = 2**22
 MOST_CHUNKS = 2**12  # in a block, since HDF5 and Zarr spend kilobytes on each, however small
-MOST_HELD = 2**25  # values, beyond which whole slices are not gathered into one block
+MOST_HELD = 2**25  # cell weights, beyond which they are worked out for each block
 MOST_VALUES, MOST_CELLS, MOST_SLICES = 10**11, 250_000_000, 100_000_000
 
 
@@ -20,25 +20,31 @@ def check_count(name: object, count: int, limit: int, what: str) -> None:
         raise InputError(f"`{name}` has {count:,} {what}, and the limit is {limit:,}. Use a part of it.")
 
 
-def blocks(
+def block_shape(
     shape: tuple[int, ...], whole: Collection[int] = (), grain: tuple[int, ...] | None = None
-) -> Iterator[Index]:
-    """Slices that cover `shape` once, in storage order. They cut neither the axes `whole` nor a `grain`."""
+) -> tuple[int, ...]:
+    """The shape of blocks that cut neither the axes `whole` nor a `grain`. The last axes are filled first."""
     least = _least(shape, whole, grain)
     room = BLOCK_VALUES // math.prod(least)
     if grain:
-        room = min(room, MOST_CHUNKS * math.prod(_least(shape, (), grain)) // math.prod(least))
-    cuts = []
+        room = min(room, MOST_CHUNKS * least_size(shape, (), grain) // math.prod(least))
+    steps: list[int] = []
     for size, unit in zip(reversed(shape), reversed(least), strict=True):
         units = max(min(math.ceil(size / unit), room), 1)
-        room, step = room // units, units * unit
-        cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
-    return itertools.product(*reversed(cuts))
+        room //= units
+        steps.insert(0, units * unit)
+    return tuple(steps)
 
 
-def can_hold(shape: tuple[int, ...], whole: Collection[int], grain: tuple[int, ...] | None) -> bool:
-    """Whether such blocks are small enough, or no larger than they would be if any axis could be cut."""
-    return math.prod(_least(shape, whole, grain)) <= max(MOST_HELD, math.prod(_least(shape, (), grain)))
+def blocks(shape: tuple[int, ...], grain: tuple[int, ...] | None = None) -> Iterator[Index]:
+    """The indexes of such blocks, which cover `shape` once, in storage order."""
+    axes = zip(shape, block_shape(shape, (), grain), strict=True)
+    return itertools.product(*([slice(k, min(k + step, n)) for k in range(0, n, step)] for n, step in axes))
+
+
+def least_size(shape: tuple[int, ...], whole: Collection[int], grain: tuple[int, ...] | None) -> int:
+    """The number of values in the smallest such block."""
+    return math.prod(_least(shape, whole, grain))
 
 
 def _least(shape: tuple[int, ...], whole: Collection[int], grain: tuple[int, ...] | None) -> list[int]:

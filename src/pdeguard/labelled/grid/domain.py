@@ -8,8 +8,7 @@ from typing import Any, Literal
 import xarray as xr
 
 from pdeguard.errors import InputError
-from pdeguard.io.gridded import blocks
-from pdeguard.io.gridded.blocks import MOST_CELLS, MOST_SLICES, MOST_VALUES, check_count
+from pdeguard.io.gridded.blocks import MOST_CELLS, MOST_HELD, MOST_SLICES, MOST_VALUES, check_count
 from pdeguard.io.gridded.dataset import assemble
 from pdeguard.io.gridded.names import AREA_NAMES, VERTICAL
 
@@ -102,7 +101,7 @@ def find_domain(
     if hints.density is not None:
         factors.append(stored_weights(hints.density, grid, space, "as a density"))
     weights = multiplied(factors, grid)
-    if set(weights.sizes.dims) <= set(space) and weights.sizes.size <= blocks.MOST_HELD:
+    if set(weights.sizes.dims) <= set(space) and weights.sizes.size <= MOST_HELD:
         weights.sizes.load()  # every block needs the same ones
 
     mask, notes = supplied_mask(grid, space) if hints.mask is None else (None, ())

@@ -1,5 +1,5 @@
-"""The update of a field that is never held whole.
+"""The update of a field that is never held whole: a DataArray on Dask, or a file, which becomes one.
 
-`block` is the update, and knows nothing of where blocks come from. `dask_graph` leaves their order to Dask.
-`file_stream` takes them one after another, so that a file needs no Dask, and `tally` measures such a stream.
+`chunks` cuts a field and its arrays into blocks, `block` is the update of one, and `dask_graph` makes the
+corrected field of them. `tally` measures a file.
 """

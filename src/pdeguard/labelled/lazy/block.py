@@ -6,7 +6,7 @@ integral within constant bounds is solved from sums over the pieces, which are r
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from pdeguard.labelled.placing import arrays_of
 
 Key = tuple[int | None, str]  # the number of a law and one of its attributes, or else one of these three:
 FIELD, VARIANCE, FIRST_GAPS = (None, "field"), (None, "variance"), (None, "first gaps")
+WEIGHTS, TOTAL = (0, "weights"), (0, "total")  # of a file, whose first law is the integral
 
 
 class Block(NamedTuple):
@@ -30,9 +31,6 @@ class Block(NamedTuple):
 
     cuts: Index
     arrays: Mapping[Key, np.ndarray]
-
-
-Each = Callable[[Callable[[Block], np.ndarray], Sequence[Index]], Iterable[np.ndarray]]
 
 
 class BlockUpdate:
@@ -73,23 +71,16 @@ class BlockUpdate:
                 f"In the block that starts at {corner}: {error}" if corner else str(error)
             ) from None
 
-    def solve(self, total: np.ndarray, dtype: np.dtype, indexes: Sequence[Index], each: Each) -> np.ndarray:
+    def solve(
+        self, total: np.ndarray, dtype: np.dtype, summed: Callable[[Callable], np.ndarray]
+    ) -> np.ndarray:
         """The step that brings each slice to its `total`, for `apply`.
 
-        `each(work, chosen)` yields `work(block)` for the pieces at some of the `indexes`, in turn.
+        `summed(work)` is the sum of `work(block)` over the pieces of each slice.
         """
-
-        def summed(reduction: pieces.Reduction, step: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-            chosen, sums = [index for index in indexes if wanted[index[: -self.span]].any()], None
-            for index, part in zip(
-                chosen, each(partial(self._on_piece, reduction, step), chosen), strict=True
-            ):
-                sums = np.zeros((*total.shape, part.shape[-1])) if sums is None else sums
-                sums[index[: -self.span]] += part
-            assert sums is not None
-            return sums
-
-        return pieces.solve(total.astype(np.float64), summed, dtype)
+        return pieces.solve(
+            total.astype(np.float64), lambda *how: summed(partial(self._on_piece, *how)), dtype
+        )
 
     def apply(self, step: np.ndarray, block: Block) -> np.ndarray:
         """A piece once corrected."""

@@ -4,10 +4,9 @@ Chunks are joined into whole slices, unless that would make them too large and t
 """
 
 import copy
-import math
 import sys
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,81 +14,84 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.optimization import cull
-from dask.utils import parse_bytes
 from torch import Tensor
 
 from pdeguard.conservation import Law
 from pdeguard.conservation.arrays import broadcast
 from pdeguard.errors import InputError
-from pdeguard.io.gridded.blocks import Index
 from pdeguard.labelled.deferred import held
 from pdeguard.labelled.missing import first_gaps
 from pdeguard.labelled.placing import arrays_of
 
-from .block import FIELD, FIRST_GAPS, VARIANCE, Block, BlockUpdate, Key
+from .block import FIELD, FIRST_GAPS, TOTAL, VARIANCE, Block, BlockUpdate, Key
+from .chunks import Chunks, Runner, can_join, chunked
 
 
 class LazyUpdate:
-    """`field` has its `span` tied axes last. The laws' arrays, tensors or Dask arrays, broadcast along it.
+    """`update` for every block of `arrays`: the field, and tensors or Dask arrays that broadcast along it."""
 
-    `dims` names its axes, and `times` are the positions of those along which its gaps must not move.
-    """
+    def __init__(self, update: BlockUpdate, arrays: Mapping[Key, Any]) -> None:
+        self.update, self.arrays = update, arrays
+        self.field, self.laws, self.span = arrays[FIELD], update.laws, update.span
 
-    def __init__(
-        self,
+    @classmethod
+    def under(
+        cls,
         field: da.Array,
         variance: Any,
         laws: Sequence[Any],
         dims: Sequence[Hashable],
         span: int,
         times: Sequence[int],
-    ) -> None:
+    ) -> "LazyUpdate":
+        """The update under `laws`, which bring their own arrays and tie the last `span` axes of `field`.
+
+        `dims` names its axes, and `times` are the positions of those along which its gaps must not move.
+        """
         if field.dtype.kind not in "biuf":
             raise InputError(f"The prediction must hold real numbers, but is of {field.dtype}.")
-        self.field = field if field.dtype.kind == "f" else field.astype(np.float64)
-        self.laws, self.span = laws, span
-        self.update = BlockUpdate([_stripped(law) for law in laws], dims, span, checks=True)
-        self.arrays: dict[Key, Any] = {FIELD: self.field} | ({} if variance is None else {VARIANCE: variance})
+        field = field if field.dtype.kind == "f" else field.astype(np.float64)
+        arrays: dict[Key, Any] = {FIELD: field} | ({} if variance is None else {VARIANCE: variance})
         for number, law in enumerate(laws):
             for name, lacking in arrays_of(law).items():
                 array = held(law, name)
                 array = array.reshape((1,) * (field.ndim - len(lacking) - array.ndim) + tuple(array.shape))
                 axes = range(-field.ndim, 0)
-                self.arrays[number, name] = array[tuple(None if k in lacking else slice(None) for k in axes)]
-        for (_, name), array in self.arrays.items():
+                arrays[number, name] = array[tuple(None if k in lacking else slice(None) for k in axes)]
+        for (_, name), array in arrays.items():
             if broadcast(prediction=field.shape, **{name: tuple(array.shape)}) != field.shape:
                 raise InputError(
                     f"`{name}` has shape {tuple(array.shape)}, beyond the field's {field.shape}."
                 )
-        if times and (key := next((key for key in self.arrays if key[1] == "weights"), None)):
-            self.arrays[FIRST_GAPS] = first_gaps(self.field, _chunked(self.arrays[key], self.field), times)
+        if times and (key := next((key for key in arrays if key[1] == "weights"), None)):
+            arrays[FIRST_GAPS] = first_gaps(field, chunked(arrays[key], field), times)
+        return cls(BlockUpdate([_stripped(law) for law in laws], dims, span, checks=True), arrays)
 
-    def mean(self) -> da.Array:
-        return self._summed() if self._too_large() and self._is_one_integral() else self.gathered("mean")
+    def mean(self, runner: Runner | None = None) -> da.Array:
+        """The corrected field. A `runner` takes any sums over pieces now, so that workers can share them."""
+        if not (self._too_large() and self._is_one_integral()):
+            return self.gathered("mean", runner)
+        chunks = Chunks(self.arrays, self.span)
+        return self._deferred(chunks) if runner is None else self._solved(chunks, runner)
 
-    def gathered(self, what: str) -> da.Array:
+    def gathered(self, what: str, runner: Runner | None = None) -> da.Array:
         """The posterior's `mean` or `variance`, from blocks of whole slices."""
         front = "auto" if self._too_large() else None
         cuts = {axis: -1 if axis >= self.field.ndim - self.span else front for axis in range(self.field.ndim)}
-        field = self.field.rechunk(cuts)
-        work = partial(_on_chunks, partial(self.update.whole, what=what), list(self.arrays), field.chunks)
-        arrays = [_chunked(array, field) for array in self.arrays.values()]
-        name, meta = f"conserve-{uuid.uuid4().hex}", np.empty((0,) * field.ndim, field.dtype)
-        return da.map_blocks(work, *arrays, name=name, meta=meta).rechunk(self.field.chunks)
+        chunks = Chunks({**self.arrays, FIELD: self.field.rechunk(cuts)}, self.span)
+        work = partial(self.update.whole, what=what)
+        return chunks.map(runner.remote(work) if runner else work).rechunk(self.field.chunks)
 
     def residual(self, number: int, mean: da.Array) -> da.Array:
         """Value less total for one integral, and zero for a slice that has no values."""
-        weights, total = (_chunked(self.arrays[number, name], mean) for name in ("weights", "total"))
+        weights, total = (chunked(self.arrays[number, name], mean) for name in ("weights", "total"))
         axes = tuple(range(-self.laws[number].ndim, 0))
         left = da.nansum(weights.astype(np.float64) * mean, axes, keepdims=True) - total
         left = da.where(da.isnan(mean).all(axes, keepdims=True), 0.0, left)
         return left.squeeze(axes).astype(np.promote_types(mean.dtype, np.float32))
 
     def _too_large(self) -> bool:
-        """Whether joining the chunks of each slice would enlarge them beyond Dask's usual size."""
-        joined = math.prod(self.field.chunksize[: -self.span] + self.field.shape[-self.span :])
-        usual = parse_bytes(dask.config.get("array.chunk-size")) // self.field.itemsize
-        return joined > max(usual, math.prod(self.field.chunksize))
+        return not can_join(self.field, range(self.field.ndim)[-self.span :], self.field.chunksize)
 
     def _is_one_integral(self) -> bool:
         """Whether the laws are one exact integral and constant bounds, on data that can be read again."""
@@ -105,10 +107,22 @@ class LazyUpdate:
         lazy = [array for array in self.arrays.values() if isinstance(array, da.Array)]
         return "distributed" not in sys.modules or not sys.modules["distributed"].futures_of(lazy)
 
-    def _summed(self) -> da.Array:
+    def _solved(self, chunks: Chunks, runner: Runner) -> da.Array:
+        slices = self.field.shape[: -self.span]
+
+        def summed(work: Callable[[Block], np.ndarray]) -> np.ndarray:
+            parts = [*chunks.sums(work, runner, "Solving")]
+            sums = np.empty((*slices, parts[0][1].shape[-1]))
+            for index, part in parts:
+                sums[index] = part
+            return sums
+
+        step = self.update.solve(self.arrays[TOTAL].reshape(slices), self.field.dtype, summed)
+        return chunks.map(runner.remote(partial(self.update.apply, step)))
+
+    def _deferred(self, chunks: Chunks) -> da.Array:
         field, name = self.field, f"conserve-{uuid.uuid4().hex}"
-        arrays, reader = {key: _chunked(array, field) for key, array in self.arrays.items()}, f"read-{name}"
-        graph: dict[Any, Any] = {reader: _Reader(self.update, arrays)}
+        graph: dict[Any, Any] = {(reader := f"read-{name}"): _Reader(self.update, chunks.arrays)}
         for group in np.ndindex(field.numblocks[: -self.span]):
             graph[f"solve-{name}", *group] = (partial(_Reader.solve, group=group), reader)
         for chunk in np.ndindex(field.numblocks):
@@ -120,8 +134,7 @@ class LazyUpdate:
 class _Reader:
     """Computes chunks inside the task that needs them. As its dependencies, Dask would keep them all.
 
-    A group is the chunks that share their slices. Inside it, a chunk's index is its place along the other
-    axes.
+    A group is the chunks that share their slices. Each has its own step, so a block's cuts are of no account.
     """
 
     def __init__(self, update: BlockUpdate, arrays: dict[Key, da.Array]) -> None:
@@ -136,22 +149,15 @@ class _Reader:
         total = np.broadcast_to(_chunk(*self.total, group + (0,) * span), slices + (1,) * span).reshape(
             slices
         )
-        indexes = [self._index(rest) for rest in np.ndindex(*map(len, self.chunks[-span:]))]
-
-        def each(work: Callable[[Block], np.ndarray], chosen: Sequence[Index]) -> Any:
-            return (work(self._block(group + tuple(cut.start for cut in index[-span:]))) for index in chosen)
-
-        return self.update.solve(total, self.dtype, indexes, each)
+        chunks = [group + rest for rest in np.ndindex(*map(len, self.chunks[-span:]))]
+        return self.update.solve(total, self.dtype, lambda work: sum(map(work, map(self._block, chunks))))
 
     def apply(self, step: np.ndarray, chunk: tuple[int, ...]) -> np.ndarray:
         return self.update.apply(step, self._block(chunk))
 
-    def _index(self, rest: tuple[int, ...]) -> Index:
-        return (slice(None),) * (len(self.chunks) - len(rest)) + tuple(slice(k, k + 1) for k in rest)
-
     def _block(self, chunk: tuple[int, ...]) -> Block:
         arrays = {key: _chunk(*graph, chunk) for key, graph in self.graphs.items()}
-        return Block(self._index(chunk[-self.update.span :]), arrays)
+        return Block((slice(None),) * len(chunk), arrays)
 
 
 def _chunk(graph: dict, name: str, counts: tuple[int, ...], chunk: tuple[int, ...]) -> np.ndarray:
@@ -159,25 +165,8 @@ def _chunk(graph: dict, name: str, counts: tuple[int, ...], chunk: tuple[int, ..
     return dask.get(cull(graph, [key])[0], key, callbacks=[])
 
 
-def _chunked(array: Any, field: da.Array) -> da.Array:
-    """`array` with the field's number of axes, and its chunks along those that are not broadcast."""
-    array = array.numpy(force=True) if isinstance(array, Tensor) else array
-    array = array.reshape((1,) * (field.ndim - array.ndim) + array.shape)
-    chunks = tuple(cuts if size > 1 else (1,) for size, cuts in zip(array.shape, field.chunks, strict=True))
-    return array.rechunk(chunks) if isinstance(array, da.Array) else da.from_array(array, chunks, name=False)
-
-
 def _stripped(law: Law) -> Law:
     """The law without its arrays, which reach each task as blocks."""
     bare = copy.copy(law)
     vars(bare).update(dict.fromkeys(arrays_of(law), 0), deferred={}, labels={})
     return bare
-
-
-def _on_chunks(
-    work: Callable[[Block], np.ndarray], keys: list, chunks: tuple, *arrays: np.ndarray, block_id: Any = None
-) -> np.ndarray:
-    index = tuple(
-        slice(sum(sizes[:k]), sum(sizes[: k + 1])) for sizes, k in zip(chunks, block_id, strict=True)
-    )
-    return work(Block(index, dict(zip(keys, arrays, strict=True))))

@@ -11,8 +11,8 @@ from pdeguard.conservation.compiled.common import BLOCK, summing
 from pdeguard.errors import InputError
 from pdeguard.labelled.missing import undeclared_code
 
-from .block import FIELD, Block
-from .file_stream import WEIGHTS, Stream
+from .block import FIELD, WEIGHTS, Block
+from .chunks import Chunks, Runner
 
 _PER_SLICE = ("total", "magnitude", "extent", "gaps", "pattern")
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, so they tell cells apart
@@ -62,24 +62,35 @@ class Tally:
         return (self.total - target) / np.where(scale > 0, scale, 1)
 
 
-def measure(stream: Stream, name: str, job: str) -> Tally:
+@dataclass(frozen=True)
+class _Part:
+    """What some blocks show. `sums` is (*slices, 6)."""
+
+    sums: np.ndarray
+    lowest: float
+    highest: float
+    code: float | None
+
+    def __add__(self, other: "_Part") -> "_Part":
+        lowest, highest = np.fmin(self.lowest, other.lowest), np.fmax(self.highest, other.highest)
+        return _Part(self.sums + other.sums, lowest, highest, self.code or other.code)
+
+
+def measure(chunks: Chunks, runner: Runner, name: str, job: str) -> Tally:
     """The tally of the field `name`, summed in float64. `job` is the title of its progress bar."""
-    sizes, indexes, span = stream.field.sizes, stream.indexes(), len(stream.space)
-    sums = np.zeros((*(sizes[dim] for dim in stream.batch), 6))
-    lowest, highest, code = math.inf, -math.inf, None
-    parts = stream.each(job, partial(_tally, [sizes[dim] for dim in stream.space]), indexes)
-    for index, (part, low, high, found) in zip(indexes, parts, strict=True):
-        sums[index[:-span]] += part
-        lowest, highest, code = np.fmin(lowest, low), np.fmax(highest, high), code or found
-        if lowest == -math.inf or highest == math.inf:
-            raise InputError(f"`{name}` has infinite values, so it has no total. Repair or mask them.")
+    shape, span = chunks.field.shape, chunks.span
+    sums, lowest, highest, code = np.zeros((*shape[:-span], 6)), math.inf, -math.inf, None
+    for index, part in chunks.sums(partial(_tally, name, shape[-span:]), runner, job):
+        sums[index] = part.sums
+        lowest, highest = np.fmin(lowest, part.lowest), np.fmax(highest, part.highest)
+        code = code or part.code
     total, magnitude, present, extent, gaps, pattern = (sums[..., k] for k in range(6))
-    missing = stream.field.size - int(present.sum())
+    missing = chunks.field.size - int(present.sum())
     total = np.where(present > 0, total, np.nan)
     return Tally(total, magnitude, extent, gaps, pattern, float(lowest), float(highest), missing, code)
 
 
-def _tally(grid: list[int], block: Block) -> tuple[np.ndarray, float, float, float | None]:
+def _tally(name: str, grid: tuple[int, ...], block: Block) -> _Part:
     field, sizes, span = block.arrays[FIELD], block.arrays[WEIGHTS], len(grid)
     slices, cells = field.shape[:-span], field.shape[-span:]
     shared = math.prod(sizes.shape[:-span]) == 1
@@ -93,7 +104,9 @@ def _tally(grid: list[int], block: Block) -> tuple[np.ndarray, float, float, flo
     starts = np.ravel_multi_index(np.ogrid[(*lines, slice(along.start, along.start + 1))], grid)
     _add_up(values, weights, starts.ravel().astype(np.float64), sums := np.zeros((len(values), 6)))
     low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
-    return sums.reshape(*slices, -1), low, high, undeclared_code(values, weights, (low, high))
+    if low == -math.inf or high == math.inf:
+        raise InputError(f"`{name}` has infinite values, so it has no total. Repair or mask them.")
+    return _Part(sums.reshape(*slices, -1), low, high, undeclared_code(values, weights, (low, high)))
 
 
 @summing
