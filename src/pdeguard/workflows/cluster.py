@@ -111,7 +111,7 @@ class _Through(_Here):
                 return task(*arguments)
 
         with ThreadPoolExecutor(threads := _window(self.client)) as pool:
-            return get_async(partial(pool.submit, in_turn), threads, *graph, **options)
+            return get_async(lambda *task: pool.submit(in_turn, *task), threads, *graph, **options)
 
 
 class _There:
