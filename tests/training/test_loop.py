@@ -19,6 +19,14 @@ def regression():
     return torch.nn.Linear(6, 4, bias=False), x, x @ torch.randn(6, 4)
 
 
+def test_a_training_run_keeps_the_callers_clock():
+    token = budget.clock.set(lambda: 7.0)
+    with checkpoint.training_run(None, []):
+        told = budget.now()
+    budget.clock.reset(token)
+    assert told == 7
+
+
 def test_an_ill_conditioned_regression_reaches_least_squares():
     with seeded(0):
         model, x, y = regression()

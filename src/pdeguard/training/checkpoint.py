@@ -7,7 +7,7 @@ takes each finished fit from the journal, and resumes the unfinished one. Its cl
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
@@ -45,9 +45,10 @@ class Journal:
     fits: list[tuple[FitState, dict[str, Tensor]]] = field(default_factory=list)
     skipped: float = 0.0
     written: float = field(default_factory=time.monotonic)
+    clock: Callable[[], float] = field(default_factory=budget.clock.get)  # the caller's
 
     def now(self) -> float:
-        return team.broadcast(time.monotonic() + self.skipped)
+        return team.broadcast(self.clock() + self.skipped)
 
     def begin(self, fresh: FitState) -> tuple[FitState, dict[str, Tensor]]:
         """Where the next fit stands, and its tensors if an earlier attempt got that far."""
