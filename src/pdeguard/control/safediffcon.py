@@ -1,9 +1,15 @@
-"""SafeDiffCon (Hu et al., 2025), step by step. Step 2, which calibrates the margin Q, is `safety/margin.py`.
+"""SafeDiffCon (Hu et al., 2025), step by step. For a safety score s with the limit s₀, and a cost J,
 
-1. Pre-train one diffusion model of whole runs (u, w), on safe and unsafe logs alike.
-3. Post-train it with each run's loss weighted by exp(−W), where W = max(s + Q − s₀, 0) + γ J.
-4. At inference, repeat: sample with each denoising step guided down W, then fine-tune to lower W of the
-sample.
+    W(u, w) = max(s(u) + Q − s₀, 0) + γ J(u, w).
+
+1. Pre-train one diffusion model θ of whole runs (u, w), on safe and unsafe logs alike: `learn`.
+2. Calibrate Q, the weighted conformal quantile of the errors of s on held-out runs: `safety/margin.py`.
+3. Post-train θ on E[exp(−W) · denoising loss]: `post_training_weights`, and `learn` again.
+4. For each case, repeat in `sample`, with the two halves in `proposals/guidance.py`:
+   a. sample (u, w), with each denoising step guided down W;
+   b. fine-tune θ by a few steps of descent on W of that sample.
+
+The manual's page on control lists where this departs from the paper.
 """
 
 import copy
@@ -23,7 +29,7 @@ from pdeguard.control.settings import Settings
 from pdeguard.training.budget import Budget
 
 COST_WEIGHT = 0.2  # γ, for a J that is 1 on a typical run and a score in units of its spread
-POST_TRAINING = 0.3  # of the budget
+POST_TRAINING = 0.3  # of the budget: the lesser part, since it only tilts what has been learned
 
 
 def post_training_weights(scores: Tensor, cost: Tensor | None, margin: Margin, scale: CostScale) -> Tensor:

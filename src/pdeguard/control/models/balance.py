@@ -44,6 +44,7 @@ class Balance(Fitted):
         miss, change = (
             (logged[:, 1:] - other).square().nanmean().sqrt() for other in (stated, logged[:, :1])
         )
+        # Noise alone misses a total that hardly changes, so a miss must also be large beside its spread.
         if not self.weights.any() or (
             miss > 0.2 * change + 1e-6 * logged.abs().mean() and miss > 0.02 * logged.std()
         ):

@@ -1,4 +1,9 @@
-"""Compression by principal components, which also removes physical units and offsets."""
+"""Compression by principal components, which also removes physical units and offsets.
+
+    code = gain · ((x − mean) / scale) · basis,
+
+where the columns of `basis` are the leading eigenvectors of the scaled values' covariance.
+"""
 
 import torch
 from torch import Tensor, nn

@@ -52,6 +52,7 @@ class Coding:
             joined = together.rank < apart.rank or apart.rank * layout.steps > SHORT_PLAN
             return together if name == "control" and joined else apart
 
+        # The most components of each, which bound the size of every model and the time of its step.
         state, output = codec("state", 96, _moments(runs.state.shape[2:])), codec("output", 32)
         control, disturbance = codec("control", 48), codec("disturbance", 32)
         if not control.rank or not state.rank + output.rank:
@@ -104,6 +105,7 @@ class Coding:
         or the units are so large or small that their squares would leave its range.
         """
         codecs = (self.state, self.output, self.control)
+        # Past 300 times the changes, an offset leaves them under five of float32's seven digits.
         coarse = any(
             (c.mean.abs() * len(c.mean) ** 0.5 > 300 * c.scale)[c.basis.any(1)].any() for c in codecs
         )
@@ -128,6 +130,7 @@ def _mute_noise(output: Codec, state: Codec, inputs: tuple[Codec, Codec], runs: 
     v = torch.cat([inputs[0].encode(flat(runs.control)), inputs[1].encode(flat(runs.disturbance))], -1)
     features, following = transitions(Coded(z, v), lags=1)
     missed = (following - affine(features, regress(features, following, ridge=1e-9))).square().mean(0)
+    # Only an output that is missed ten times worse than the whole state shrinks, and none to zero.
     ratio = 10 * missed[: state.rank].sum() / missed[state.rank :].clamp_min(1e-12)
     output.gain = ratio.pow(1.5).clamp(1e-4, 1)
     output.spread = output.gain * output.spread

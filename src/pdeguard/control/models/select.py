@@ -190,6 +190,7 @@ def _clock(folds: Folds, coding: Coding) -> Tensor:
         errors.append(
             [np.square(model.errors(timed, True)[:, lags - 1 :]).mean() + 1e-12 for model in models]
         )
+    # The gain must be clear, since a model with a clock cannot recede.
     return waves if errors[1][0] < 0.7 * min(errors[0]) else torch.zeros(1, 0)
 
 

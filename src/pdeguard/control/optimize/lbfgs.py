@@ -1,4 +1,9 @@
-"""Limited-memory BFGS for a batch of independent problems. No case's steps depend on another's."""
+"""Limited-memory BFGS for a batch of independent problems. No case's steps depend on another's.
+
+A step is −H ∇f, where H estimates the inverse Hessian from the last moves s and changes y of the gradient:
+
+    H ← (I − s yᵀ / sᵀy) H (I − y sᵀ / sᵀy) + s sᵀ / sᵀy,   starting from (sᵀy / yᵀy) I.
+"""
 
 from collections.abc import Callable
 
@@ -41,6 +46,7 @@ def minimise(
         new_value, new_gradient = value_and_gradient(cost, x + move)
         change = new_gradient - gradient
         curvature, size = (move * change).sum(1, keepdim=True), change.square().sum(1, keepdim=True)
+        # Only clearly positive curvature is kept, so that the update stays positive definite.
         convex = curvature > 1e-4 * move.norm(dim=1, keepdim=True) * size.sqrt() + 1e-20
         memory.add(move.where(convex, 0), change.where(convex, 0))
         better = (new_value < value)[:, None]

@@ -45,6 +45,7 @@ class CostScale(Fitted):
             held_out.cost,
             criteria.objective.kind in ("final", "track") and criteria.price is None,
         )
+        # A J with no natural zero counts from the best logged runs: a low quantile, which ignores flukes.
         floor = cost.new_zeros(()) if distance else cost.quantile(0.02)
         size = (cost.median() - floor).clamp_min(0.1 * cost.std()).clamp_min(1e-100)
         return cls(floor=floor, size=size, resolution=weights @ held_out.cost_error / weights.sum() / size)

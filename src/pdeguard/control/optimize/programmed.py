@@ -83,6 +83,7 @@ def _predicted(program: Program, estimate: Estimate, control: Tensor) -> Forecas
 
 def _leaning(program: Program, forecast: Forecast, margins: np.ndarray) -> np.ndarray:
     """(cases, frames, limited values): where plans press against these margins."""
+    # Within 5%, since a plan aims a little inside its margin.
     return program.margins(program.problem.constraints(forecast)[0], margins.shape[1]) + 1.05 * margins > 0
 
 
@@ -115,9 +116,11 @@ def _agreed(
         part = estimate[pending]
         for i, case in zip(pending.tolist(), instances(program, part, margins[pending], price), strict=True):
             plan = control[i].cpu().numpy()
+            # A nonlinear model's first plan starts far off, so it gets several searches.
             for _ in range(1 if round_ or program.dynamics.affine else 3):
                 solution = solve(program, case, plan, iterations, random=None if round_ else randoms[i])
                 plan = solution.control
+            # A plan that misses even the usual margin by a tenth is not helped by a wider one.
             hopeful[i] &= bool(round_) or (solution.slack > -0.1 * margins[i]).all()
             control[i] = torch.from_numpy(plan)
         within = problem.actuators.project(control[pending], part.in_force, settings=False)

@@ -81,6 +81,7 @@ def gauss_newton_step(
             quadratic = plain.penalising(rows, bounds, group, np.where(hard, HARD, STIFFNESS) ** 0.5)
         if (x := quadratic.minimum()) is None:
             break
+        # An exact penalty needs a price above the limits' multipliers: twice the largest, and never 0.
         step, price = x[:n], 0.1 if hard is None else 0.1 + 4 * HARD**0.5 * x[size:][hard].max(initial=0)
         left = limits.room(z + slopes @ step)
         left[included] = np.inf

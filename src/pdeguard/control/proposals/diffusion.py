@@ -23,8 +23,8 @@ from pdeguard.training.device import low_precision
 from pdeguard.training.loop import fit
 
 WAVES = 8  # cosines that tell the denoiser the diffusion time
-STEPWISE_FROM = 24  # steps
-STATE_WEIGHT = 0.3  # of the states beside the controls, when the components are chosen
+STEPWISE_FROM = 24  # steps. A longer target to track is too varied for the code of one token
+STATE_WEIGHT = 0.3  # of the states when components are chosen: under 1, since a plan takes only the controls
 MOST_EPOCHS = 150  # further passes only learn the logs by heart
 
 
@@ -81,6 +81,7 @@ class Diffusion:
         joint = _joint(sample.control, sample.z, sample.known.shape[1]).flatten(0, 1)
         trend = regress(context, joint, ridge=0.02 / len(joint))
         remainder = Codec.fit(joint - affine(context, trend), unexplained=1e-4, most=160, units=False)
+        # Width follows the data. Tokens need depth, to reach far steps, and pay for width at every step.
         taps, blocks, width = 1, 3, 256 if len(examples) >= 10_000 else 128
         if examples.known.shape[1] > 1:
             taps, blocks, width = 3, 6, 64
@@ -146,6 +147,7 @@ def known_of(x: Tensor, given: Tensor, criteria: Criteria) -> Tensor:
     """For each token: the hidden state, its own given inputs and, for a step, how near the start it is."""
     runs, count = len(given), tokens(criteria)
     start = x.float()[:, None].expand(-1, count, -1)
+    # The start fades at several rates, so that a step can weigh it by any mix of them.
     nearness = torch.exp(-torch.arange(count)[:, None] / torch.tensor([0.7, 3.0, 10.0])).to(given)
     return torch.cat(
         [start, given.reshape(runs, count, given[0].numel() // count), nearness.expand(runs, -1, -1)], -1

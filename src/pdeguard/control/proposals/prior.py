@@ -25,6 +25,7 @@ class ControlPrior(Fitted):
         variance, basis = torch.linalg.eigh(series.T @ series / len(series))
         rows = windows(sample, min(WINDOW, steps)).flatten(0, 1)
         return cls(
+            # The floor keeps open the ways of moving that the logs never tried.
             in_time=((basis * (variance.clamp_min(0) + 1e-3).sqrt()) @ basis.T).float(),
             whiten=whitening(rows, rows.shape[1])[:-1],
             library=control[:kept].clone(),

@@ -6,7 +6,7 @@ from torch import Tensor
 from pdeguard.control.models.plant import Estimate
 from pdeguard.control.optimize.problem import PlanningProblem
 
-GOOD = 0.05  # the share of the logs, by their weight exp(−W), that may give an ending
+GOOD = 0.05  # the share of the logs, by exp(−W), that may give an ending: only a good one makes a good join
 ELITE = 8  # the best joins of one round, which are joined again in the next
 ROUNDS = 3  # so a join can hold pieces of four logged runs
 DRAWS = 5  # uniform numbers for each join

@@ -129,6 +129,7 @@ class Margin:
         if tilted:  # as sharply as leaves most of a short log, or enough of a long one for the quantile
             margin = cls(sides, fitted(share), 0.0, tilt, 0.0)
             scores = hindcast.scores(sides)
+            # Half as many again as the fewest, so that the quantile is not simply the worst run.
             enough = min(1.5 * runs_needed(coverage), 0.9 * float(share.sum()))
             tilt = next(
                 tilt for tilt in TILTS if (weights := share * margin.weights(scores, tilt)).sum() >= enough

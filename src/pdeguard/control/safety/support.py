@@ -1,4 +1,8 @@
-"""What the logs cover. A model says nothing about the rest, so a case that lies there is refused."""
+"""What the logs cover. A model says nothing about the rest, so a case that lies there is refused.
+
+A case's values must lie within [low − r, high + r], where r = `LEEWAY` · (high − low). With q the novelty
+that 1% of held-out runs pass, a search pays relu(novelty / q − 1)², and a plan needs novelty ≤ `STRAYS` · q.
+"""
 
 import torch
 from torch import Tensor
@@ -10,7 +14,9 @@ from pdeguard.control.models.parametric.stack import LEEWAY
 from pdeguard.control.safety.hindcast import Totals
 from pdeguard.control.task.sections import Task
 
-STRAYS = 3.0  # times the novelty that few held-out runs pass. The search aims at once that
+# Times the novelty that few held-out runs pass. The search aims at once that, but by a soft penalty, and good
+# plans are less usual than logs, so a refusal needs much more.
+STRAYS = 3.0
 
 
 class Support(Fitted):
@@ -26,6 +32,7 @@ class Support(Fitted):
         return cls(
             **ranges,
             reconstruction_error=held_out.reconstruction_error.max(),
+            # Not the largest, which one wild run would set.
             novelty=held_out.novelty.quantile(0.99),
         )
 
@@ -48,6 +55,7 @@ class Support(Fitted):
     def objections(self, cases: Cases, reconstruction_error: Tensor, task: Task) -> list[str]:
         """Why each case lies outside the logs, or an empty text."""
         reasons = [""] * len(cases)
+        # Twice the worst seen, since new cases will pass it, and a floor for logs that compress exactly.
         for i in (reconstruction_error > 2 * self.reconstruction_error + 0.05).nonzero().flatten().tolist():
             reasons[i] = "outside the logs: the initial state has a shape that no logged state has"
         given = [

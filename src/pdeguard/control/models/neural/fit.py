@@ -42,6 +42,7 @@ def fit_network(
             trainer.train(trainer.candidate(Recurrent.start(runs, lags, delay)), 1, steps, RACE_SHARES[0])
         )
     best, stage = min(racing, key=_Candidate.score), 2
+    # The first stage is short, so it rules out only those that are far behind.
     if len(racing := [candidate for candidate in racing if candidate.score() <= 1.7 * best.score()]) > 1:
         racing = [trainer.train(candidate, 2, 4 * steps, RACE_SHARES[1]) for candidate in racing]
         best, stage = min(racing, key=_Candidate.score), 3
@@ -49,6 +50,7 @@ def fit_network(
         length = steps * 4 ** (stage - 1)
         last = left < 3 * length
         before, best = best, trainer.train(best, stage, None if last else length)
+        # The next stage would take four times as long, which a gain under 2% does not justify.
         if last or best.error > 0.98 * before.error:
             break
         stage += 1

@@ -47,6 +47,7 @@ class Candidates:
         whitest = models[squares.sum(1).argmin()]
         one_step = under_feedback(regression, max(whitest.lags, whitest.taps))
         own = squares[squares.sum(1).argmin()], np.square(whitest.errors(folds, False)).mean((0, 1))
+        # A tenth of the mean error is added, so that one nearly exact reading cannot rule the score.
         scale = (own[not one_step] + 0.1 * own[not one_step].mean() + EXACT) ** -0.5
         candidates = cls(
             regression,

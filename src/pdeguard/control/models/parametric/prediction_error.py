@@ -299,6 +299,7 @@ def cross_validated(
         for descent in moving:
             descent.step()
         error = score(model := joined())
+        # A gain under 0.2% is kept, but is too small to earn more steps.
         waited = 0 if error < 0.998 * least else waited + 1
         if error < least:
             best, least = model, error

@@ -109,6 +109,7 @@ def _state_spaces(candidates: Candidates, known: Array, delay: Array, proceed: C
 def _next_trial(trials: list[tuple[float, Array]], sizes: list[int], random: np.random.Generator) -> Array:
     """A point on a grid: the least tried of those at or beside a past one, which is likely among the best."""
     ranked = sorted(trials, key=lambda trial: trial[0])
+    # Mostly the best, and sometimes a runner-up, since scores are noisy.
     _, parent = ranked[min(random.geometric(0.6), len(ranked)) - 1]
     moves = np.eye(len(sizes), dtype=int)
     near = [parent, *(parent + sign * move for move in moves for sign in (-1, 1))]

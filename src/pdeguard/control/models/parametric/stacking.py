@@ -31,6 +31,7 @@ def stacked(candidates: Candidates) -> Stack:
     kept = np.arange(len(chosen))
     while True:
         shares = np.mean([_on_simplex(gram[np.ix_(kept, kept)]) for gram in resampled], 0)
+        # A share under 5% hardly moves the blend, and costs a rollout in every plan.
         if len(kept) <= MOST_STACKED and shares.min() > 0.05:
             break
         kept = np.delete(kept, shares.argmin())
