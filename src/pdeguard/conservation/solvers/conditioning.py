@@ -44,9 +44,8 @@ class Metric:
         variance = self.mix(self.prior.independent())
         if not isinstance(self.prior, LowRank) or (self.trust is not None and not self.trust.any()):
             return variance, None
-        return variance, self.prior.factor if self.trust is None else self.trust[
-            ..., None
-        ] * self.prior.factor
+        factor = self.prior.factor
+        return variance, factor if self.trust is None else self.trust[..., None] * factor
 
     def solver(self, equations: Equations) -> Solver:
         """For G M Gᵀ + σ_G²."""

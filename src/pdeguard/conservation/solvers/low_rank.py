@@ -36,8 +36,7 @@ def confine(mean: Tensor, metric: Metric, equations: Equations, region: Region) 
     if isinstance(prior, Smoothed):
         return _descend(centre, prior, Projection(metric.mix(prior.step_variance()), equations, region))
     variance, factor = prior.split()
-    if metric.trust is not None:
-        factor = metric.trust[..., None] * factor
+    factor = factor if metric.trust is None else metric.trust[..., None] * factor
     return _correlated(centre, factor, Projection(metric.mix(variance), equations, region))
 
 
@@ -106,12 +105,11 @@ class _Outer:
             return moved, vecdot(step, moved.gradient)
 
         def gained(moved: _Iterate, *_: Tensor) -> Tensor:
-            terms = (
-                (now.z, moved.z, 1),
-                (now.gap, moved.gap, self.precision),
-                (now.dual.multiplier, moved.dual.multiplier, equations.noise),
-            )
-            return sum(vecdot((a - b) * weight, a + b) for a, b, weight in terms) / 2
+            def fall(a: Tensor, b: Tensor, weight: Tensor | float) -> Tensor:
+                return vecdot((a - b) * weight, a + b) / 2
+
+            noise = fall(now.dual.multiplier, moved.dual.multiplier, equations.noise)
+            return fall(now.z, moved.z, 1) + fall(now.gap, moved.gap, self.precision) + noise
 
         return line_search(trial, vecdot(step, now.gradient), gained)[0]
 
