@@ -3,9 +3,8 @@
 Fields have shape (..., *batch, n) and multipliers (..., *batch, m).
 """
 
-import copy
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -47,22 +46,23 @@ class Rows:
         raise NotImplementedError
 
     def mapped(self, function: Entrywise) -> Self:
-        rows = object.__new__(type(self))
-        vars(rows).update(vars(self), tensor=function(self.tensor))
-        return rows
+        return self._with(function(self.tensor))
 
     def power(self, exponent: int) -> Self:
         """The absolute values of the entries, or their squares."""
-        return self.mapped(torch.abs if exponent == 1 else torch.square)
+        return self._with(self.tensor.abs() if exponent == 1 else self.tensor.square())
 
     def among(self, chosen: Tensor) -> Self:
         """The rows of the chosen problems, along one axis."""
-        return self.mapped(partial(subset, chosen=chosen, axes=self.axes))
+        return self._with(subset(self.tensor, chosen, self.axes))
 
     def constant(self) -> Self:
         """A copy with no gradient, which later changes to the law's tensors do not reach."""
-        rows = copy.copy(self)
-        rows.tensor = self.tensor.detach().clone()
+        return self._with(self.tensor.detach().clone())
+
+    def _with(self, tensor: Tensor) -> Self:
+        rows = object.__new__(type(self))
+        vars(rows).update(vars(self), tensor=tensor)
         return rows
 
     def largest(self) -> float:

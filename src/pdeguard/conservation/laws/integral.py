@@ -123,13 +123,17 @@ class Integral(LinearLaw):
     def integrate(self, field: Array) -> Array:
         """Σ wᵢ uᵢ of `field`, in float64. Cells of zero weight are not read."""
         u = as_real(field, "field")
-        weights = align(self.weights.to(u.device, torch.float64), u.shape, "weights")
-        total = (weights * u).flatten(-self.span(u)).sum(-1)
-        if not surely_finite(total):
-            weights = torch.where(_missing(u, weights, Kind.of(field).masked), 0.0, weights)
-            read = torch.where((weights != 0) | u.isfinite(), u, 0.0)
-            total = (weights * read).flatten(-self.span(u)).sum(-1)
-        return Kind.of(field)._replace(masked=False).restore(total)
+        weights, kind = align(self.weights.to(u.device, torch.float64), u.shape, "weights"), Kind.of(field)
+        return kind._replace(masked=False).restore(integral(weights, self.span(u), u, masked=kind.masked))
+
+
+def integral(weights: Tensor, summed: int, u: Tensor, *, masked: bool = False) -> Tensor:
+    """Σ wᵢuᵢ over the last `summed` axes, for float64 weights. Cells of zero weight are not read."""
+    total = (weights * u).flatten(-summed).sum(-1)
+    if surely_finite(total):
+        return total
+    weights = torch.where(_missing(u, weights, masked), 0.0, weights)
+    return (weights * torch.where((weights != 0) | u.isfinite(), u, 0.0)).flatten(-summed).sum(-1)
 
 
 def on_present_cells(laws: Sequence[Law], field: Tensor, *, masked: bool) -> Sequence[Law]:

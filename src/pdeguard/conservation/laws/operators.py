@@ -1,6 +1,5 @@
 """Rows of the form G = diag(kept) · A · diag(scale), for a constant operator A that is prepared once."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
@@ -192,13 +191,11 @@ class OperatorRows(Rows):
 
     def power(self, exponent: int) -> Self:
         rows = super().power(exponent)
-        rows.operator = self.operator.power(exponent)
-        rows.scaled, rows.learned = self.scaled, None
+        rows.operator, rows.learned = self.operator.power(exponent), None
         return rows
 
     def among(self, chosen: Tensor) -> Self:
-        rows = copy.copy(self)
-        rows.tensor = subset(self.tensor, chosen)
+        rows = super().among(chosen)
         rows.kept = None if self.kept is None else subset(self.kept, chosen)
         return rows
 

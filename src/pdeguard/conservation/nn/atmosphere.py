@@ -231,16 +231,8 @@ class _Budgets(NamedTuple):
 
 
 def _as_flux(flux: Flux | None) -> dict[Any, float]:
-    parts = (
-        {}
-        if flux is None
-        else flux
-        if isinstance(flux, Mapping)
-        else {flux: 1.0}
-        if is_single(flux)
-        else None
-    )
-    if parts is None or not all(is_single(as_channels(key)) for key in parts):
+    parts = {} if flux is None else {flux: 1.0} if isinstance(flux, int | str) else flux
+    if not isinstance(parts, Mapping) or not all(is_single(as_channels(key)) for key in parts):
         raise InputError(
             f"A flux is one field, or a dictionary such as {{'down': 1, 'up': -1}}, not {flux!r}."
         )

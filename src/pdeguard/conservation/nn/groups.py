@@ -15,12 +15,13 @@ from torch import Tensor
 from pdeguard.conservation import Bounds, Integral, Law, conserve, project
 from pdeguard.conservation.arrays import settled
 from pdeguard.conservation.laws.bounds import representable
+from pdeguard.conservation.laws.integral import integral
 from pdeguard.errors import InputError
 
 from .failures import Check, per_sample
 from .rounding import inside, rounded
 from .state import Fields, Key, State, is_single, physical, standardised
-from .terms import Box, Other, Sum, Term, integral
+from .terms import Box, Other, Sum, Term
 
 
 class Prior(NamedTuple):
@@ -62,7 +63,7 @@ def meet(keys: list[Key], terms: Sequence[Term], state: State, prior: Prior) -> 
         if settled(room):
             return z.to(state.dtype).clamp(lower, upper), []
 
-    offsets = [0.0 if mean is None else (s.weights * mean).flatten(-s.summed).sum(-1) for s in sums]
+    offsets: list[Any] = [0.0 if mean is None else integral(s.weights, s.summed, mean) for s in sums]
     integrals = [
         Integral(weights=s.weights if std is None else s.weights * std, total=s.total - offset, ndim=s.summed)
         for s, offset in zip(sums, offsets, strict=True)

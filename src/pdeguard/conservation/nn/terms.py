@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pdeguard.conservation import Bounds, Integral, Law, project
+from pdeguard.conservation import Bounds, Law, project
 from pdeguard.conservation.arrays import settled
 from pdeguard.conservation.buffers import KeepsPrecision
+from pdeguard.conservation.laws.integral import integral
 from pdeguard.conservation.layout import align
 
 from .failures import per_sample
@@ -126,11 +127,6 @@ def as_term(law: Law, state: State, channels: Channels) -> Term:
     if isinstance(law, Bounds):
         return Box.of(state, channels, law.lower, law.upper)
     return Other(state.keys(channels), channels, law)
-
-
-def integral(weights: Tensor, summed: int, u: Tensor) -> Tensor:
-    """Σ wᵢuᵢ over the last `summed` axes, in float64. Cells of zero weight are not read."""
-    return Integral(weights=weights, total=0.0, ndim=summed).integrate(u)
 
 
 def _on(values: Tensor, own: list[Key], keys: list[Key], fill: float) -> Tensor:

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from pdeguard.conservation.arrays import Array, as_real, broadcast, require
+from pdeguard.conservation.laws.integral import integral
 from pdeguard.conservation.layout import align
 from pdeguard.errors import InputError
 
 from .forcing import Forcing, Reader
 from .state import Channels, State, as_channels, is_single
-from .terms import Box, StepLaw, Sum, Term, integral
+from .terms import Box, StepLaw, Sum, Term
 
 __all__ = ["Total"]
 
