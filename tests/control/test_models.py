@@ -15,10 +15,12 @@ from pdeguard.control.models.dynamics import Coded
 from pdeguard.control.models.feedback import under_feedback
 from pdeguard.control.models.folds import FOLDS, Folds
 from pdeguard.control.models.parametric.candidates import Candidates
+from pdeguard.control.models.parametric.for_a_loop import for_a_loop
 from pdeguard.control.models.parametric.least_squares import Regression
 from pdeguard.control.models.parametric.prediction_error import Descent, Windows, filter_start, with_units
 from pdeguard.control.models.parametric.stack import Stack
 from pdeguard.control.models.parametric.stacking import stacked
+from pdeguard.control.models.parametric.state_space import StateSpace
 from pdeguard.io.arrays import joined
 from pdeguard.problems.catalogue import plant_named
 
@@ -310,6 +312,25 @@ def test_a_detail_too_fine_to_fit_is_taken_to_fade():
     folds = field_of(lambda z, v: [0.9, 0.1] * z + [0.1, 0] * v, np.array([1, 1e-3]), 300)
     model = Regression(folds, folds.z).polynomial(1, 1, np.zeros(1, int), 2, 1, least=1e-3)
     np.testing.assert_allclose(model.weights.mean(0).diagonal(), [0.9, 0.05], atol=0.06)
+
+
+def test_choosing_a_loops_model_does_no_more_work_on_longer_windows(monkeypatch):
+    v = np.random.default_rng(0).normal(size=(4000, 1))
+    z, observe, work = lfilter([0, 0.1], [1, -0.9], v, axis=0) + 0.01 * v[::-1], StateSpace.observe, []
+
+    def counted(model, z, v, member, case):
+        work[-1] += len(case) * v.shape[1]
+        return observe(model, z, v, member, case)
+
+    for horizon in (300, 1200):
+        folds = Folds(z, v, np.arange(4000), np.arange(2700), 2, horizon, 1, 2)
+        candidates = Candidates.start(folds, np.zeros(1, int), lambda _: True)
+        work.append(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(StateSpace, "observe", counted)
+            patch.setattr(Stack, "of", lambda *_: None)
+            for_a_loop(candidates)
+    assert 0 < work[1] < 1.2 * work[0]
 
 
 def test_the_luckiest_of_many_equal_candidates_is_known_to_be_flattered():

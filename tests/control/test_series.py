@@ -144,6 +144,11 @@ def test_a_loop_with_nothing_of_its_own_refuses_plans_and_names_a_test(network, 
     assert not plans["accepted"][0] and "Log a test" in plans["reason"][0]
 
 
+def test_controls_that_unlogged_upsets_drown_refuse_plans():
+    obstacles = train(logged(3000, lambda _, wanted: 0.05 * wanted, upset=0.1), 1).account.obstacles
+    assert any("lost in the model's error" in obstacle for obstacle in obstacles)
+
+
 def test_answers_to_readings_that_the_log_lost_are_no_moves_of_the_controls_own():
     for law, refused in ((lambda y, _: -2 * y, True), (lambda y, wanted: 2 * (0.2 * wanted - y), False)):
         runs = logged(4000, law, noise=0.03)

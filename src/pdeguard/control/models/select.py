@@ -30,7 +30,7 @@ from pdeguard.control.models.plant import PlantModel
 from pdeguard.control.task.criteria import Criteria, spread
 from pdeguard.control.task.sections import Function
 from pdeguard.progress import announce
-from pdeguard.training.budget import Budget
+from pdeguard.training.budget import Budget, now
 
 PLENTIFUL = 60  # independent windows, from which networks and diffusion can learn
 SAMPLE_VALUES, SAMPLE_ROWS = 2**25, 100_000  # of whole runs, for the parametric models
@@ -65,7 +65,9 @@ def identify(
     folds, fold = _with_clock(folds, clock), np.full(len(logs), -1)
     fold[sampled] = folds.fold
     admits, known = _signs(criteria, coding, folds), _delays(criteria, coding, folds)
+    began = now()
     candidates = Candidates.start(folds, known, admits)
+    rest = budget.less(seconds=now() - began)  # calibration rolls out about as much as these first fits
     reference = Stack.of([candidates.best()[0]], np.ones(1), folds)
 
     def chosen(
@@ -86,7 +88,7 @@ def identify(
     extend(
         candidates,
         known,
-        _allowance(budget.share(SHARES[small]) if plentiful and budget.steps is None else budget),
+        _allowance(budget.share(SHARES[small]) if plentiful and budget.steps is None else rest),
     )
     stack = stacked(candidates)
     loop_stack = for_a_loop(candidates) if small else None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pdeguard.conformal.quantile import runs_needed
+from pdeguard.control.data.cases import Cases
 from pdeguard.control.data.runs import Runs, flat
 from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.codec import affine, regress
@@ -98,7 +99,7 @@ class Account:
                 kept & ~(values > side.sign * side.bound).any((1, 2))
                 for kept, values in ((safe, runs.true), (inside, upper))
             )
-        error, relative, _ = _errors(model.held_out, plant, criteria)
+        error, relative = _errors(model.held_out, plant, criteria)
 
         notes = _locked_actuators(model)
         if model.findings.feedback:
@@ -156,8 +157,9 @@ class Account:
 def obstacles_of(held_out: HeldOut, plant: PlantModel, criteria: Criteria, support: Support) -> list[str]:
     """What these windows show to be wrong with the logs, whatever the limits."""
     found = _spikes(support, held_out.runs.map(interpolated))
-    _, relative, effect = _errors(held_out[:: len(held_out) // 500 + 1], plant, criteria)
-    if not effect > relative / 2:
+    # A few windows to each of their lengths say as much as all.
+    sample = held_out[:: len(held_out) // int(min(500, 4 * held_out.share.sum() + 50)) + 1]
+    if not _effect(sample, plant, criteria) > _errors(sample, plant, criteria)[1] / 2:
         found.append(
             "the controls' effect is lost in the model's error. Log a test in which the controls, or their "
             "set-points, take larger random steps, or log what else drives the plant."
@@ -167,26 +169,35 @@ def obstacles_of(held_out: HeldOut, plant: PlantModel, criteria: Criteria, suppo
 
 @torch.no_grad()
 def _errors(held_out: HeldOut, plant: PlantModel, criteria: Criteria) -> list[float]:
-    """Root mean squares: the error, the same standardised, and the effect of another window's control."""
+    """The root-mean-square error, and the same standardised."""
     layout, rows = plant.layout, []
     for piece in held_out.pieces():
-        estimate, forecast = plant.hindcast(piece.runs, criteria, piece.fold)
+        predicted = plant.hindcast(piece.runs, criteria, piece.fold)[1].runs
         true = piece.runs.to(plant.device).coarsened(layout.substeps).between(layout.history)
-        own, other = (
-            plant.predict(estimate, c).runs for c in (true.control, true.control.roll(len(true) // 2, 0))
-        )
-
-        def distance(first: Runs, second: Runs) -> Tensor:
-            names = ["state", "output"] if criteria.needs_output else ["state"]
-            gaps = (
-                flat(getattr(first, n) - getattr(second, n))[:, 1:] / getattr(plant.coding, n).scale
-                for n in names
-            )
-            return torch.stack([gap.square().nanmean(1).nansum(1) for gap in gaps]).mean(0)
-
-        error = flat(forecast.runs.state - true.state)[:, 1:].double().square().nanmean((1, 2))
-        rows.append(torch.stack([error, distance(forecast.runs, true), distance(own, other)], 1))
+        error = flat(predicted.state - true.state)[:, 1:].double().square().nanmean((1, 2))
+        rows.append(torch.stack([error, _distance(predicted, true, plant, criteria)], 1))
     return torch.cat(rows).nanmean(0).sqrt().tolist()
+
+
+@torch.no_grad()
+def _effect(held_out: HeldOut, plant: PlantModel, criteria: Criteria) -> float:
+    """The standardised root-mean-square effect of another window's control."""
+    layout, rows = plant.layout, []
+    for piece in held_out.pieces():
+        estimate = plant.estimate(Cases.from_logs(piece.runs, criteria))
+        control = piece.runs.to(plant.device).coarsened(layout.substeps).between(layout.history).control
+        own, other = (plant.predict(estimate, c).runs for c in (control, control.roll(len(control) // 2, 0)))
+        rows.append(_distance(own, other, plant, criteria))
+    return float(torch.cat(rows).nanmean().sqrt())
+
+
+def _distance(first: Runs, second: Runs, plant: PlantModel, criteria: Criteria) -> Tensor:
+    """(runs,), their standardised mean square difference."""
+    names = ["state", "output"] if criteria.needs_output else ["state"]
+    gaps = (
+        flat(getattr(first, n) - getattr(second, n))[:, 1:] / getattr(plant.coding, n).scale for n in names
+    )
+    return torch.stack([gap.square().nanmean(1).nansum(1) for gap in gaps]).mean(0)
 
 
 def _digits(value: float | list, digits: int) -> str:

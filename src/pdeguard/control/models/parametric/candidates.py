@@ -37,6 +37,7 @@ class Candidates:
     models: list[StateSpace] = field(default_factory=list)
     errors: list[Array] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+    _looseness: dict[StateSpace, float] = field(default_factory=dict)
 
     @classmethod
     def start(cls, folds: Folds, delay: Array, admits: Callable[[StateSpace], bool]) -> "Candidates":
@@ -92,7 +93,9 @@ class Candidates:
 
     def looseness(self, model: StateSpace) -> float:
         """A plant that needs its regulator does answer wildly, so there `unidentified` decides instead."""
-        return 0.0 if self.one_step else model.indeterminacy(self.folds)
+        if model not in self._looseness:
+            self._looseness[model] = 0.0 if self.one_step else model.indeterminacy(self.folds)
+        return self._looseness[model]
 
     def handicap(self, model: StateSpace) -> float:
         """What a nonlinear model must win by: Akaike's factor for its further parameters, and a little more.

@@ -14,6 +14,7 @@ It is one model and no blend: models that share one estimate of a disturbance wo
 import numpy as np
 
 from pdeguard.control.models.disturbance import learned, noise_of
+from pdeguard.control.models.folds import FOLDS
 from pdeguard.control.models.parametric import kernels
 from pdeguard.control.models.parametric.candidates import EXACT, TIE, Candidates
 from pdeguard.control.models.parametric.stack import Stack
@@ -22,7 +23,7 @@ from pdeguard.control.models.parametric.state_space import StateSpace
 Array = np.ndarray
 
 UPSET = 0.1  # the standard deviation of a jump, beside a typical reading's in the logs
-WINDOWS = 300
+WINDOWS, STEPS = 300, 2**16  # at most, in all, since each candidate follows them after the budget's end
 
 
 def for_a_loop(candidates: Candidates) -> Stack:
@@ -42,7 +43,10 @@ def for_a_loop(candidates: Candidates) -> Stack:
 def _log_errors(model: StateSpace, candidates: Candidates) -> Array:
     """The mean of log ‖e[k]‖², from the middle of the horizon to its end. All models meet the same upsets."""
     folds, random = candidates.folds, np.random.default_rng(0)
-    windows, now = folds.spaced(WINDOWS), folds.history + folds.horizon // 2
+    windows, now = (
+        folds.spaced(min(WINDOWS, STEPS // (folds.history + folds.horizon) + FOLDS)),
+        folds.history + folds.horizon // 2,
+    )
     (z, v), member, case = folds.cut(windows), folds.fold[windows], np.arange(len(windows))
     noise = noise_of((z[:, 1:] - model.observe(z, v, member, case)[0])[:, folds.history :])
     onset = random.integers(min(folds.history + 1, now), now + 1, (len(z), 1, 1))
