@@ -12,7 +12,7 @@ import numpy as np
 
 from pdeguard.bench.options import Options
 from pdeguard.bench.series.arx import ARX, SAMPLES, margin, windows
-from pdeguard.bench.series.records import MAIN, RECORDS, Experiments
+from pdeguard.bench.series.records import DEVELOPMENT, HELD_BACK, MAIN, RECORDS, Experiments
 from pdeguard.bench.table import Comparison, Row, Table
 from pdeguard.errors import InputError, unknown
 from pdeguard.io.atomic import PathLike
@@ -63,7 +63,8 @@ def run_measured(
 def bench_measured(options: Options) -> Table:
     if options.data is None:
         raise InputError("This benchmark reads public records of real plants. Give their folder with --data.")
-    results = {name: run_measured(name, **vars(options)) for name in options.chosen_plants(RECORDS)}
+    names = options.chosen_plants(DEVELOPMENT, HELD_BACK)
+    results = {name: run_measured(name, **vars(options)) for name in names}
     figures: dict[str, dict[str, float | str]] = {
         f"{name}: {method}": {
             "horizon": RECORDS[name].horizon,
@@ -80,9 +81,12 @@ def bench_measured(options: Options) -> Table:
     notes = [
         f"Errors are root mean squares over the horizon, after {HISTORY} steps of history, on later data.",
         f"Each edge of the band has {COVERAGE:.0%} coverage, and is missed if it is crossed at any step.",
-        f"The geometric mean is over {', '.join(MAIN)}. A step of the TCLab records is 3 s.",
-        "ARX fails on the two sine records: it is trained on a step and one other frequency.",
     ]
+    if not options.held_back:
+        notes += [
+            f"The geometric mean is over {', '.join(MAIN)}. A step of the TCLab records is 3 s.",
+            "ARX fails on the two sine records: it is trained on a step and one other frequency.",
+        ]
     rows = _rows(results) if options.chosen([OURS, PEER])[0] == OURS else []
     return Table("Measured plants", rows, notes, comparisons=[Comparison("Methods", figures)])
 
@@ -93,9 +97,10 @@ def _rows(results: dict[str, dict[str, Accuracy]]) -> list[Row]:
         name: ours[name].error / methods[PEER].error for name, methods in results.items() if PEER in methods
     }
     rows = [Row(f"{n}_ratio", f"{n}: error ÷ ARX's", ratio, target=("≤", 1.1)) for n, ratio in ratios.items()]
-    if ratios.keys() >= MAIN.keys():
-        mean = float(np.exp(np.mean(np.log([ratios[name] for name in MAIN]))))
-        rows.append(Row("geometric_mean", "geometric mean of five ratios", mean, target=("≤", 0.9)))
+    for five, key, aim in ((MAIN, "geometric_mean", 0.9), (HELD_BACK, "held_back_mean", 0.8)):
+        if ratios.keys() >= five.keys():
+            mean = float(np.exp(np.mean(np.log([ratios[name] for name in five]))))
+            rows.append(Row(key, "geometric mean of five ratios", mean, target=("≤", aim)))
     if tanks := ours.get(FREE_RUN):
         rows += [
             Row("tanks_error", "tanks: error over 50 steps, V", tanks.error, target=("≤", 0.28)),
@@ -118,7 +123,7 @@ def _accuracy(predict: Predictor, test: Experiments, horizon: int) -> Accuracy:
     return Accuracy(
         error=error,
         held=float(np.sqrt(np.square(y[:, HISTORY, None] - measured).mean())),
-        free_run=float(np.sqrt(np.square(free_run - whole[now:]).mean())),
+        free_run=float(np.sqrt(np.nanmean(np.square(free_run - whole[now:])))),
         missed_lower=1 - float((lower <= measured).all(1).mean()),
         missed_upper=1 - float((measured <= upper).all(1).mean()),
         width=float((upper - lower).mean() / 2 / error),

@@ -4,6 +4,12 @@
 - Hair dryer: L. Ljung, DaISy 96-006 (B. De Moor, KU Leuven).
 - Two occupied houses: J. Leprince and others, 2022, JulienLeprince/fiftyshadesofgrey.
 - TCLab with two heaters: J. Hedengren, APMonitor/arduino. With one: the Dowling lab, dowlinglab/pyomo-doe.
+
+Held back, under their own names in the source releases of three Python packages:
+
+- A buck converter: SysIdentPy 0.3.4.
+- A heated building: DarkGreyBox.
+- Two rivers, and groundwater by the Schwingbach (Justus Liebig University Giessen): SPOTPY.
 """
 
 from dataclasses import dataclass
@@ -109,7 +115,22 @@ MAIN = {
     "house3": _house(3),
     "house1": _house(1),
 }
-RECORDS = MAIN | {
+DEVELOPMENT = MAIN | {
     name: Record(60, tuple(other for other in ONE_HEATER.values() if other != file), (file,))
     for name, file in ONE_HEATER.items()
 }
+
+_BUCK = {"state": "y", "control": "input"}
+_CATCHMENT = {"state": "Discharge[ls-1]", "control": "rainfall[mm]", "disturbance": "TURC [mm d-1]"}
+# Rain stands for the control. The well's stamps swap days and months, so its rows are counted.
+_WELL = {"state": "gwhead_m", "control": "rain_mmday", "disturbance": "airtemp_degC", "time": ""}
+HELD_BACK = {
+    "buck": Record(20, (("buck_id.csv", _BUCK),), (("buck_valid.csv", _BUCK),)),
+    "building": Record(24, (("demo_data.csv", {"state": "Ti", "control": "Ph", "disturbance": "Ta"}),), 0.75),
+    "catchment": Record(20, (("hymod_input.csv", _CATCHMENT),), 0.75),
+    "fulda": Record(
+        20, (("fulda_climate.csv", {"state": "Q", "control": "Prec", "disturbance": "tmean"}),), 0.75
+    ),
+    "groundwater": Record(24, (("driver_data_site24.csv", _WELL),), 0.75),
+}
+RECORDS = DEVELOPMENT | HELD_BACK
