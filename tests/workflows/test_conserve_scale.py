@@ -70,6 +70,18 @@ def test_a_cluster_that_loses_a_worker_equals_one_process(tmp_path, small_blocks
     xr.testing.assert_identical(*(xr.load_dataset(tmp_path / (name + suffix)) for name in ("here", "there")))
 
 
+def test_workers_that_do_not_see_a_store_say_so(tmp_path, small_blocks, cluster):  # noqa: F811
+    source = save(tmp_path / "in.zarr")
+
+    def hide(job, done):
+        if job == "Measuring" and done == 1:
+            (source / "q" / "zarr.json").rename(tmp_path / "hidden.json")
+
+    with listening(hide), pytest.raises(pg.InputError, match="A worker cannot see"):
+        pg.conserve_file(source, tmp_path / "out.zarr", scheduler=cluster.address)
+    assert not (tmp_path / "out.zarr").exists()
+
+
 def test_a_refusal_names_its_block(tmp_path, small_blocks):
     data = globe(12)[["q"]].assign(mass=("time", np.where(np.arange(12) == 7, -1e14, 1e14)))
     data.to_netcdf(tmp_path / "in.nc")

@@ -157,7 +157,7 @@ def test_labels_that_do_not_fit_are_refused(field, laws, message):
 
 def test_plain_arrays_do_not_import_xarray():
     code = (
-        "import sys, pdeguard as pg; from pdeguard.labelled import Integral;"
+        "import sys, pdeguard as pg, pdeguard.workflows.cluster; from pdeguard.labelled import Integral;"
         "pg.conserve([1.0, 2.0], Integral([0, 1], total=1)); assert not {'xarray', 'pandas'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

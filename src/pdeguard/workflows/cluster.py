@@ -3,14 +3,13 @@
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pdeguard.errors import InputError
-from pdeguard.io.gridded.layouts import require_shared
 from pdeguard.progress import announce
 
 if TYPE_CHECKING:
@@ -52,17 +51,17 @@ def fan_out(
 
 
 @contextmanager
-def runner_at(scheduler: str | None, shared: Sequence[Any] = ()) -> Iterator[Any]:
+def runner_at(scheduler: str | None, check: Callable[[], None] | None = None) -> Iterator[Any]:
     """The `Runner` for graphs that read and write files.
 
-    `shared` are the Zarr arrays that they read and write, if there are no others. A cluster then runs the
-    whole graph. Other files stay in this process, which sends the workers their blocks.
+    Where workers can share the files, `check` raises on one that does not see them, and a cluster runs the
+    whole graph. Without it the files stay in this process, which sends the workers their blocks.
     """
     if scheduler is None:
         yield _Here()
         return
     with _connected(scheduler) as client:
-        yield _There(client, shared) if shared else _Through(client)
+        yield _There(client, check) if check else _Through(client)
 
 
 class _Here:
@@ -117,11 +116,11 @@ class _Through(_Here):
 class _There:
     """The cluster's own scheduler."""
 
-    def __init__(self, client: "Client", shared: Sequence[Any]) -> None:
-        self.client, self.shared = client, shared
+    def __init__(self, client: "Client", check: Callable[[], None]) -> None:
+        self.client, self.check = client, check
 
     def remote(self, work: Callable) -> Callable:
-        return partial(_in_sight, self.shared, work)
+        return partial(_checked, self.check, work)
 
     def compute(self, array: Any, job: str | None) -> Any:
         from distributed import as_completed, futures_of
@@ -135,9 +134,8 @@ class _There:
         return self.client.compute(array).result()
 
 
-def _in_sight(shared: Sequence[Any], work: Callable[[Piece], Result], piece: Piece) -> Result:
-    for array in shared:
-        require_shared(array)
+def _checked(check: Callable[[], None], work: Callable[[Piece], Result], piece: Piece) -> Result:
+    check()
     return work(piece)
 
 

@@ -16,7 +16,7 @@ from pdeguard.errors import InputError
 from pdeguard.io.gridded.blocks import MOST_CELLS, check_count
 from pdeguard.io.gridded.blockwise import blockwise
 from pdeguard.io.gridded.dataset import find, renamed
-from pdeguard.io.gridded.layouts import is_shared, is_zarr, open_file, set_attribute
+from pdeguard.io.gridded.layouts import is_shared, is_zarr, open_file, require_shared, set_attribute
 from pdeguard.io.gridded.stored import Stored
 from pdeguard.labelled.grid.axes import laid_on
 from pdeguard.labelled.grid.domain import Domain
@@ -103,7 +103,7 @@ class FieldJob:
         """For work that reads or writes these stored arrays."""
         request = self.request
         shared = request.scheduler and is_shared(arrays[0]) and all(map(is_zarr, request.options.opened))
-        return runner_at(request.scheduler, arrays if shared else ())
+        return runner_at(request.scheduler, partial(require_shared, *arrays) if shared else None)
 
     def _measure(self, stored: Stored, target: np.ndarray | None, job: str) -> Tally:
         with self._runner(stored.data) as runner:

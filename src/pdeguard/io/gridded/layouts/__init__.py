@@ -44,10 +44,12 @@ def is_shared(array: Any) -> bool:
     return hasattr(array, "store_path")
 
 
-def require_shared(array: Any) -> None:
-    """Refuse an array whose store this machine does not see, since every chunk would read as missing."""
-    if not is_zarr(folder := Path(array.store.root, array.path)):
-        raise InputError(f"A worker cannot see {folder}. Keep the input and output on a shared file system.")
+def require_shared(*arrays: Any) -> None:
+    """Refuse arrays whose store this machine does not see, since every chunk would read as missing."""
+    if unseen := [path for array in arrays if not is_zarr(path := Path(array.store.root, array.path))]:
+        raise InputError(
+            f"A worker cannot see {unseen[0]}. Keep the input and output on a shared file system."
+        )
 
 
 def layout_of(path: PathLike) -> str | None:
