@@ -20,6 +20,7 @@ smartquotes = False  # which would make a dash of an option's two hyphens
 
 default_role = "literal"
 autodoc_typehints = "none"
+autodoc_preserve_defaults = True
 autodoc_member_order = "bysource"
 add_module_names = False
 toc_object_entries_show_parents = "hide"

@@ -72,7 +72,7 @@ class Posterior:
 
     @lazy
     def variance(self) -> Array:
-        """The variance of each cell. It ignores bounds, and linearises invariants at the mean."""
+        """Of each cell, in its units squared. It ignores bounds, and linearises invariants at the mean."""
         return self.kind.restore(self._variance.to(self.field.dtype, copy=True))
 
     @lazy
