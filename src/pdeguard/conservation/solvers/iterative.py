@@ -6,18 +6,20 @@ They take any S, on the field's own device. For a divergence on the CPU, `Multig
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import linear_map, loopable
+from ..arrays import Array, linear_map, loopable
 from ..laws.equations import Rows
 from ..laws.operators import OperatorRows
 from ..laws.stencils import Differences
 from .dense import Solver
 
-Otherwise = Callable[[], Solver | None]
+Map = Callable[[Array], Array]
+Otherwise = Callable[[], Map | None]
 
 JITTER = 1e-14  # on a unit diagonal: redundant rows disagree by their rounding, which would stop an iteration
 _PATIENCE = 500  # iterations that do not halve the residual, after which rounding or a contradiction has won
@@ -32,25 +34,28 @@ class ConjugateGradients:
 
     def __init__(
         self,
-        times: Solver,
-        precondition: Solver,
-        gain: Tensor | float,
+        times: Map,
+        precondition: Map,
+        gain: Array,
         otherwise: Otherwise,
         alike: bool = False,
     ) -> None:
         self.times, self.precondition, self.gain, self.otherwise = times, precondition, gain, otherwise
         self.alike = alike
-        self.direct: Solver | None = None
+        self.direct: Map | None = None
 
     def __call__(self, r: Tensor) -> Tensor:
-        return linear_map(self._iterate, self._iterate, r)
+        return linear_map(self.iterate, self.iterate, r)
 
     @torch.no_grad()
-    def _iterate(self, given: Tensor) -> Tensor:
+    @np.errstate(all="ignore")
+    def iterate(self, given: Array) -> Array:
+        """On tensors or on NumPy arrays, as `times`, `precondition` and `gain` are."""
         if self.direct is not None:
             return self.direct(given)
+        library: Any = torch if isinstance(given, Tensor) else np
         r, smooth = given, given if self.alike else self.precondition(given)
-        x = best = direction = torch.zeros_like(smooth)
+        x = best = direction = library.zeros_like(smooth)
         least = energy = mark = norm = _dot(r, smooth)
         goal, taken = self.gain**2 * norm, 0
         while (working := (least > goal) & (norm < 1e8 * least)).any():
@@ -64,14 +69,17 @@ class ConjugateGradients:
             if self.alike:
                 smooth = self.precondition(r)
             energy, before = _dot(r, smooth) if self.alike else norm, energy
-            direction = smooth.addcmul((energy / before).where(working, 0.0), direction)
+            direction = smooth + energy / before * direction
             image = self.times(direction)
-            curvature = _dot(direction, image)
-            step = (energy / curvature).where(working & (curvature > 0), 0.0)
-            x, r = x.addcmul(step, direction), r.addcmul(step, image, value=-1)
+            step = energy / _dot(direction, image)
+            x, r = x + step * direction, r - step * image
             smooth = r if self.alike else self.precondition(r)
-            norm = _dot(r, smooth).abs_()
-            best, least = x if (better := norm < least).all() else x.where(better, best), norm.fmin(least)
+            norm = abs(_dot(r, smooth))
+            better = working & (norm < least)  # a finished problem goes on, perhaps to NaN, but is not kept
+            best, least = (
+                x if better.all() else library.where(better, x, best),
+                library.where(better, norm, least),
+            )
         return best
 
 
@@ -99,14 +107,14 @@ class Multigrid:
         self.m, first = operator.shape[0], (pairs @ weights.flatten(0, -2).numpy().T).T
         first, kept = first.reshape(*weights.shape[:-1], pairs.shape[0]), np.ones(1, bool)
         if rows.kept is not None:
-            kept = self._reordered(self.cells, rows.kept).unflatten(-1, (-1, self.m)).numpy()
+            kept = self._reordered(self.cells, rows.kept.unflatten(-1, (-1, self.m)))
         self.batch = np.broadcast_shapes(first.shape[:-1], kept.shape[:-1])
         values, factors = np.zeros((2, *self.batch, size := levels.starts[-1, 1]))
         values[..., : first.shape[-1]] = first
         values[..., : self.m] *= kept
         self.matrices = levels, values.reshape(-1, size), factors.reshape(-1, size)
         multigrid.factorise(*self.matrices, JITTER)
-        self.alive = torch.from_numpy(np.sign(factors[..., : self.m])).flatten(-2)
+        self.alive = (factors[..., : self.m] > 0).reshape(*self.batch[:-1], self.batch[-1] * self.m)
 
     @staticmethod
     def takes(rows: Rows, variance: Tensor) -> bool:
@@ -120,28 +128,31 @@ class Multigrid:
         return self._in_own_order(partial(self._run, self.loops.cycle), r)
 
     def __call__(self, r: Tensor) -> Tensor:
-        """Conjugate gradients under the cycle."""
+        """Conjugate gradients under the cycle. They run in NumPy, whose calls cost less than torch's."""
         times, cycle = (partial(self._run, loop) for loop in (self.loops.multiply, self.loops.cycle))
-        iterate = ConjugateGradients(times, cycle, self.gain, self._direct, alike=True)
-        solve = self.direct or partial(self._in_own_order, iterate)
+        iteration = ConjugateGradients(times, cycle, np.asarray(self.gain), self._direct, alike=True)
+        solve = self.direct or partial(self._in_own_order, iteration.iterate)
         return linear_map(solve, solve, r)
 
-    def _direct(self) -> Solver | None:
+    def _direct(self) -> Map | None:
         solve = self.direct = self.otherwise()
-        return solve and (lambda r: self._reordered(self.cells, solve(self._reordered(self.places, r))))
+        return solve and (
+            lambda r: self._reordered(self.cells, solve(torch.from_numpy(self._reordered(self.places, r))))
+        )
 
-    def _in_own_order(self, solve: Solver, r: Tensor) -> Tensor:
+    def _in_own_order(self, solve: Map, r: Tensor) -> Tensor:
         """No step can mend a row that has been cleared."""
-        return self._reordered(self.places, solve(self._reordered(self.cells, r) * self.alive))
+        found = solve(self._reordered(self.cells, r) * self.alive)
+        return torch.from_numpy(self._reordered(self.places, found))
 
-    def _reordered(self, order: np.ndarray, r: Tensor) -> Tensor:
-        return torch.from_numpy(r.numpy().reshape(-1, self.m).take(order, -1).reshape(r.shape))
+    def _reordered(self, order: np.ndarray, r: Array) -> np.ndarray:
+        return np.asarray(r).reshape(-1, self.m).take(order, -1).reshape(r.shape)
 
-    def _run(self, loop: Callable, x: Tensor) -> Tensor:
+    def _run(self, loop: Callable, x: np.ndarray) -> np.ndarray:
         found = np.empty(x.shape)
         which = _broadcast_indices(self.batch, (*found.shape[:-1], self.batch[-1]))
-        loop(*self.matrices, which, x.numpy().reshape(-1, self.m), found.reshape(-1, self.m))
-        return torch.from_numpy(found)
+        loop(*self.matrices, which, x.reshape(-1, self.m), found.reshape(-1, self.m))
+        return found
 
 
 @lru_cache(8)
@@ -149,5 +160,6 @@ def _broadcast_indices(shape: tuple[int, ...], to: tuple[int, ...]) -> np.ndarra
     return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), to).flatten()
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.vecdot(a, b)[..., None]
+def _dot(a: Array, b: Array) -> Array:
+    """NumPy's leaves BLAS out, whose threads would contend with torch's."""
+    return (torch.linalg.vecdot(a, b) if isinstance(a, Tensor) else np.einsum("...i,...i", a, b))[..., None]
