@@ -37,7 +37,7 @@ Trial = TypeVar("Trial")
 NEWTON_STEPS, _LOCAL_STEPS = 200, 1000
 _LEAST_DAMPING = 1e-10
 _ENOUGH = 0.3  # of the gain that the slope promises, of which a quadratic's optimum has half
-_REACH = 0.02  # ℓ / δ, relative to the size of the field
+_REACH = 0.1  # ℓ / δ, relative to the size of the field
 
 
 class Dual(NamedTuple):

@@ -126,6 +126,10 @@ class Region:
     def rising(self, x: Tensor) -> Tensor:
         return x if self.order is None else self.order.rising(x)
 
+    def clip(self, y: Tensor) -> Tensor:
+        """Within the bounds, for a `y` with no gradient. One `clamp` between tensors is not vectorised."""
+        return y.maximum(self.lower).clamp_max_(self.upper)
+
     def face(self, point: Tensor) -> Face:
         """That of a point within the bounds, where there is no order."""
         return Face(
@@ -135,7 +139,7 @@ class Region:
     def nearest(self, y: Tensor, variance: Tensor) -> Face:
         """Minimises Σ (uᵢ - yᵢ)² / varianceᵢ over the region. A cell on its bound counts as held."""
         if self.order is None and not is_differentiated(y, self.lower, self.upper):
-            return self.face(y.clamp(self.lower, self.upper))
+            return self.face(self.clip(y))
         if self.order is None:
             below, above = y <= self.lower, y >= self.upper
             return self.face(torch.where(below, self.lower, torch.where(above, self.upper, y)))

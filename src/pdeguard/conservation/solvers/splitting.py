@@ -18,7 +18,7 @@ from .dense import Solver
 from .region import Region
 
 # ρ of each round. A small one settles the free cells fastest, and a large one patches of held cells.
-_PENALTIES, _ROUND = (2.0, 2.0, 3.0, *[6.0] * 17), 4
+_PENALTIES, _ROUND = (2.0, 2.0, 4.0, 8.0, *[16.0] * 16), 4
 _RELAXATION = 1.8  # the usual α
 _SETTLED = 2e-3  # the share of cells that a round may still take to or from a bound
 
@@ -30,7 +30,7 @@ def split(
     multiplier = solve(equations.apply(centre) - equations.total)  # with no bounds
     pull, penalty, before = equations.adjoint(multiplier), 1.0, None
     x = centre.addcmul(metric, pull, value=-1)
-    if torch.equal(x, x.clamp(region.lower, region.upper)):
+    if torch.equal(x, region.clip(x)):
         return multiplier
     t = x.addcmul_(metric, pull)
     for wanted in _PENALTIES:
@@ -40,7 +40,7 @@ def split(
             share = variance / variance.add(metric, alpha=1 / penalty).clamp_(min=1e-300)
         for _ in range(_ROUND):
             y = centre.lerp(t.addcmul(metric, pull, value=-2), share)
-            z = y.clamp(region.lower, region.upper)
+            z = region.clip(y)
             t.lerp_(z, _RELAXATION).addcmul_(metric, pull, value=_RELAXATION)
             potential = solve(equations.apply(t) - equations.total)
             pull = equations.adjoint(potential)
