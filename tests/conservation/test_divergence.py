@@ -180,6 +180,25 @@ def test_an_inflow_leaves_through_an_open_boundary():
         conserve(flow.u, flow.law(), Fixed(2.0, inlet))
 
 
+@pytest.mark.parametrize("form", ["sparse", "dense", "integrals"])
+@pytest.mark.parametrize(("stencil", "limit"), [("central", None), ("staggered", 1.0)])
+def test_a_few_equations_that_ask_for_zero_within_a_flow(stencil, limit, form):
+    """Their Σ|wᵢuᵢ| vanishes, while the rounding of the flow around them does not."""
+    flow = Flow(stencil, True, (12, 12))
+    probes = np.eye(flow.u.size)[flow.rng.choice(flow.u.size, 5, replace=False)]
+    laws = {
+        "sparse": [Linear(sparse.csr_array(probes))],
+        "dense": [Linear(probes)],
+        "integrals": [Integral(weights=row.reshape(flow.shape), total=0.0) for row in probes],
+    }[form] + ([Bounds(-limit, limit)] if limit else [])
+    variance, rows = 10 ** -flow.rng.uniform(0, 2, flow.shape), flow.rows(probes)
+    found = conserve(Gaussian(flow.u, variance), flow.law(), *laws).mean.ravel()
+    reach, covariance = limit or 100, np.diag(variance.ravel())
+    best = quadratic_program(flow.u.ravel(), covariance, rows, np.zeros(len(rows)), -reach, reach)
+    assert_allclose(found, best, atol=1e-4)
+    assert abs(probes @ found).max() < 1e-13
+
+
 @settings(max_examples=6)
 @given(st.integers(0, 10**6), st.sampled_from([1e-9, 1, 1e9]), st.integers(0, 4), st.sampled_from([0.1, 1.0]))
 def test_any_feasible_bounds_in_any_units(seed, unit, decades, limit):

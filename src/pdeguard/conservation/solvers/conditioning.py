@@ -8,8 +8,10 @@ from torch import Tensor
 from ..arrays import is_differentiated, settled
 from ..laws.equations import Equations, join
 from ..priors.covariance import THIN, Covariance, Dense, Diagonal, LowRank, identity
-from .dense import Cholesky, Solver
+from .dense import Cholesky, Solver, reciprocal
 from .system import DENSE, System, kept_solver
+
+_PASSED_ON = 1e-2  # of the cells' level, which at the tolerance is about 20 roundings
 
 
 class Metric:
@@ -108,7 +110,7 @@ class Gauge:
     """Judges what is left of the equations, relative to Σ|wᵢuᵢ|.
 
     A row of few cells may have next to nothing in them, and still share the rounding of the rows around it.
-    So it is also allowed their mean level.
+    So it is also allowed their mean level. Their rounding passes on to any other law that reads their cells.
     """
 
     def __init__(self, equations: Equations, start: Tensor, diagonal: Tensor | None) -> None:
@@ -129,9 +131,16 @@ class Gauge:
         if reach is not None:
             moved = torch.minimum(moved, reach * (reach * multiplier.abs()).sum(-1, keepdim=True))
         if any(part.shares_rounding for part in equations.parts):
-            levels = zip(equations.parts, equations.split(size + before), strict=True)
-            size = size + join(*[part.surroundings(level) for part, level in levels])
+            size = size + self._surroundings(size + before)
         return (left / (size + floor).add_(moved, alpha=1e-8)).amax(-1).detach()
+
+    def _surroundings(self, size: Tensor) -> Tensor:
+        parts, (absolute, _, _, extent, _) = self.equations.parts, self._constants
+        shared = join(*[part.surroundings(x) for part, x in zip(parts, absolute.split(size), strict=True)])
+        if all(part.shares_rounding for part in parts):
+            return shared
+        level = absolute.adjoint(shared) * reciprocal(absolute.adjoint(extent * (shared > 0)))
+        return shared.add(absolute.apply(level), alpha=_PASSED_ON)
 
     @cached_property
     def _constants(self) -> tuple[Equations, Tensor, Tensor, Tensor, Tensor | None]:
