@@ -158,7 +158,7 @@ def obstacles_of(held_out: HeldOut, plant: PlantModel, criteria: Criteria, suppo
     """What these windows show to be wrong with the logs, whatever the limits."""
     found = _spikes(support, held_out.runs.map(interpolated))
     # A few windows to each of their lengths say as much as all.
-    sample = held_out[:: len(held_out) // int(min(500, 4 * held_out.share.sum() + 50)) + 1]
+    sample = held_out[:: len(held_out) // min(500, int(4 * held_out.share.sum()) + 50) + 1]
     if not _effect(sample, plant, criteria) > _errors(sample, plant, criteria)[1] / 2:
         found.append(
             "the controls' effect is lost in the model's error. Log a test in which the controls, or their "
