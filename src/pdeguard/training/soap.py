@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MOMENTUM, MEMORY = 0.9, 0.99
+MOMENTUM, MEMORY = 0.9, 0.95
 GATHER_EVERY, REFRESH_EVERY = 2, 40
 LONGEST_SIDE = 1024  # larger matrices get plain Adam
 
