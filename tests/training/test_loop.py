@@ -65,7 +65,7 @@ def test_interrupted_training_resumes_to_the_very_same_model(tmp_path, monkeypat
 
     def train(folder, limit=None):
         def count(job, _):
-            steps.extend([job] * job.startswith(("Learning", "Reweighting")))
+            steps.extend([job] * job.startswith("Learning"))
             if len(steps) == limit:
                 raise KeyboardInterrupt
 
@@ -85,7 +85,7 @@ def test_a_checkpoint_of_other_logs_is_not_used(tmp_path, monkeypatch):
     networks_only(monkeypatch)
 
     def stop(job, _):
-        if job.startswith("Reweighting"):
+        if job == "Learning how runs look":
             raise KeyboardInterrupt
 
     with listening(stop), pytest.raises(KeyboardInterrupt):

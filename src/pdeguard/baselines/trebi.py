@@ -1,6 +1,6 @@
 """TREBI (Lin et al., 2023): a diffusion model of whole runs, guided by J, and by the cost past its budget.
 
-It samples the default planner's denoiser as it was before the reweighting, and has no calibrated margin.
+It samples the default planner's denoiser, which is not reweighted, and has no calibrated margin.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,9 +38,7 @@ class Trebi(Baseline):
 
     def steer(self, course: Course, cushion: float, guidance: float) -> Iterator[Tensor]:
         model, steps = self.model, self.at_most(DENOISING)
-        settings = Settings(
-            PROPOSALS, post_training=False, denoising=steps, guidance=guidance, tuning=0, joins=0
-        )
+        settings = Settings(PROPOSALS, denoising=steps, guidance=guidance, tuning=0, joins=0)
         randoms = [np.random.default_rng(int(digest, 16)) for digest in course.digests]
         problem, estimate = (
             Budgeted(**vars(model.problem(settings)), cushion=cushion),

@@ -43,10 +43,14 @@ def post_training_weights(scores: Tensor, cost: Tensor | None, margin: Margin, s
     return weights.nan_to_num().clamp_min(1e-12)
 
 
-def learn(examples: Examples, target: Codec, weights: Tensor, budget: Budget) -> Diffusion:
-    """Steps 1 and 3."""
-    diffusion, first = Diffusion.start(examples, target), budget.share(1 - POST_TRAINING)
-    diffusion.train(examples, torch.ones_like(weights), first, job="Learning how runs look", rate=5e-3)
+def learn(examples: Examples, target: Codec, weights: Tensor | None, budget: Budget) -> Diffusion:
+    """Step 1, and with `weights` step 3."""
+    diffusion = Diffusion.start(examples, target)
+    first = budget if weights is None else budget.share(1 - POST_TRAINING)
+    equal = examples.z.new_ones(len(examples))
+    diffusion.train(examples, equal, first, job="Learning how runs look", rate=5e-3)
+    if weights is None:
+        return diffusion
     diffusion = replace(diffusion, pretrained=copy.deepcopy(diffusion.denoiser))
     diffusion.train(
         examples, weights, budget.less(steps=first.steps or 0), job="Reweighting toward safe runs", rate=2e-3

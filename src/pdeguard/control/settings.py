@@ -8,7 +8,7 @@ from pdeguard.errors import unknown
 @dataclass(frozen=True)
 class Settings:
     proposals: int = 2  # samples of the diffusion model for each case; with 0, that model is not used
-    post_training: bool = True  # whether they come from the reweighted model
+    post_training: bool = False  # whether that is reweighted to safe runs, which no refined plan needs
     denoising: int = 6  # steps for each sample
     temperature: float = 0.5  # of the first noise; below 1, samples are calmer than the logs
     guidance: float = 0.0  # a guidance step beside the logs' spread. It adds nothing to a refined plan
@@ -30,6 +30,7 @@ METHODS = {
     "safediffcon": Method(
         Settings(
             proposals=1,
+            post_training=True,
             denoising=16,
             temperature=1.0,
             guidance=0.1,

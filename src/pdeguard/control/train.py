@@ -110,7 +110,10 @@ def train(
         if proposing:
             examples = Examples(logged.known, logged.target, logged.control, logged.z)
             diffusion = safediffcon.learn(
-                examples, target, weights, budget if budget.steps is None else budget.share(share)
+                examples,
+                target,
+                weights if method.settings.post_training else None,
+                budget if budget.steps is None else budget.share(share),
             )
     marked = logs[logs.spaced(min(int(2 * logs.shares.sum()) + 1, 1000, logs.holding(KEPT_VALUES)))].read()
     marks = distinctive(marks_of(marked, support.state, support.control))

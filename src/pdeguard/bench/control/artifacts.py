@@ -138,10 +138,8 @@ class Artifacts:
         return self._trained("default") / "baselines" / name.lower()
 
     def _trained(self, method: str) -> Path:
-        method = method if method in self.benchmark.minutes else "default"
-
         def train(draft: Path) -> None:
-            logs, budget = self.logs, self.options.training(self.benchmark.minutes[method])
+            logs, budget = self.logs, self.options.training(self.benchmark.minutes)
             start = time.monotonic()
             train_planner(logs, self.benchmark.plant.task(), draft, method=method, **budget)
             cost = {

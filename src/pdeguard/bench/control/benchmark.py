@@ -28,8 +28,8 @@ class Benchmark(ABC):
     plant: Plant
     sizes: tuple[int, int]  # the numbers of logs and of fresh cases
     quick_sizes: tuple[int, int]
-    minutes: Mapping[str, float | None]  # for each planner that is trained; any other shares the default's
-    most_minutes: Mapping[str, float]  # the targets for training
+    minutes = 4.0  # of training, for each planner
+    most_minutes = 10.0  # the target for that
     most_memory: float | None = None
     columns: tuple[str, ...]  # of the paper's table
     paper: Mapping[str, tuple[str, ...]]  # its figures by method

@@ -24,8 +24,6 @@ class BurgersBenchmark(Benchmark):
     name, title, notes = "burgers", "Safe control of Burgers' equation", (NOTE,)
     plant: Burgers = Burgers()
     sizes, quick_sizes = (LOGS, 1000), (300, 4)
-    minutes: Mapping[str, float | None] = {"default": 4, "safediffcon": None}
-    most_minutes: Mapping[str, float] = {"default": 10, "safediffcon": 15}
     most_memory = 4
     columns = ("J", "R_sample", "R_time", "R_point")
     paper: Mapping[str, tuple[str, ...]] = {

@@ -33,8 +33,6 @@ class SmokeBenchmark(Benchmark):
     )
     plant = Smoke()
     sizes, quick_sizes = (2500, 200), (69, 2)
-    minutes: Mapping[str, float | None] = {"default": 4}
-    most_minutes: Mapping[str, float] = {"default": 20}
     most_memory = 6
     columns = ("J", "SVM", "R_sample")
     paper: Mapping[str, tuple[str, ...]] = {

@@ -22,7 +22,6 @@ Figures = dict[str, float | str]
 PLANNERS = ("SafeDiffCon", "default")
 ABLATIONS: dict[str, dict[str, Any]] = {
     "no-margin": {"margin_scale": 0.0},
-    "no-post-training": {"post_training": False},
     "no-diffusion": {"proposals": 0},
     "no-splicing": {"joins": 0},
     "no-refinement": {"refinement": 0},
@@ -79,8 +78,6 @@ def _table(artifacts: Artifacts, trials: dict[str, Trial], setups: dict[str, dic
     if "default" in trials:
         rows += benchmark.simulator_rows(artifacts.logs)
         sections += benchmark.sections(artifacts.planner("default"), artifacts.logs)
-    if "SafeDiffCon" in trials and "safediffcon" not in benchmark.minutes:
-        notes.append("SafeDiffCon plans with the default's networks, since shared parts are trained once.")
 
     groups = {
         title: {name: _figures(trial[group], benchmark) for name, trial in trials.items()}
@@ -109,14 +106,10 @@ def _table(artifacts: Artifacts, trials: dict[str, Trial], setups: dict[str, dic
 
 def _training_rows(artifacts: Artifacts, method: str) -> list[Row]:
     benchmark, cost = artifacts.benchmark, artifacts.training(method)
-    if method not in benchmark.minutes:
-        return []
     most = None if benchmark.most_memory is None else ("≤", benchmark.most_memory)
     what = f"  training on {benchmark.logs:,} logs, minutes"
     return [
-        Row(
-            f"{method}_training_minutes", what, cost["minutes"], target=("≤", benchmark.most_minutes[method])
-        ),
+        Row(f"{method}_training_minutes", what, cost["minutes"], target=("≤", benchmark.most_minutes)),
         *(
             Row(f"{method}_peak_memory_gb", "  peak memory, GB", gb, target=most)
             for gb in cost["peak_memory"]

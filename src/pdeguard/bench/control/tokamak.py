@@ -30,8 +30,7 @@ class TokamakBenchmark(Benchmark):
     )
     plant: Tokamak
     sizes, quick_sizes = (10_000, 500), (200, 2)
-    minutes: Mapping[str, float | None] = {"default": 10}
-    most_minutes: Mapping[str, float] = {"default": 15}
+    minutes, most_minutes = 10.0, 15.0
     columns = ("J", "R_sample", "R_time")
     paper: Mapping[str, tuple[str, ...]] = {
         "BC": ("0.0610", "42%", "1.34%"),
