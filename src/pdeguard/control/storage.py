@@ -15,6 +15,7 @@ from pdeguard.control.model import Findings, Model, calibration
 from pdeguard.control.models.codec import Codec
 from pdeguard.control.models.coding import Coding, Readout
 from pdeguard.control.models.dynamics import Dynamics
+from pdeguard.control.models.neural.predictor import Predictor
 from pdeguard.control.models.neural.recurrent import Recurrent
 from pdeguard.control.models.neural.stepper import Stepper
 from pdeguard.control.models.parametric.stack import Stack
@@ -35,6 +36,7 @@ from pdeguard.io.columns import ROLES
 KINDS: dict[str, type[Dynamics]] = {
     "stepper": Stepper,
     "recurrent": Recurrent,
+    "predictor": Predictor,
     "stack": Stack,
     "physics": Physics,
 }
@@ -69,7 +71,7 @@ def parts(model: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config = {
         "task": model.task.model_dump(mode="json", exclude_defaults=True),
         "layout": asdict(plant.layout),
-        "dynamics": next(name for name, kind in KINDS.items() if isinstance(plant.dynamics, kind)),
+        "dynamics": next(name for name, kind in KINDS.items() if type(plant.dynamics) is kind),
         "module": plant.dynamics.function.model_dump() if isinstance(plant.dynamics, Physics) else None,
         "findings": asdict(model.findings),
         "origin": model.origin,

@@ -101,7 +101,7 @@ def identify(
     if plentiful and curved and not candidates.exact and task.plant.gain is None:
         training, steering, final = _split(logs)
         runs, checked = (_coded(logs[part], coding, clock) for part in (training, steering))
-        network = fit_network(runs, checked, layout.history, delay, budget.share(share))
+        network = fit_network(runs, checked, layout.history, delay, candidates.one_step, budget.share(share))
         own, parametric = (
             _error(dynamics, checked, layout.history, torch.from_numpy(fold[steering]), candidates.one_step)
             for dynamics in (network, stack)

@@ -10,6 +10,7 @@ from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.codec import affine, regress
 from pdeguard.control.models.dynamics import Coded
 from pdeguard.control.models.neural.network import Network, aligned, transitions
+from pdeguard.control.models.neural.predictor import Predictor
 from pdeguard.control.models.neural.recurrent import Recurrent
 from pdeguard.control.models.neural.stepper import Stepper
 from pdeguard.errors import TrainingError
@@ -25,7 +26,7 @@ POOR = 0.03  # an error, beside a typical state's 1, at which a hidden state is 
 
 
 def fit_network(
-    runs: Coded, held_out: Coded, history: int, delay: tuple[int, ...], budget: Budget
+    runs: Coded, held_out: Coded, history: int, delay: tuple[int, ...], feedback: bool, budget: Budget
 ) -> Network:
     """Train in stages of growing length, and keep the last that lowered the error on held-out runs.
 
@@ -37,11 +38,13 @@ def fit_network(
     trainer = _Trainer(runs, held_out, history, budget)
     racing = [trainer.candidate(Stepper.start(runs, p, delay)) for p in sorted({1, lags})]
     racing = [trainer.train(candidate, 1, steps, RACE_SHARES[0]) for candidate in racing]
-    if min(candidate.error for candidate in racing) > POOR:
-        racing.append(
-            trainer.train(trainer.candidate(Recurrent.start(runs, lags, delay)), 1, steps, RACE_SHARES[0])
-        )
     best, stage = min(racing, key=_Candidate.score), 2
+    # Logs made under feedback flatter a network that reads the inputs alone, so that is tried last.
+    for kind in (Predictor, Recurrent) if feedback else (Recurrent,):
+        if best.error > POOR and not isinstance(best.model, Recurrent):
+            hidden = trainer.candidate(kind.start(runs, lags, delay))
+            racing.append(trainer.train(hidden, 1, steps, RACE_SHARES[0]))
+            best = min(racing, key=_Candidate.score)
     # The first stage is short, so it rules out only those that are far behind.
     if len(racing := [candidate for candidate in racing if candidate.score() <= 1.7 * best.score()]) > 1:
         racing = [trainer.train(candidate, 2, 4 * steps, RACE_SHARES[1]) for candidate in racing]
@@ -137,8 +140,8 @@ def _train(model: Network, runs: Coded, history: int, budget: Budget, stage: int
         step = step.clamp(first, steps - length).to(device)
         ahead = step[:, None] + torch.arange(length, device=device)
         past, v = model.felt(model.recall(runs, which, step), runs.v[which[:, None], ahead])
-        z = model(past.map(each), each(v))
-        return _distance(z.flatten(0, 1), runs.z[which[:, None], ahead + 1])
+        true = runs.z[which[:, None], ahead + 1]
+        return _distance(model.fitted(past.map(each), each(v), each(true)).flatten(0, 1), true)
 
     return fit(model, loss, budget, job=f"{JOB}, stage {stage}", rate=RATE)
 

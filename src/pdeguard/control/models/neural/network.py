@@ -1,4 +1,4 @@
-"""What the two kinds of network share. Each is an ensemble, whose state is simply the recent past.
+"""What the kinds of network share. Each is an ensemble, whose state is simply the recent past.
 
 The features of step k are (z[k−p+1..k], v[k−p+1..k]), where p is the number of lags, and each input in v
 is taken as many steps earlier as its stated delay.
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pdeguard.control.data.runs import Fitted
 from pdeguard.control.data.series import interpolated
-from pdeguard.control.models.codec import affine, whitening
+from pdeguard.control.models.codec import affine, regress, whitening
 from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout, delayed
 
 FEATURES = 160  # at most this many whitened features are kept
@@ -103,6 +103,10 @@ class Network(Fitted, Dynamics):
         before, v = delayed(torch.cat([past.v, v], 1), self.delay).tensor_split([self.lags - 1], 1)
         return Coded(past.z[:, -self.lags :], before), v
 
+    def fitted(self, past: Coded, v: Tensor, z: Tensor) -> Tensor:
+        """What training compares with the true readings z."""
+        return self(past, v)
+
     def novelty(self, past: Coded, v: Tensor, z: Tensor) -> Tensor:
         """The mean square of a run's whitened features: large where the logs hold nothing like it."""
         run = torch.cat([past.z, z[:, :-1]], 1), torch.cat([past.v, v], 1)
@@ -119,6 +123,15 @@ def gate(values: Tensor) -> Tensor:
 def windows(series: Tensor, length: int) -> Tensor:
     """(..., steps, n) as (..., steps − length + 1, length · n), with the oldest step first."""
     return series if length == 1 else series.unfold(-2, length, 1).mT.flatten(-2)
+
+
+def least_squares(runs: Coded, lags: int) -> dict[str, Tensor]:
+    """The `linear` model of a step, the `scale` of what it misses, and a `reach` that bounds a rollout."""
+    features, following = transitions(runs, lags)
+    linear = regress(features, following, ridge=1e-9)
+    missed = (following - affine(features, linear)).square().mean(0)
+    scale = (missed + 0.1 * missed.mean() + 1e-16).sqrt()
+    return {"linear": linear, "scale": scale, "reach": 3 * runs.z.abs().amax((0, 1)) + 0.1}
 
 
 def aligned(runs: Coded, delay: tuple[int, ...]) -> Coded:

@@ -27,7 +27,7 @@ class Recurrent(Network):
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__(**{name: value for name, value in tensors.items() if not name.startswith("cells.")})
-        members, width, _ = self.exit.shape
+        members, width, _ = self.launch.shape
         inputs, device = self.whiten_inputs.shape[1], self.exit.device
         fresh = len(self.state_dict()) == len(tensors)
         with torch.random.fork_rng(devices=[], enabled=not fresh):
@@ -38,25 +38,32 @@ class Recurrent(Network):
 
     @classmethod
     def start(cls, runs: Coded, lags: int, delay: tuple[int, ...]) -> "Recurrent":
-        features, following = transitions(aligned(runs, delay), lags)
-        r, m = runs.z.shape[-1], runs.v.shape[-1]
-        past, inputs = whitening(features[:, :-m], 48, floor=0.01), whitening(features[:, -m:], m, floor=0.01)
+        features, ends = transitions(aligned(runs, delay), lags)[0], cls.ends(aligned(runs, delay))
+        past = whitening(features[:, : -runs.v.shape[-1]], 48, floor=0.01)
         model = cls(
             **cls.shared(runs, features, lags, delay),
-            centre=following.mean(0),
-            scale=following.std(0) + 1e-8,
+            **ends,
             whiten_past=past,
-            whiten_inputs=inputs,
             entry=layer(MEMBERS, past.shape[1], 2 * WIDTH, gain=0.5),
             entry_bias=layer(MEMBERS, 1, 2 * WIDTH, gain=0.5),
             launch=layer(MEMBERS, WIDTH, 2 * WIDTH, gain=1.0),
-            head=layer(MEMBERS, WIDTH + m, 2 * WIDTH, gain=1.0),
+            head=layer(MEMBERS, WIDTH + ends["whiten_inputs"].shape[1], 2 * WIDTH, gain=1.0),
             head_bias=layer(MEMBERS, 1, 2 * WIDTH, gain=0.5),
-            exit=layer(MEMBERS, WIDTH, r, gain=0.1),
         )
         for cell in model.cells:  # forget gates that start open, each for a time of its own
             cell.get_parameter("bias_hh_l0").data[WIDTH : 2 * WIDTH] = torch.linspace(0, 3, WIDTH)
         return model.to(runs.z.device)
+
+    @staticmethod
+    def ends(runs: Coded) -> dict[str, Tensor]:
+        """What brings values to the cells and back."""
+        (features, following), m = transitions(runs, 1), runs.v.shape[-1]
+        return {
+            "whiten_inputs": whitening(features[:, -m:], m, floor=0.01),
+            "exit": layer(MEMBERS, WIDTH, following.shape[1], gain=0.1),
+            "centre": following.mean(0),
+            "scale": following.std(0) + 1e-8,
+        }
 
     @property
     def description(self) -> str:
@@ -70,13 +77,21 @@ class Recurrent(Network):
         return self
 
     def forward(self, past: Coded, v: Tensor, drift: Tensor | None = None) -> Tensor:
+        inputs = affine(v, self.whiten_inputs).expand(self.members, *v.shape[-3:])
+        z = (self.run(past, inputs) @ self.exit).unflatten(1, inputs.shape[1:3]) * self.scale + self.centre
+        return z if drift is None else z + drift[:, None]
+
+    def launched(self, past: Coded) -> tuple[Tensor, Tensor]:
+        """The cells' first output and memory."""
         known = affine(torch.cat([past.z.flatten(-2), past.v.flatten(-2)], -1), self.whiten_past)
         first, memory = (gate(known @ self.entry + self.entry_bias) @ self.launch).chunk(2, -1)
-        inputs = affine(v, self.whiten_inputs).expand(self.members, *v.shape[-3:])
-        runs = zip(self.cells, inputs, first.tanh(), memory.contiguous(), strict=True)
+        return first.tanh(), memory.contiguous()
+
+    def run(self, past: Coded, inputs: Tensor) -> Tensor:
+        """What the last layer reads at every step: (members, batch · steps, width)."""
+        runs = zip(self.cells, inputs, *self.launched(past), strict=True)
         hidden = torch.stack([cell(x, (h[None], c[None]))[0] for cell, x, h, c in runs]).flatten(1, 2)
-        hidden = hidden + gate(
-            torch.baddbmm(self.head_bias, torch.cat([hidden, inputs.flatten(1, 2)], -1), self.head)
-        )
-        z = (hidden @ self.exit).unflatten(1, inputs.shape[1:3]) * self.scale + self.centre
-        return z if drift is None else z + drift[:, None]
+        return self.headed(hidden, inputs.flatten(1, 2))
+
+    def headed(self, hidden: Tensor, inputs: Tensor) -> Tensor:
+        return hidden + gate(torch.baddbmm(self.head_bias, torch.cat([hidden, inputs], -1), self.head))

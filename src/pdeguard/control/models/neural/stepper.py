@@ -6,9 +6,9 @@ The linear part A is a least-squares fit, W whitens, and f is a small gated netw
 import torch
 from torch import Tensor
 
-from pdeguard.control.models.codec import affine, layer, regress
+from pdeguard.control.models.codec import affine, layer
 from pdeguard.control.models.dynamics import Coded
-from pdeguard.control.models.neural.network import Network, aligned, gate, transitions, windows
+from pdeguard.control.models.neural.network import Network, aligned, gate, least_squares, transitions, windows
 from pdeguard.training.device import low_precision
 
 MEMBERS = 3  # the fewest whose spread says something; each adds to the time of training and plans
@@ -17,7 +17,7 @@ FEW_FEATURES = 24  # a network of so few is narrow, and bfloat16 would cost it d
 
 class Stepper(Network):
     linear: Tensor  # (features + 1, r)
-    reach: Tensor  # (r,), a bound on |z| that keeps a wild rollout finite
+    reach: Tensor  # (r,), a bound on |z|
     entry: Tensor  # the layers, each (members, inputs, outputs), and their biases
     entry_bias: Tensor
     inner: Tensor
@@ -27,16 +27,12 @@ class Stepper(Network):
     @classmethod
     def start(cls, runs: Coded, lags: int, delay: tuple[int, ...]) -> "Stepper":
         """The least-squares model of `runs`, with networks that add nothing yet."""
-        features, following = transitions(aligned(runs, delay), lags)
-        linear, shared = regress(features, following, ridge=1e-9), cls.shared(runs, features, lags, delay)
-        missed = (following - affine(features, linear)).square().mean(0)
-        seen, r = shared["whiten"].shape[1], len(missed)
+        shared = cls.shared(runs, transitions(aligned(runs, delay), lags)[0], lags, delay)
+        seen, r = shared["whiten"].shape[1], runs.z.shape[-1]
         width = 128 if runs.v[..., 0].numel() >= 20_000 and seen > FEW_FEATURES else 64
         return cls(
             **shared,
-            linear=linear,
-            scale=(missed + 0.1 * missed.mean() + 1e-16).sqrt(),
-            reach=3 * runs.z.abs().amax((0, 1)) + 0.1,
+            **least_squares(aligned(runs, delay), lags),
             entry=layer(MEMBERS, seen, 2 * width, gain=0.5),
             entry_bias=layer(MEMBERS, 1, 2 * width, gain=0.5),
             inner=layer(MEMBERS, width, 2 * width, gain=0.5),
