@@ -22,7 +22,7 @@ from pdeguard.control.models.codec import Codec
 from pdeguard.control.models.coding import Coding, fits_program
 from pdeguard.control.models.plant import PlantModel
 from pdeguard.control.models.select import PLENTIFUL, identify, needs_substeps
-from pdeguard.control.proposals.diffusion import Examples, known_of, target_of, tokens
+from pdeguard.control.proposals.diffusion import Examples, given_of, target_of, tokens
 from pdeguard.control.proposals.prior import ControlPrior
 from pdeguard.control.safety.diagnostics import obstacles_of
 from pdeguard.control.safety.hindcast import HeldOut
@@ -45,7 +45,8 @@ STEPWISE_SHARE = 0.45  # of the budget, at least, for a diffusion model with a t
 class _Logged(Batch):
     """What proposals are learned from."""
 
-    known: Tensor
+    x: Tensor
+    given: Tensor
     target: Tensor
     control: Tensor
     z: Tensor
@@ -108,7 +109,7 @@ def train(
         prior = ControlPrior.fit(logged.control, weights, proposing and not task.objective.follows)
         diffusion = None
         if proposing:
-            examples = Examples(logged.known, logged.target, logged.control, logged.z)
+            examples = Examples(logged.x, logged.given, logged.target, logged.control, logged.z)
             diffusion = safediffcon.learn(
                 examples,
                 target,
@@ -160,15 +161,15 @@ def _logged(logs: Logs, plant: PlantModel, target: Codec, criteria: Criteria) ->
         runs = criteria.with_own_target(
             chunk.to(plant.device).coarsened(layout.substeps).map(interpolated).between(layout.history)
         )
-        known = known_of(estimate.x, estimate.given, criteria)
+        x, given = estimate.x.float(), given_of(estimate.given, criteria)
         z = torch.cat([coding.state.encode(flat(runs.state)), coding.output.encode(flat(runs.output))], -1)[
             :, 1:
         ]
         codes = (
-            target.encode(target_of(runs.target, known, criteria)),
+            target.encode(target_of(runs.target, x, criteria)),
             coding.control.encode(flat(runs.control)),
             z,
         )
-        pieces.append(_Logged(known, *codes, criteria.scores(runs), criteria.cost(runs)))
+        pieces.append(_Logged(x, given, *codes, criteria.scores(runs), criteria.cost(runs)))
         announce("Reading the runs", sum(map(len, pieces)) / len(logs))
     return _Logged.join(pieces)

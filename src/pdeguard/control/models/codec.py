@@ -21,6 +21,11 @@ def layer(*shape: int, gain: float) -> nn.Parameter:
     return nn.Parameter(torch.randn(shape) * gain / max(shape[-2], 1) ** 0.5)
 
 
+def sample_rows(size: int) -> int:
+    """The rows of so many values that a codec is fitted to."""
+    return max(SAMPLE_VALUES // size, 4000)
+
+
 class Codec(Fitted):
     """code = gain · ((x − mean) / scale) · basis. With a gain of 1, all the variances would sum to 1."""
 
@@ -62,7 +67,7 @@ class Codec(Fitted):
                 **codes,
             )
         low, high = torch.stack(rows.aminmax(dim=0)).double() if extremes is None else extremes
-        rows = rows[torch.randperm(len(rows))[: max(SAMPLE_VALUES // size, 4000)]].double()
+        rows = rows[torch.randperm(len(rows))[: sample_rows(size)]].double()
         mean = rows.mean(0).clamp(low, high)
         rows -= mean
         moves = high - low > 1e-12 * mean.abs() + 1e-30

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, pad
 
 from pdeguard.control.data.runs import Batch, Fitted
-from pdeguard.control.models.codec import Codec, affine, layer, regress
+from pdeguard.control.models.codec import Codec, affine, layer, regress, sample_rows
 from pdeguard.control.models.neural.network import gate
 from pdeguard.control.models.plant import Estimate
 from pdeguard.control.task.criteria import Criteria
@@ -32,7 +32,8 @@ MOST_EPOCHS = 150  # further passes only learn the logs by heart
 class Examples(Batch):
     """Logged runs as the diffusion model sees them."""
 
-    known: Tensor  # (runs, tokens, ·), from `known_of`
+    x: Tensor  # (runs, ·), the hidden state at the start
+    given: Tensor  # (runs, tokens, ·), from `given_of`
     target: Tensor  # (runs, tokens, ·), its code
     control: Tensor  # (runs, steps, m)
     z: Tensor
@@ -75,15 +76,19 @@ class Diffusion:
     @classmethod
     def start(cls, examples: Examples, target: Codec) -> "Diffusion":
         """The Gaussian model of the examples, with a network that adds nothing yet."""
-        known = Codec.fit(examples.known.flatten(0, 1), unexplained=1e-4, most=64, units=False)
-        sample = examples[: 200_000 // examples.known.shape[1]]
-        context = _context(known, target, sample.known, sample.target).flatten(0, 1)
-        joint = _joint(sample.control, sample.z, sample.known.shape[1]).flatten(0, 1)
+        x, given, count = examples.x, examples.given.flatten(0, 1), examples.given.shape[1]
+        rows = torch.randperm(len(given))[: sample_rows(x.shape[1] + given.shape[1])]
+        known = Codec.fit(
+            torch.cat([x[rows // count], given[rows]], 1), unexplained=1e-4, most=64, units=False
+        )
+        sample = examples[: 200_000 // count]
+        context = _context(known, target, sample.x, sample.given, sample.target).flatten(0, 1)
+        joint = _joint(sample.control, sample.z, count).flatten(0, 1)
         trend = regress(context, joint, ridge=0.02 / len(joint))
         remainder = Codec.fit(joint - affine(context, trend), unexplained=1e-4, most=160, units=False)
         # Width follows the data. Tokens need depth, to reach far steps, and pay for width at every step.
         taps, blocks, width = 1, 3, 256 if len(examples) >= 10_000 else 128
-        if examples.known.shape[1] > 1:
+        if count > 1:
             taps, blocks, width = 3, 6, 64
         denoiser = Denoiser(
             trend=trend,
@@ -94,13 +99,11 @@ class Diffusion:
         )
         return cls(known, target, remainder, denoiser.to(joint.device), denoiser)
 
-    def context(self, known: Tensor, target: Tensor) -> Tensor:
-        return _context(self.known, self.target, known, target)
-
     def context_of(self, estimate: Estimate, criteria: Criteria) -> Tensor:
         """What the model is given of each case."""
-        known = known_of(estimate.x, estimate.given, criteria)
-        return self.context(known, self.target.encode(target_of(estimate.target, known, criteria)))
+        x, given = estimate.x.float(), given_of(estimate.given, criteria)
+        target = self.target.encode(target_of(estimate.target, x, criteria))
+        return _context(self.known, self.target, x, given, target)
 
     def encode(self, control: Tensor, z: Tensor, context: Tensor) -> Tensor:
         """x for runs with these codes."""
@@ -119,7 +122,7 @@ class Diffusion:
 
         Drawing runs in proportion to their weights has that expectation, and wastes no work on tiny ones.
         """
-        context = self.context(examples.known, examples.target)
+        context = _context(self.known, self.target, examples.x, examples.given, examples.target)
         clean = self.encode(examples.control, examples.z, context)
         emphasis = self.remainder.spread / self.remainder.spread.sum()
         cumulative, batch = weights.double().cumsum(0), max(384 // clean.shape[1], 16)
@@ -143,14 +146,13 @@ def tokens(criteria: Criteria) -> int:
     return steps if criteria.objective.follows == "track" and steps >= STEPWISE_FROM else 1
 
 
-def known_of(x: Tensor, given: Tensor, criteria: Criteria) -> Tensor:
-    """For each token: the hidden state, its own given inputs and, for a step, how near the start it is."""
+def given_of(given: Tensor, criteria: Criteria) -> Tensor:
+    """For each token: its own given inputs and, for a step, how near the start it is."""
     runs, count = len(given), tokens(criteria)
-    start = x.float()[:, None].expand(-1, count, -1)
     # The start fades at several rates, so that a step can weigh it by any mix of them.
     nearness = torch.exp(-torch.arange(count)[:, None] / torch.tensor([0.7, 3.0, 10.0])).to(given)
     return torch.cat(
-        [start, given.reshape(runs, count, given[0].numel() // count), nearness.expand(runs, -1, -1)], -1
+        [given.reshape(runs, count, given[0].numel() // count), nearness.expand(runs, -1, -1)], -1
     )
 
 
@@ -168,7 +170,12 @@ def _joint(control: Tensor, z: Tensor, count: int) -> Tensor:
     return torch.cat([part.reshape(len(z), count, -1) for part in (control, STATE_WEIGHT * z)], -1)
 
 
-def _context(known_codec: Codec, target_codec: Codec, known: Tensor, target: Tensor) -> Tensor:
-    """Whitened codes, clamped so that a target far from any logged one still gives a sane proposal."""
+def _context(known_codec: Codec, target_codec: Codec, x: Tensor, given: Tensor, target: Tensor) -> Tensor:
+    """Whitened codes, clamped so that a target far from any logged one still gives a sane proposal.
+
+    The code is linear, so x, which may be thousands of values, is read once and not for every token.
+    """
+    slopes = (known_codec.basis * known_codec.gain / known_codec.scale[:, None].float())[x.shape[1] :]
+    known = known_codec.encode(torch.cat([x, given[:, 0]], 1))[:, None] + (given - given[:, :1]) @ slopes
     spread = torch.cat([known_codec.spread, target_codec.spread])
-    return (torch.cat([known_codec.encode(known), target], -1) / (spread + 0.003)).nan_to_num().clamp(-12, 12)
+    return (torch.cat([known, target], -1) / (spread + 0.003)).nan_to_num().clamp(-12, 12)
