@@ -187,7 +187,7 @@ class Planner:
     ) -> Tensor:
         """The best control found for each case, of which the first `count` differ."""
         plant, iterations = problem.plant, self.settings.refinement
-        code, pending = self._propose(problem, estimate, randoms), torch.arange(len(estimate))
+        code, pending = self._propose(problem, estimate, randoms), torch.arange(count)
         if iterations and plant.dynamics.box is not None and fits_program(problem.criteria, plant.coding):
             control, again = programmed(
                 Program(problem, plant.dynamics.box),
@@ -196,11 +196,12 @@ class Planner:
                 randoms,
                 -(-iterations // PROGRAM_SHARE),
             )
-            code = plant.coding.control.encode(control)[padded(pending[:count])]
+            code = plant.coding.control.encode(control)
             # Descent also sees how the margin changes with the plan.
-            pending = padded(pending[:count][again])
+            pending = pending[again]
         if iterations and len(pending) and not self.model.findings.obstacles:
             code[pending] = refine(problem, estimate[pending], code[pending], iterations)
+        code = code[padded(torch.arange(count))]
         return plant.decoder.whole("control", settle(problem, estimate, code).nan_to_num(0.0, 0.0, 0.0))
 
     def _propose(

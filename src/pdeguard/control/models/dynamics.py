@@ -51,6 +51,7 @@ class Dynamics(ABC):
 
     affine = False  # whether the readings are affine in the inputs
     compiled = False  # whether `mean` and `linearised` are quick enough to plan by
+    sloped = False  # whether it has `pulled_back`
     own_share = 1.0  # of its error's size, the part that is the model's own and not the plant's noise
     optimism = 1.0  # its errors on new logs, beside those out of fold, by which it was chosen
     work = 0  # the multiplications in a rough step of a compiled kind
@@ -89,6 +90,10 @@ class Dynamics(ABC):
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
         """All that is stored of it."""
+
+    def pulled_back(self, x: Tensor, v: Tensor, z: Tensor, rows: Tensor) -> Tensor:
+        """Many slopes in z (batch, rows, steps, r) as slopes in v, roughly, along the rollout z from x."""
+        raise NotImplementedError
 
     def latest(self, z: np.ndarray, v: np.ndarray, device: torch.device) -> Tensor:
         """`estimate` for one case."""

@@ -6,9 +6,12 @@ A step is −H ∇f, where H estimates the inverse Hessian from the last moves s
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from pdeguard.control.data.runs import Batch
 
 MEMORY = 50  # steps whose curvature is kept; more cost time and memory, and gain little
 
@@ -20,6 +23,19 @@ def value_and_gradient(cost: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Ten
         value = cost(x)
         (gradient,) = torch.autograd.grad(value.sum(), x)
     return value.detach().nan_to_num(torch.inf, torch.inf, torch.inf), gradient.nan_to_num(0.0, 0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Point(Batch):
+    """Where each case stands, with its cost and gradient there."""
+
+    x: Tensor  # (cases, n)
+    value: Tensor
+    gradient: Tensor
+
+    @classmethod
+    def at(cls, cost: Callable[[Tensor], Tensor], x: Tensor) -> "Point":
+        return cls(x, *value_and_gradient(cost, x))
 
 
 def minimise(
@@ -34,14 +50,29 @@ def minimise(
     Each iteration costs one gradient. A step that does not help is not taken, but still teaches curvature.
     It stops early unless `proceed` allows the next iteration.
     """
-    value, gradient = value_and_gradient(cost, x)
-    memory = _Memory(x)
-    scale = 0.1 * longest / gradient.norm(dim=1, keepdim=True).clamp_min(1e-12)
-    stride = torch.ones_like(scale)
+    return lowered(cost, Point.at(cost, x), iterations, longest, proceed).x
+
+
+def lowered(
+    cost: Callable[[Tensor], Tensor],
+    start: Point,
+    iterations: int,
+    longest: float,
+    proceed: Callable[[], bool] = lambda: True,
+    rows: Tensor | None = None,
+) -> Point:
+    """The same from a known point. With `rows` R (cases, k, n), H starts from (2 Rᵀ R + I / s)⁻¹.
+
+    That is Levenberg and Marquardt's step, damped so that s ∇f is as long as a step may be.
+    """
+    x, value, gradient = start.x, start.value, start.gradient
+    memory = _Memory(x, iterations)
+    scale = (0.1 if rows is None else 1.0) * longest / gradient.norm(dim=1, keepdim=True).clamp_min(1e-12)
+    stride, known = torch.ones_like(scale), None if rows is None else _curved(rows, scale)
     for _ in range(iterations):
         if not proceed():
             break
-        move = -memory.newton_step(gradient, scale)
+        move = -memory.newton_step(gradient, scale, known)
         move = move * (stride * (longest / move.norm(dim=1, keepdim=True)).clamp_max(1))
         new_value, new_gradient = value_and_gradient(cost, x + move)
         change = new_gradient - gradient
@@ -50,11 +81,21 @@ def minimise(
         convex = curvature > 1e-4 * move.norm(dim=1, keepdim=True) * size.sqrt() + 1e-20
         memory.add(move.where(convex, 0), change.where(convex, 0))
         better = (new_value < value)[:, None]
-        scale = (curvature / size).where(convex, scale * (0.5 + 1.5 * better))
+        if known is None:
+            scale = (curvature / size).where(convex, scale * (0.5 + 1.5 * better))
         stride = (2 * stride).clamp_max(1).where(better, (0.4 * stride).clamp_min(1e-3))
         x, gradient = (x + move).where(better, x), new_gradient.where(better, gradient)
         value = torch.minimum(value, new_value)
-    return x
+    return Point(x, value, gradient)
+
+
+def _curved(rows: Tensor, scale: Tensor) -> Tensor:
+    """Q such that (2 Rᵀ R + I / s)⁻¹ = s (I − Qᵀ Q), by Woodbury's identity."""
+    rows = rows.double()
+    gram = rows @ rows.mT
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    diagonal += 0.5 / scale + 1e-12 * diagonal.amax(1, keepdim=True)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, rows, upper=False)
 
 
 class _Memory:
@@ -63,11 +104,12 @@ class _Memory:
     These products round differently with the batch. In float64, that never reaches the float32 result.
     """
 
-    def __init__(self, x: Tensor) -> None:
-        self.moves, self.changes = x.new_zeros(2, len(x), MEMORY, x.shape[1], dtype=torch.float64)
+    def __init__(self, x: Tensor, iterations: int) -> None:
+        size = min(iterations, MEMORY)
+        self.moves, self.changes = x.new_zeros(2, len(x), size, x.shape[1], dtype=torch.float64)
         # The inverse of R, the upper triangle of S Yᵀ in time order.
-        self.inverse = self.moves.new_zeros(len(x), MEMORY, MEMORY)
-        self.diagonal, self.count = self.moves.new_zeros(len(x), 1, MEMORY), 0
+        self.inverse = self.moves.new_zeros(len(x), size, size)
+        self.diagonal, self.count = self.moves.new_zeros(len(x), 1, size), 0
 
     def add(self, move: Tensor, change: Tensor) -> None:
         slot, self.count = self.count % MEMORY, self.count + 1
@@ -80,11 +122,13 @@ class _Memory:
         inverse[..., slot] = -pivot * (inverse * products).sum(-1)
         inverse[:, slot, slot] = pivot[:, 0]
 
-    def newton_step(self, gradient: Tensor, scale: Tensor) -> Tensor:
+    def newton_step(self, gradient: Tensor, scale: Tensor, known: Tensor | None) -> Tensor:
         """H g, by the two-loop recursion written with R⁻¹. Vectors are rows."""
         g, (moves, changes, inverse) = gradient[:, None].double(), self._filled()
         a = g @ moves.mT @ inverse.mT
         q = scale[..., None] * (g - a @ changes)
+        if known is not None:
+            q = q - q @ known.mT @ known
         b = (self.diagonal[..., : self.count] * a - q @ changes.mT) @ inverse
         return (q + b @ moves)[:, 0].to(gradient.dtype).nan_to_num(0.0, 0.0, 0.0)
 

@@ -133,11 +133,21 @@ class PlanningProblem:
         """
         hard = self._straying(estimate, forecast)
         soft = torch.zeros_like(hard)
+        for past, near, _, _ in self.hinges(forecast):
+            hard = hard + past.relu().square().sum((1, 2)) / past.shape[2]
+            soft = soft + near.relu().square().sum((1, 2)) / past.shape[2]
+        return hardening * STIFFNESS * hard + self.lean * soft
+
+    @property
+    def lean(self) -> Tensor:
+        """That λ."""
+        return LEAN * self.scale.resolution
+
+    def hinges(self, forecast: Forecast) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """For each side, the arguments of those two hinges, and their units L and ROOM a."""
         for excess, aim, usual, size in self._aims(forecast):
-            past = excess + aim
-            hard = hard + (past.relu() / size).square().sum((1, 2)) / past.shape[2]
-            soft = soft + (past / (ROOM * usual) + (1 - 1 / ROOM)).relu().square().sum((1, 2)) / past.shape[2]
-        return hardening * STIFFNESS * hard + LEAN * self.scale.resolution * soft
+            past, room = excess + aim, ROOM * usual
+            yield past / size, 1 + (past - usual) / room, size, room
 
     def _aims(self, forecast: Forecast) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """For each side: û − limit, how far inside it to aim, the usual aim, and the values' spread."""

@@ -101,7 +101,7 @@ class Actuators(Fitted):
         return ((now - self.nearest(now)).abs() > self.rate).any(1)
 
     @cached_property
-    def _watched(self) -> Selection:
+    def watched(self) -> Selection:
         """The values that the search keeps an eye on: all, or an even sample of a large field's."""
         moving = (self.high > self.low).nonzero().flatten()
         if len(self.low) <= WATCHED or not len(moving):
@@ -110,13 +110,17 @@ class Actuators(Fitted):
 
     def penalty(self, forecast: Readable, in_force: Tensor | None) -> Tensor:
         """A smooth measure of how far each forecast's control breaks the limits."""
-        steps, index = forecast.values(self._watched, 0), self._watched.index
+        return torch.cat(self.excesses(forecast, in_force), 1).relu().square().sum(1).mean(1)
+
+    def excesses(self, forecast: Readable, in_force: Tensor | None) -> list[Tensor]:
+        """How far the watched values pass their range, and any rate, in typical moves."""
+        steps, index = forecast.values(self.watched, 0), self.watched.index
         low, high, size = (limit[index].to(steps) for limit in (self.low, self.high, self.size))
-        excess = (steps - steps.detach().clamp(low, high)).square()
+        excesses = [(steps - (low + high) / 2).abs() - (high - low) / 2]
         if in_force is not None and len(self.rate):
-            moves = steps.diff(dim=1, prepend=self._watched.pick(in_force[:, None]).to(steps))
-            excess = excess + (moves.abs() - self.rate[index].to(steps)).relu().square()
-        return (excess.sum(1) / size.square()).mean(1)
+            moves = steps.diff(dim=1, prepend=self.watched.pick(in_force[:, None]).to(steps))
+            excesses.append(moves.abs() - self.rate[index].to(steps))
+        return [excess / size for excess in excesses]
 
 
 def _increment(values: Tensor, low: Tensor, high: Tensor) -> Tensor:

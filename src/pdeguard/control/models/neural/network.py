@@ -68,10 +68,7 @@ class Network(Fitted, Dynamics):
         self, x: Tensor, v: Tensor, drift: Tensor | None = None, fold: Tensor | None = None
     ) -> Rollout:
         """The variance is one number for each run, since so few members cannot give one for each value."""
-        states, inputs = x.tensor_split([(self.memory + 1) * len(self.scale)], 1)
-        past, v = self.felt(
-            Coded(states.unflatten(1, (self.memory + 1, -1)), inputs.view(len(x), self.memory, v.shape[2])), v
-        )
+        past, v = self.felt(self.past_of(x, v.shape[2]), v)
         members = self(past, v, drift)
         z = members.mean(0)
         return Rollout(
@@ -96,6 +93,10 @@ class Network(Fitted, Dynamics):
             v = v.where(unlogged, runs.v[which[:, None], steps[:, :-1].clamp_min(0)])
         return Coded(torch.cat([z[:, :-1] + unlogged * earlier[..., :r], z[:, -1:]], 1), v)
 
+    def past_of(self, x: Tensor, inputs: int) -> Coded:
+        z, v = x.tensor_split([(self.memory + 1) * len(self.scale)], 1)
+        return Coded(z.unflatten(1, (self.memory + 1, -1)), v.view(len(x), self.memory, inputs))
+
     def felt(self, past: Coded, v: Tensor) -> tuple[Coded, Tensor]:
         """What `forward` takes of a recalled past and the inputs after it."""
         if not self.delay:
@@ -109,9 +110,11 @@ class Network(Fitted, Dynamics):
 
     def novelty(self, past: Coded, v: Tensor, z: Tensor) -> Tensor:
         """The mean square of a run's whitened features: large where the logs hold nothing like it."""
+        return self.whitened(past, v, z).square().mean((1, 2))
+
+    def whitened(self, past: Coded, v: Tensor, z: Tensor) -> Tensor:
         run = torch.cat([past.z, z[:, :-1]], 1), torch.cat([past.v, v], 1)
-        features = torch.cat([windows(part, self.lags) for part in run], -1)
-        return affine(features, self.whiten).square().mean((1, 2))
+        return affine(torch.cat([windows(part, self.lags) for part in run], -1), self.whiten)
 
 
 def gate(values: Tensor) -> Tensor:

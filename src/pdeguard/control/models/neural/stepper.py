@@ -3,11 +3,15 @@
 The linear part A is a least-squares fit, W whitens, and f is a small gated network for what A misses.
 """
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pdeguard.control.models.codec import affine, layer
-from pdeguard.control.models.dynamics import Coded
+from pdeguard.control.models.dynamics import Coded, delayed
+from pdeguard.control.models.neural.kernels import Rolled
 from pdeguard.control.models.neural.network import Network, aligned, gate, least_squares, transitions, windows
 from pdeguard.training.device import low_precision
 
@@ -16,6 +20,8 @@ FEW_FEATURES = 24  # a network of so few is narrow, and bfloat16 would cost it d
 
 
 class Stepper(Network):
+    sloped = True
+
     linear: Tensor  # (features + 1, r)
     reach: Tensor  # (r,), a bound on |z|
     entry: Tensor  # the layers, each (members, inputs, outputs), and their biases
@@ -51,12 +57,55 @@ class Stepper(Network):
         driven = affine(windows(torch.cat([past.v, v], -2), lags), feed)
         if drift is not None:
             driven[..., :r] += drift[:, None]
+        if v.is_cpu and not (self.training or self.exit.requires_grad):  # the weights are final
+            return Rolled.apply(driven, past.z, *self._arrays)
         states, floor = list(past.z.expand(self.members, *past.z.shape[-3:]).unbind(-2)), -self.reach
         for drive in driven.unbind(-2):
             recent = torch.cat(states[-lags:], -1) if lags > 1 else states[-1]
             guess, x = (recent @ feedback + drive).split([r, feedback.shape[1] - r], -1)
             states.append(torch.addcmul(guess, self._network(x), self.scale).clamp(floor, self.reach))
         return torch.stack(states[lags:], -2)
+
+    def pulled_back(self, x: Tensor, v: Tensor, z: Tensor, rows: Tensor) -> Tensor:
+        """By the adjoint recursion, with the first member's slopes."""
+        r, lags, (past, v) = len(self.scale), self.lags, self.felt(self.past_of(x, v.shape[2]), v)
+        slopes, in_z = self._slopes(self.whitened(past, v, z)), pad(rows, (0, 0, lags, 0)).flatten(2)
+        in_v, m = rows.new_zeros(*rows.shape[:2], (v.shape[1] + lags - 1) * v.shape[2]), v.shape[2]
+        for t in reversed(range(v.shape[1])):
+            features = in_z[..., (t + lags) * r : (t + lags + 1) * r] @ slopes[:, t]
+            in_z[..., t * r : (t + lags) * r] += features[..., : lags * r]
+            in_v[..., t * m : (t + lags) * m] += features[..., lags * r :]
+        felt = in_v.unflatten(2, (-1, m))[:, :, lags - 1 :]
+        if not self.delay:
+            return felt
+        return delayed(pad(felt, (0, 0, 0, max(self.delay))).flip(2), self.delay).flip(2)
+
+    @cached_property
+    def _arrays(self) -> tuple[tuple, tuple]:
+        """The trained layers, and the same with their matrices transposed."""
+        feedback = torch.cat([self.linear, self.whiten], 1)[: self.lags * len(self.scale)]
+        names = "entry", "entry_bias", "inner", "inner_bias", "exit", "exit_bias"
+        layers = [feedback, *(getattr(self, name) for name in names)]
+        plain, transposed = (
+            tuple(part.detach().contiguous().numpy() for part in (*parts, self.scale, self.reach))
+            for parts in (layers, [part.mT for part in layers])
+        )
+        return plain, transposed
+
+    def _slopes(self, x: Tensor) -> Tensor:
+        """The first member's ∂z' / ∂features (batch, steps, r, features), at whitened features x."""
+
+        def back(slopes: Tensor, values: Tensor) -> Tensor:
+            switch, signal = values.chunk(2, -1)
+            opened = switch.tanh()
+            both = torch.stack([(1 - opened.square()) * signal, opened], -2)
+            return (slopes[..., None, :] * both[:, :, None]).flatten(-2)
+
+        first = x @ self.entry[0] + self.entry_bias[0]
+        second = gate(first) @ self.inner[0] + self.inner_bias[0]
+        hidden, direct = (self.exit[0] * self.scale).T.tensor_split([len(self.inner[0])], 1)
+        hidden, whiten = hidden + back(hidden, second) @ self.inner[0].T, self.whiten[:-1]
+        return back(hidden, first) @ (whiten @ self.entry[0]).T + (direct @ whiten.T + self.linear[:-1].T)
 
     def _network(self, x: Tensor) -> Tensor:
         if self.training and x.shape[-1] > FEW_FEATURES:
