@@ -22,6 +22,7 @@ from pdeguard.control.task.criteria import Side
 Array = np.ndarray
 
 REPLAYED, REPLAYED_VALUES = (16, 300), 2**24  # the windows that the margin is measured on, and their values
+PROBED = 9  # those of them along which the controls' effect is measured
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _margin(
 ) -> LoopMargin:
     """For the values z · `watched` under their `limit`, which is ∞ for a Python score."""
     layout, windows = model.plant.layout, logs.windows
-    replay, authority = Replay.of(observer, logs), _authority(model, observer, watched)
+    replay, authority = Replay.of(observer, logs), _authority(model, observer, logs, watched)
     errors = Errors.of(replay, watched, np.nan_to_num(limit), authority, layout.substeps)
     # A score has its error over a whole plan, which a short past widens as it does the codes'.
     ignorance = 1 + np.square(replay.shifts[:, :, 0] / observer.noise).mean((1, 2), keepdims=True)
@@ -122,25 +123,30 @@ def _margin(
     )
 
 
-def _authority(model: Model, observer: Observer, watched: Array) -> Array:
-    """(frames, values): how far steps of half the controls' ranges move them, from the mean logged state.
+def _authority(model: Model, observer: Observer, logs: Followed, watched: Array) -> Array:
+    """(frames, values): how far steps of half the controls' ranges move them, along a typical logged run.
 
-    A response that starts out the wrong way counts only once it has turned.
+    A response that starts out the wrong way counts only once it has turned. The right way is that of its
+    area, and not of its peak, which an oscillation may reach on any swing.
     """
-    plant, (x, v) = model.plant, observer.at_rest()
-    moves, frames = (
+    plant, layout = model.plant, model.plant.layout
+    moves, first = (
         3**0.5 * plant.coding.control.spread.double().cpu().numpy(),
-        plant.layout.steps * plant.layout.substeps,
+        layout.history * layout.substeps,
     )
     if len(model.actuators.rate):
         moves = np.minimum(
             moves, model.actuators.rate.cpu().numpy() @ np.abs(observer.codecs["control"].analysis)
         )
-    directions = moves[:, None] * np.eye(len(moves), len(v))
-    slopes = plant.dynamics.linearised(x, np.tile(v, (frames, 1)), 0 * observer.noise, directions, frames)[1]
-    responses = watched.T @ slopes
-    peaks = np.take_along_axis(responses, np.abs(responses).argmax(0)[None], 0)
-    return (responses * np.sign(peaks)).clip(0).sum(2)
+    x, v = logs.states[layout.history], logs.v[:, first:].double().cpu().numpy()
+    directions, frames = moves[:, None] * np.eye(len(moves), v.shape[2]), v.shape[1]
+    responses = watched.T @ np.stack(
+        [
+            plant.dynamics.linearised(x[[run]], v[run], 0 * observer.noise, directions, frames)[1]
+            for run in np.linspace(0, len(v) - 1, PROBED, dtype=int)
+        ]
+    )
+    return np.median((responses * np.sign(responses.sum(1, keepdims=True))).clip(0).sum(3), 0)
 
 
 def _dropped(model: Model, windows: HeldOut, watched: Selection) -> Array:
