@@ -12,6 +12,7 @@ import numpy as np
 
 from pdeguard.control.optimize.problem import STIFFNESS
 from pdeguard.control.optimize.quadratic import Instance, Program
+from pdeguard.control.optimize.quadratic_cost import BEYOND
 from pdeguard.jit import compiled
 
 Array = np.ndarray
@@ -102,12 +103,12 @@ class Constraints:
 def _shared(program: Program, phase: int, steps: int, held: bool) -> tuple[Array, ...]:
     """What a loop's steps have in common: the range of w, a map of frames, their aims, and a margin's weight.
 
-    The map gives a run's frames and, if it must be `held`, its last trend kept for a quarter of the horizon.
+    The map gives a run's frames and, if it must be `held`, its last trend kept `BEYOND` the horizon.
     """
     aims, low = program.bounds(phase, steps) - CUSHION[1], np.zeros((steps, len(program.top)))
     extended = np.eye(len(aims))
     if held and len(aims) > 1:
-        extended = np.vstack([extended, extended[-1] + len(aims) / 4 * (extended[-1] - extended[-2])])
+        extended = np.vstack([extended, extended[-1] + BEYOND * len(aims) * (extended[-1] - extended[-2])])
         aims = np.vstack([aims, np.where(np.arange(aims.shape[1]) < program.limited, aims[-1], np.inf)])
     return low, low + program.top, extended, aims, (1 + CUSHION[0]) / program.spread[: program.limited]
 

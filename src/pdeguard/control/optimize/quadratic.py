@@ -29,7 +29,7 @@ class Instance:
     proposed: Array | None = None  # the first control to stay nearest to, in place of J
     nominal: Array | None = None  # (frames, r), the readings that the plan to start from was expected to give
     open_loop: Array | None = None  # the wider margin that a loop needs where it cannot correct any more
-    held: bool = False  # whether the plan should end where the plant is not running toward a limit
+    held: bool = False  # whether the run goes on past the plan, which must then end where it can stay
     calm: float = 1.0  # multiplies the small price on its moves
 
 

@@ -4,6 +4,9 @@
 
 for controls w = (control − low) / span. A band makes the part of each error that lies within it a free
 variable.
+
+A loop without end has a terminal cost: its last step's readings count as if they stayed `BEYOND` the horizon.
+Otherwise it would put off whatever pays only near the horizon's end.
 """
 
 from dataclasses import dataclass
@@ -20,6 +23,7 @@ PROXIMAL = 1e-4  # the price of a step where J is linear, and so has no least va
 # What changing all of them costs a guard, beside changing the first. Were they free, its plan would leap
 # between extremes, where a model is least to be trusted.
 LATER_MOVES = 0.1
+BEYOND = 0.25  # of the horizon: how far past it a loop without end looks, for its limits as for J
 
 
 @dataclass(slots=True)
@@ -29,6 +33,7 @@ class QuadraticCost:
     quadratic: Array  # P
     linear: Array  # p
     frames: slice  # of z, that it reads
+    counts: Array  # (those frames, 1), how often each counts
     matrix: Array  # M, with no columns where it reads none
     weights: Array
     weighted: Array  # (M · weights)ᵀ
@@ -46,7 +51,7 @@ class QuadraticCost:
         if self.target is not None:
             values = values - self.target
             values = np.square(values if self.band is None else values - values.clip(-self.band, self.band))
-        return (values @ self.weights).sum(1)
+        return values @ self.weights @ self.counts[:, 0]
 
     def model(self, w: Array, z: Array, slopes: Array) -> tuple[Array, Array, Array]:
         """H and g of J(w + δ) ≈ J + δᵀ H δ + g · δ, and the extents of any free variables that δ has after
@@ -57,15 +62,15 @@ class QuadraticCost:
         if self.target is None:
             return (
                 self.quadratic + PROXIMAL / n * np.eye(n),
-                gradient + (self.matrix @ self.weights) @ read.sum(0),
+                gradient + (self.matrix @ self.weights) @ (self.counts[..., None] * read).sum(0),
                 none,
             )
         errors = z[self.frames] @ self.matrix - self.target
         if self.band is None:
-            flat = read.reshape(-1, n)
+            flat = (self.counts[..., None] * read).reshape(-1, n)
             curvature = flat.T @ (self.metric @ read).reshape(-1, n)
             return self.quadratic + curvature, gradient + 2 * ((errors @ self.weighted).ravel() @ flat), none
-        root = np.sqrt(np.tile(self.weights, len(read)))
+        root = np.sqrt(self.counts * self.weights).ravel()
         flat = np.hstack([root[:, None] * (self.matrix.T @ read).reshape(-1, n), -np.eye(len(root))])
         curvature = flat.T @ flat
         curvature[:n, :n] += self.quadratic
@@ -106,7 +111,13 @@ class Costs:
             self.matrix, self.weights = np.zeros((rank, 0)), np.zeros(0)
 
     def of(
-        self, steps: int, target: Array | None, in_force: Array | None, phase: int, calm: float = 1.0
+        self,
+        steps: int,
+        target: Array | None,
+        in_force: Array | None,
+        phase: int,
+        calm: float = 1.0,
+        endless: bool = False,
     ) -> QuadraticCost:
         """With `target` (steps or 1, wanted values) in physical units."""
         quadratic, linear = self._of_controls(steps, in_force is not None, phase % len(self.price), calm)
@@ -118,8 +129,7 @@ class Costs:
             quadratic,
             linear,
             slice(self.substeps - 1 if every else -1, None, self.substeps),
-            self.matrix,
-            *self._weighted(steps if every else 1),
+            *self._weighted(steps if every else 1, endless and every),
             None if target is None else target - self.offset,
             self.band,
         )
@@ -134,6 +144,7 @@ class Costs:
             np.diag(weights.ravel()),
             -2 * (weights * wanted).ravel(),
             slice(0),
+            np.zeros((0, 1)),
             self.matrix[:, :0],
             np.zeros(0),
             self.matrix[:, :0].T,
@@ -141,10 +152,11 @@ class Costs:
         )
 
     @lru_cache(maxsize=4)  # noqa: B019
-    def _weighted(self, frames: int) -> tuple[Array, Array, Array]:
-        """The weights of a mean over so many frames, and their products with M."""
-        weighted = (self.matrix * self.weights / frames).T
-        return self.weights / frames, weighted, self.matrix @ weighted
+    def _weighted(self, frames: int, endless: bool) -> tuple[Array, Array, Array, Array, Array]:
+        """The counts of so many frames, M, the weights of a mean over them, and their products with M."""
+        counts, weighted = np.ones((frames, 1)), (self.matrix * self.weights / frames).T
+        counts[-1] += endless * BEYOND * frames
+        return counts, self.matrix, self.weights / frames, weighted, self.matrix @ weighted
 
     @lru_cache(maxsize=4)  # noqa: B019  (a loop asks for the same at every step)
     def _of_controls(self, steps: int, from_before: bool, phase: int, calm: float) -> tuple[Array, Array]:

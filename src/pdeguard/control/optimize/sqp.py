@@ -60,7 +60,7 @@ class _Search:
         self.limits = Constraints(program, case, len(start), first)
         self.start = self.limits.within(((start - program.low) / program.span)[None])[0]
         self.cost = (
-            program.costs.of(len(start), case.target, case.in_force, case.phase, case.calm)
+            program.costs.of(len(start), case.target, case.in_force, case.phase, case.calm, case.held)
             if case.proposed is None
             else program.costs.guard(case.proposed, self.start)
         )
