@@ -22,7 +22,7 @@ from pdeguard.io.store import digest
 
 Array = np.ndarray
 
-LOOP = "loop 3"  # changing it, as any change to a controller's moves must, voids every loop's certificate
+LOOP = "loop 4"  # changing it, as any change to a controller's moves must, voids every loop's certificate
 PRESSED = 0.1, 1e-3  # of the margin and of the spread: a plan with less slack is held back by its margin
 
 
@@ -171,7 +171,7 @@ class Controller:
         if kept:
             plan[0] = wanted
         held_back = not kept and slack < PRESSED[0] * margin + PRESSED[1] * loop.solver.spread.item(value)
-        self._memory, self._x = memory.decided(plan, z, accepted, held_back), case.x
+        self._memory, self._x = memory.decided(plan, z, accepted, held_back or slack < 0), case.x
 
         notes = [f"coasting over {memory.unread} lost readings"] if memory.unread else []
         if wanted is not None and not kept:
@@ -209,6 +209,7 @@ class Controller:
             memory.nominal if len(memory.nominal) else None,
             open_loop,
             held=self.recede,
+            leeway=min(loop.margin.leeway(memory.adapted), TOLERATED),
         )
 
     def _solve(

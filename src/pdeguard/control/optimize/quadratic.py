@@ -30,6 +30,7 @@ class Instance:
     nominal: Array | None = None  # (frames, r), the readings that the plan to start from was expected to give
     open_loop: Array | None = None  # the wider margin that a loop needs where it cannot correct any more
     held: bool = False  # whether the run goes on past the plan, which must then end where it can stay
+    leeway: float = 0.0  # the share of the margin that the `proposed` control may use up
     calm: float = 1.0  # multiplies the small price on its moves
 
 

@@ -144,7 +144,7 @@ class Receding:
             if (almost := self.keeps(solution.control, first, LATER_MOVES)) or least.any():
                 rest = replace(case, nominal=solution.z)
                 kept = search(solution.control, first, rest, iterations if almost else 0)
-                if (kept.slack >= least - AS_GOOD * kept.margin * least.any()).all():
+                if (kept.slack >= least - max(case.leeway, AS_GOOD * least.any()) * kept.margin).all():
                     return kept
         if not self.problem.actuators.stepped:
             return solution
@@ -198,10 +198,9 @@ class Receding:
         estimate, codec = self._estimate(case, present), self.problem.plant.coding.control
         problem, cost = self._with_margin(case), None
         if case.proposed is not None:
+            if kept := self._after_proposed(estimate, case, start):
+                return kept, True
             first = self.nearest(case.proposed[None], case.in_force)
-            kept = self._checked(estimate, case, np.r_[first, start[1:]])
-            if kept[1] and kept[0].slack.min() >= 0:
-                return kept
             wanted = codec.encode(torch.from_numpy(first).to(codec.mean))
 
             def cost(forecast: Forecast) -> Tensor:
@@ -215,15 +214,18 @@ class Receding:
             code = descend(problem, estimate, code, DESCENT_STEPS, hardening, cost=cost, proceed=proceed)
             code = code.nan_to_num(0.0, 0.0, 0.0)
             control = codec.decode(settle(problem, estimate, code, proceed), torch.float64)[0].cpu().numpy()
-            if (
-                case.proposed is not None
-                and (kept := self._checked(estimate, case, np.r_[first, control[1:]]))[1]
-                and kept[0].slack.min() >= 0
-            ):
-                return kept
+            if kept := self._after_proposed(estimate, case, control):
+                return kept, True
             if (found := self._checked(estimate, case, control))[0].slack.min() >= 0:
                 break
         return found or self._checked(estimate, case, start)
+
+    def _after_proposed(self, estimate: Estimate, case: Instance, control: Array) -> Planned | None:
+        """These controls with the proposed one first, if there is one and that is safe."""
+        if case.proposed is None:
+            return None
+        kept, supported = self._checked(estimate, case, np.r_[case.proposed[None], control[1:]])
+        return kept if supported and (kept.slack >= -case.leeway * kept.margin).all() else None
 
     @torch.no_grad()
     def _checked(self, estimate: Estimate, case: Instance, control: Array) -> tuple[Planned, bool]:

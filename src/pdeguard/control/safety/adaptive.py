@@ -35,9 +35,14 @@ SHORT_STAY, LONG_STAY = 0.2, 0.5  # five steps at a limit pass the first, and fo
 
 @dataclass(frozen=True)
 class Adaptation:
-    inflation: float = 0.0  # log c
+    inflation: float = -LEARNING_RATE  # log c, where it is positive. Below 0 is room for one miss by chance
     square: float = 1.0  # the recent mean of (error / s)²
     stay: float = 0.0
+
+    @property
+    def factor(self) -> float:
+        """c"""
+        return exp(max(self.inflation, 0.0))
 
     def staying(self, held_back: bool) -> "Adaptation":
         return Adaptation(self.inflation, self.square, self.stay + STAYING * (held_back - self.stay))
@@ -74,9 +79,16 @@ class LoopMargin:
     def widths(self, frames: int, known: int, unread: int, adapted: Adaptation) -> tuple[Array, Array]:
         """With feedback and without it: (frames, limited values), given so many `known` steps of the past."""
         # By chance alone, the recent mean square often reaches 2.
-        growth = exp(2 * adapted.inflation) * max(1, adapted.square / 2)
+        growth = adapted.factor**2 * max(1, adapted.square / 2)
         spared = min(max((LONG_STAY - adapted.stay) / (LONG_STAY - SHORT_STAY), 0), 1)
         return self._widths(frames, known, unread, growth, spared)
+
+    def leeway(self, adapted: Adaptation) -> float:
+        """The share of the margin that another controller's move may use up, and be left alone.
+
+        One step at a limit needs only the quantile of the coverage itself. A stay needs the whole margin.
+        """
+        return self._visit * max(1 - adapted.stay / SHORT_STAY, 0)
 
     def noise_in(self, surprises: Array) -> Array:
         """How much of each limited value's surprise toward its limit is taken for the sensor's noise."""
@@ -87,8 +99,8 @@ class LoopMargin:
         """Given the monitored values' errors (toward their limits) in one step, NaN where unread."""
         if not len(scaled := (errors / self.usual)[np.isfinite(errors)]):
             return adapted
-        missed = scaled.max() > self._quantile * exp(adapted.inflation)
-        inflation = max(adapted.inflation + LEARNING_RATE * (float(missed) - self.miss_rate), 0.0)
+        missed = scaled.max() > self._quantile * adapted.factor
+        inflation = max(adapted.inflation + LEARNING_RATE * (float(missed) - self.miss_rate), -LEARNING_RATE)
         square = adapted.square + FORGETTING * (float(scaled @ scaled) / len(scaled) - adapted.square)
         return Adaptation(inflation, square, adapted.stay)
 
@@ -104,7 +116,11 @@ class LoopMargin:
 
     @cached_property
     def _quantile(self) -> float:
-        return float(max(-ndtri(self.miss_rate), 0))
+        return float(-ndtri(self.miss_rate))
+
+    @cached_property
+    def _visit(self) -> float:
+        return 1 - float(max(-ndtri(STEPS_AT_LIMIT * self.miss_rate), 0)) / self._quantile
 
     @cached_property
     def _noise_terms(self) -> tuple[Array, Array]:
