@@ -20,7 +20,7 @@ def measured(own, noise, limit=np.inf, predicted=0.0, lasting=0.8, seed=0):
         frames.append(error + noise * random.normal(size=RUNS))
     errors = np.stack(frames, 1)[..., None]
     predicted = np.zeros_like(errors) + np.reshape(predicted, (-1, 1, 1))
-    replay = Replay(predicted, errors, RUNS, np.zeros(1), np.zeros((1, 1, FRAMES, 1)))
+    replay = Replay(predicted, errors, RUNS, np.zeros(1), np.zeros((1, 1, FRAMES, 1)), np.zeros(RUNS))
     authority = 1 - lasting ** np.arange(1, FRAMES + 1)[:, None]
     found = Errors.of(replay, np.ones((1, 1)), np.nan_to_num([limit]), authority, 1)
     return np.sqrt(found.total[0, 0, 0] - found.noise[0]), np.sqrt(found.noise[0])

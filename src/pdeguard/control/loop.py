@@ -41,7 +41,7 @@ class Loop:
     @torch.no_grad()
     def of(cls, model: Model, settings: Settings) -> "Loop":
         reach, sides = _reach(model), model.criteria.sides
-        solver, r = Receding(model.problem(settings), reach), reach.shape[1]
+        r, counts = reach.shape[1], [scale.error.shape[1] for scale in model.margin.scales]
         readouts = [
             [side.sign * part for part in model.plant.decoder.of_readings(side.watched)]
             if isinstance(side.watched, Selection)
@@ -49,13 +49,17 @@ class Loop:
             for side in sides
         ]
         watched, offset = (np.hstack(parts) for parts in zip(*readouts, strict=True))
-        limit = np.repeat([side.sign * side.bound for side in sides], solver.counts) - offset
+        limit = np.repeat([side.sign * side.bound for side in sides], counts) - offset
         # A Python score may read any code, so with one, the errors of all are followed.
         every = np.hstack([np.eye(r), -np.eye(r)])[:, : 2 * r * np.isinf(limit).any()]
         monitored = np.hstack([watched[:, np.isfinite(limit)], every])
         logs = Followed(model.plant, _windows(model, sum(watched.shape)))
         observer = logs.observer(reach)
-        margin = _margin(model, observer, logs, watched, limit, settings.margin_scale)
+        replay = Replay.of(observer, logs)
+        solver = Receding(
+            model.problem(settings), reach, counts, replay.move_error(model.plant.layout.substeps)
+        )
+        margin = _margin(model, observer, logs, replay, watched, limit, settings.margin_scale)
         ranges = {
             name: getattr(model.support, name).cpu().numpy() for name in (*READINGS, "control", "disturbance")
         }
@@ -63,8 +67,8 @@ class Loop:
             observer,
             solver,
             margin,
-            Signals(model.criteria, ranges, LEEWAY, solver.counts),
-            [side for side, count in zip(sides, solver.counts, strict=True) for _ in range(count)],
+            Signals(model.criteria, ranges, LEEWAY, counts),
+            [side for side, count in zip(sides, counts, strict=True) for _ in range(count)],
             watched,
             monitored,
         )
@@ -96,11 +100,17 @@ def _windows(model: Model, values: int) -> HeldOut:
 
 
 def _margin(
-    model: Model, observer: Observer, logs: Followed, watched: Array, limit: Array, scale: float
+    model: Model,
+    observer: Observer,
+    logs: Followed,
+    replay: Replay,
+    watched: Array,
+    limit: Array,
+    scale: float,
 ) -> LoopMargin:
     """For the values z · `watched` under their `limit`, which is ∞ for a Python score."""
     layout, windows = model.plant.layout, logs.windows
-    replay, authority = Replay.of(observer, logs), _authority(model, observer, logs, watched)
+    authority = _authority(model, observer, logs, watched)
     errors = Errors.of(replay, watched, np.nan_to_num(limit), authority, layout.substeps)
     # A score has its error over a whole plan, which a short past widens as it does the codes'.
     ignorance = 1 + np.square(replay.shifts[:, :, 0] / observer.noise).mean((1, 2), keepdims=True)

@@ -47,9 +47,10 @@ class Program:
 
     Its constrained values z · matrix are in units of their spread: first the `limited` ones, and then those
     of preferred bands and of the box `reach` (2, r) around the logged codes, which are only penalised.
+    `move_error` (r, r) is what a move of the controls' codes adds to the errors' squares, for each of its own.
     """
 
-    def __init__(self, problem: PlanningProblem, reach: Array) -> None:
+    def __init__(self, problem: PlanningProblem, reach: Array, move_error: Array | None = None) -> None:
         criteria, plant, actuators = problem.criteria, problem.plant, problem.actuators
         self.problem, self.dynamics, self.substeps = problem, plant.dynamics, plant.layout.substeps
         self.low, high, rate = (_array(part) for part in (actuators.low, actuators.high, actuators.rate))
@@ -63,7 +64,9 @@ class Program:
         self.encoder, self.origin = self.span[:, None] * encoder, (self.low - _array(codec.mean)) @ encoder
         given = plant.coding.disturbance.rank + plant.clock.shape[1]
         self.directions = np.pad(self.encoder, ((0, 0), (0, given)))  # how w moves the model's inputs
-        self.costs = Costs(problem, self.low, self.span, self._readout(criteria.wanted))
+        self.costs = Costs(
+            problem, self.low, self.span, self._readout(criteria.wanted), move_error, self.encoder
+        )
 
         sides, r = criteria.sides + criteria.preferred, reach.shape[1]
         readouts = [self._readout(side.watched) for side in sides]  # type: ignore[arg-type]

@@ -7,6 +7,9 @@ variable.
 
 A loop without end has a terminal cost: its last step's readings count as if they stayed `BEYOND` the horizon.
 Otherwise it would put off whatever pays only near the horizon's end.
+
+A loop that tracks also pays for what each move is expected to add to J through the error of the model's
+gains. This is cautious control, at a price that the logs give.
 """
 
 from dataclasses import dataclass
@@ -81,11 +84,17 @@ class QuadraticCost:
 class Costs:
     """What the costs of all of a problem's cases share.
 
-    `readout` gives the objective's values from z, or from w.
+    `readout` gives the objective's values from z, or from w. `move_error` and `encoder` are `Program`'s.
     """
 
     def __init__(
-        self, problem: PlanningProblem, low: Array, span: Array, readout: tuple[Array, Array]
+        self,
+        problem: PlanningProblem,
+        low: Array,
+        span: Array,
+        readout: tuple[Array, Array],
+        move_error: Array | None,
+        encoder: Array,
     ) -> None:
         criteria, size = problem.criteria, float(problem.scale.size)
         self.objective, self.low, self.span, (self.matrix, self.offset) = (
@@ -102,7 +111,10 @@ class Costs:
         self.weights = {"raise": -1, "price": 0}.get(self.objective.kind, 1) * weights / len(weights) / size
         self.band = None if criteria.band is None else criteria.band.numpy()
         self.move = span**2 / size * (0 if criteria.move is None else criteria.move.numpy())
-        self._prices_moves = criteria.move is not None
+        if move_error is not None and self.objective.kind == "track":
+            added = max((self.matrix * (move_error @ self.matrix)).sum(0) @ self.weights, 0)
+            self.move = self.move + len(low) * added * np.square(encoder).sum(1)
+        self._prices_moves = bool(self.move.any())
         self.effort = span**2 / size * self.objective.effort
         self.price = (0 * span[None] if criteria.price is None else criteria.price.numpy()) * span / size
         if self.objective.of == "control":

@@ -60,19 +60,16 @@ class Present:
 class Receding:
     problem: PlanningProblem
     reach: Array  # see `Program`
+    counts: list[int]  # the limited values of each side. A Python score's count as one
+    move_error: Array  # see `Replay`
 
     @cached_property
     def program(self) -> Program | None:
         return (
-            Program(self.problem, self.reach)
+            Program(self.problem, self.reach, self.move_error)
             if fits_program(self.problem.criteria, self.problem.plant.coding)
             else None
         )
-
-    @cached_property
-    def counts(self) -> list[int]:
-        """The limited values of each side. A Python score's count as one."""
-        return [scale.error.shape[1] for scale in self.problem.margin.scales]
 
     def solve(
         self,

@@ -58,6 +58,12 @@ class Followed:
         push = None if drift is None else torch.from_numpy(drift).to(v)
         return _array(self.plant.dynamics.simulate(x, v, push, self.windows.fold).mean)
 
+    def moves(self) -> Array:
+        """(windows, origins): the squared change of the controls' codes, or NaN at a window's first step."""
+        v = _array(self._past.v[..., : self.plant.coding.control.rank])
+        moves = np.square(np.diff(v, axis=1, prepend=np.nan)).sum(2)
+        return moves[:, self.plant.layout.history :][:, :ORIGINS]
+
     def observer(self, reach: Array) -> Observer:
         """With those errors' size once the history is known, and their correlation from step to step."""
         errors = self.errors[:, min(self.plant.layout.history, ORIGINS) :]
@@ -71,6 +77,7 @@ class Replay:
     count: float  # the independent origins that those are worth
     lengths: Array  # some numbers of known steps, from 0 to all that the predictor reads
     shifts: Array  # (lengths, windows, frames, r), what each changes in the prediction from all of them
+    moves: Array  # (origins · windows,), the squared change of the controls' codes there, or NaN
 
     @classmethod
     @torch.no_grad()
@@ -95,7 +102,20 @@ class Replay:
         )
         independent = min(len(errors), length * float(logs.windows.share.mean())) * count
         predicted, errors = (part.reshape(-1, *part.shape[2:]) for part in (predicted, errors))
-        return cls(predicted, errors, independent, lengths, runs - runs[-1])
+        return cls(predicted, errors, independent, lengths, runs - runs[-1], logs.moves().T.ravel())
+
+    def move_error(self, substeps: int) -> Array:
+        """(r, r): the slope of Σ e eᵀ on a move's square, which shows how far the model's gains are off.
+
+        The sum is over the first quarter of the horizon, since feedback mends the later steps.
+        """
+        errors = self.errors[:, substeps - 1 :: substeps]
+        errors = errors[:, : -(-errors.shape[1] // 4)]
+        read = np.isfinite(errors) & np.isfinite(self.moves)[:, None, None]
+        moves = np.where(read, self.moves[:, None, None], 0)
+        moves = (moves - moves.sum(0) / read.sum(0).clip(1)) * read
+        errors = np.where(read, errors, 0)
+        return np.tensordot(errors * moves / (np.square(moves).sum(0) + 1e-12), errors, ((0, 1), (0, 1)))
 
 
 def _array(values: Tensor) -> Array:
