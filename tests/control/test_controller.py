@@ -1,5 +1,6 @@
 """The closed loop and the guard, on a noisy plant with a hidden state and dead time."""
 
+import copy
 import functools
 from dataclasses import replace
 
@@ -54,6 +55,11 @@ def trained():
 
 def with_task(**sections):
     return pg.calibrate(trained(), TASK | sections)
+
+
+@functools.cache
+def with_band(band):
+    return with_task(objective={"kind": "track", "band": band})
 
 
 def run(controller, steps, oven=None, upset=0.0, read=Oven.read, **given):
@@ -252,6 +258,41 @@ def test_the_guard_stops_reckless_moves_and_passes_safe_ones_as_they_are():
     moves = []
     actions = run(loop(), 60, proposed=lambda: moves.append(next(safe)) or moves[-1])[1]
     np.testing.assert_array_equal([action.control for action in actions], moves)
+
+
+def test_the_guard_lets_a_brief_visit_use_some_of_the_margin_but_not_a_stay():
+    """The proposer knows the guard's answer to full heat, and asks for an eighth of the margin more."""
+    controller, oven, kept = loop(), Oven(2), []
+    run(controller, 30, oven, read=lambda oven: [oven.air])
+    for _ in range(40):
+        most = copy.copy(controller).step([oven.air], proposed=[1.0])
+        more = most.best_effort + most.margin / 8 / 0.4  # the effect of one move peaks near 0.4
+        action = controller.step([oven.air], proposed=np.minimum(more, 1))
+        assert action.accepted and oven.apply(action.best_effort) <= LIMIT
+        kept += ["was changed" not in action.note] * int(more[0] < 1)
+    assert kept[0] and not any(kept[10:])
+
+
+@given(st.sampled_from([None, 0.3]), st.integers(0, 99))
+def test_an_endless_loop_counts_its_last_step_for_a_quarter_of_the_horizon_more(band, seed):
+    random = np.random.default_rng(seed)
+    costs = with_band(band).loop.solver.program.costs
+    plain, endless = (costs.of(H, np.ones((1, 1)), None, 0, endless=endless) for endless in (False, True))
+    w, z, slopes = random.random((H, 1)), random.normal(size=(H, 1)), random.normal(size=(H, 1, H))
+    stayed = plain.of_readings(np.broadcast_to(z[-1], (1, H, 1)))
+    assert endless(w[None], z[None]) == pytest.approx(plain(w[None], z[None]) + stayed / 4)
+
+    hessian, gradient, extent = endless.model(w, z, slopes)
+
+    def modelled(step):
+        """At the best of any free variables, each of which is on its own."""
+        free = (-gradient[H:] / 2 - hessian[H:, :H] @ step) / hessian.diagonal()[H:]
+        x = np.r_[step, free.clip(-extent, extent)]
+        return x @ hessian @ x + gradient @ x
+
+    steps = random.normal(size=(2, H))
+    exact = endless(w + steps[..., None], z + np.einsum("krn,pn->pkr", slopes, steps))
+    assert np.diff(exact) == pytest.approx(np.diff([modelled(step) for step in steps]))
 
 
 def test_limits_follow_a_schedule_and_prices_move_the_heating():

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import pdeguard as pg
 from pdeguard.control.models.disturbance import Disturbance, learned, noise_of
+from pdeguard.control.safety.adaptive import Adaptation, LoopMargin
 from pdeguard.control.safety.errors import Errors
 from pdeguard.control.safety.replay import Replay
 
@@ -41,6 +43,61 @@ def test_errors_count_where_the_limit_is():
     near, past = np.where((value > 0.9) & (value <= 1), 3.0, 1.0), np.where(value > 1, 10.0, 1.0)
     assert measured(near, 0.0, 1.0, value)[0] == pytest.approx(3, rel=0.15)
     assert measured(past, 0.0, 1.0, value)[0] == pytest.approx(1, rel=0.1)
+
+
+def linear_loop(dynamics, gains, runs=60, steps=20):
+    """Of x′ = dynamics · x + gains · u, whose first value is limited. `gains` may differ by run."""
+    random = np.random.default_rng(0)
+    control, state = random.uniform(-1, 1, (runs, steps, 1)), [random.normal(size=(runs, len(dynamics)))]
+    control[:, 1::2] = control[:, ::2]
+    for u in control.swapaxes(0, 1):
+        state.append(state[-1] @ np.transpose(dynamics) + u * gains + random.normal(0, 0.01, state[0].shape))
+    task = {
+        "objective": {"kind": "track"},
+        "safety": {"max": 100, "channels": [0]},
+        "control": {"min": -1, "max": 1},
+    }
+    return pg.train_planner(
+        {"state": np.stack(state, 1), "control": control}, task, steps=1, device="cpu"
+    ).loop
+
+
+def test_an_oscillation_is_not_taken_for_an_inverse_response():
+    """The speed's step response is a growing sine, whose second swing is the larger."""
+    cosine, sine = 1.01 * np.cos(0.3), 1.01 * np.sin(0.3)
+    assert linear_loop([[cosine, -sine], [sine, cosine]], [0.5, 0]).margin.reaction == 0
+    # This one's is −0.2, −0.1, 0.2 and so on.
+    assert linear_loop([[0.5, 0.2], [0, 0.75]], [-0.2, 1]).margin.reaction == 2
+
+
+@pytest.mark.parametrize("spread", [0.0, 0.3])
+def test_a_moves_price_is_the_variance_that_it_adds(spread):
+    random = np.random.default_rng(0)
+    moves = random.uniform(-2, 2, RUNS) * (random.random(RUNS) < 0.5)
+    errors = (moves * random.normal(0, spread, RUNS))[:, None, None] + random.normal(0, 0.2, (RUNS, 8, 1))
+    errors[::7, 1], moves[::5] = np.nan, np.nan
+    replay = Replay(errors, errors, RUNS, np.zeros(1), np.zeros(1), moves**2)
+    assert replay.move_error(1).item() == pytest.approx(2 * spread**2, abs=0.02)
+
+
+def test_a_loop_pays_for_moves_only_where_the_gain_is_uncertain():
+    gains = np.random.default_rng(1).uniform(0.3, 1.7, (200, 1))
+    sure, unsure = (
+        linear_loop([[0.0]], gain, 200, 4).solver.program.costs.move.item() for gain in (1.0, gains)
+    )
+    assert unsure > 0.02 > 10 * sure
+
+
+def test_one_miss_is_put_down_to_chance_and_the_next_widens_the_margin():
+    margin = LoopMargin.of(
+        Errors(np.ones((1, 3, 1)), np.zeros(1)), np.zeros(1), np.full((3, 1), 9), np.ones(1), 0.99, 1.0, 1
+    )
+    adapted, widths = Adaptation(), []
+    for _ in range(3):
+        widths.append(margin.widths(1, 0, 0, adapted)[0].item())
+        for error in [4.0] + [1.0, -1.0] * 5:
+            adapted = margin.after(np.array([error]), adapted)
+    assert widths == pytest.approx([2.878, 2.878, 1.1 * 2.878], rel=0.005)
 
 
 def followed(errors, persistence=0.0):

@@ -14,7 +14,7 @@ from pdeguard.jit import compiled
 
 Array = np.ndarray
 
-GUESSES = 12  # filters kept, each of which adds to the time of a step
+GUESSES = 12  # a guess must survive the steps that a faint jump takes to stand out, and each costs time
 HAZARD = 0.005  # the chance of a jump in a step
 # These are of b, in standard deviations of the noise.
 JUMP = 2.0  # of a jump, which may also be as large as the error

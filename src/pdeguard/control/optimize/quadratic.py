@@ -47,7 +47,7 @@ class Program:
 
     Its constrained values z · matrix are in units of their spread: first the `limited` ones, and then those
     of preferred bands and of the box `reach` (2, r) around the logged codes, which are only penalised.
-    `move_error` (r, r) is what a move of the controls' codes adds to the errors' squares, for each of its own.
+    A loop gives the `move_error` of `Replay`, by which its moves are priced.
     """
 
     def __init__(self, problem: PlanningProblem, reach: Array, move_error: Array | None = None) -> None:

@@ -13,6 +13,7 @@ grows, the recent share of steps that the margin held back.
 Q is the Gaussian quantile for a miss in α = (1 − coverage) / 5 of the steps. `recent` is the mean of the last
 few (error / s)², and c holds the long-run share of misses to α while the plant drifts:
 log c moves by γ (miss − α), as in adaptive conformal inference (Gibbs and Candès, 2021).
+It starts one miss below 0, and c is at least 1: a single miss may be chance.
 """
 
 from dataclasses import dataclass
@@ -35,13 +36,13 @@ SHORT_STAY, LONG_STAY = 0.2, 0.5  # five steps at a limit pass the first, and fo
 
 @dataclass(frozen=True)
 class Adaptation:
-    inflation: float = -LEARNING_RATE  # log c, where it is positive. Below 0 is room for one miss by chance
+    inflation: float = -LEARNING_RATE  # log c
     square: float = 1.0  # the recent mean of (error / s)²
     stay: float = 0.0
 
     @property
     def factor(self) -> float:
-        """c"""
+        """c, of at least 1."""
         return exp(max(self.inflation, 0.0))
 
     def staying(self, held_back: bool) -> "Adaptation":
