@@ -20,6 +20,7 @@ Array = np.ndarray
 CUSHION = 0.01, 1e-4  # of the margin and of the spread: room for the QP's slack, and what linearising misses
 FADED = 0.25  # of its peak so far: where the first move's effect is less, a frame is left to the later moves
 DEAD = 0.01  # of its peak: an effect of the controls that is as faint may be only the noise of a fit
+NO_RECOVERIES = np.zeros((2, 0), int), np.zeros((0, 0)), np.zeros(0)
 
 
 class Constraints:
@@ -28,7 +29,7 @@ class Constraints:
     def __init__(self, program: Program, case: Instance, steps: int, first: Array | None) -> None:
         self.program, self.case, limited = program, case, program.limited
         self.bounds, self.spread = program.bounds(case.phase, steps), program.spread[:limited]
-        self.low, self.high, self.extended, aims, cushioned = _shared(
+        self.low, self.high, self.extended, aims = _shared(
             program, case.phase % program.period, steps, case.held
         )
         if first is not None:
@@ -37,33 +38,21 @@ class Constraints:
             self.low[0, held] = self.high[0, held] = ((first - program.low) / program.span)[held]
         rated = case.in_force is not None and program.rate is not None
         self.before = (case.in_force - program.low) / program.span if rated else None
-        self.frames, self.aims = len(self.bounds), aims.copy()
-        self.aims[:, :limited] -= cushioned * case.margin.take(np.arange(len(aims)), 0, mode="clip")
-        self.freed, self.open_loop = False, case.open_loop
+        self.frames, self.aims, self.freed = len(self.bounds), _inside(aims, case.margin, self.spread), False
         # A recovery is left where `gains` · w[0] ≤ `recoverable`, for the frames and values `at`.
-        self.at, self.gains, self.recoverable = np.zeros((2, 0), int), self.low[:0], np.zeros(0)
+        self.at, self.gains, self.recoverable = NO_RECOVERIES
 
     def linearise(self, w: Array, z: Array, slopes: Array) -> None:
         """State the recovery along this plan."""
+        program, margin, open_loop = self.program, self.case.margin, self.case.open_loop
         if not self.freed:
-            self._free_dead_time(slopes)
-        program, open_loop = self.program, self.open_loop
+            _free_dead_time(self.aims, margin, self.spread, program.matrix, slopes)
+            self.freed = True
         if open_loop is not None:
-            values = self.bounds, z, open_loop, self.case.margin, self.spread, program.matrix
+            values = self.bounds, self.aims, z, open_loop, margin, self.spread, program.matrix
             self.at, self.gains, self.recoverable = _recoveries(
                 *values, slopes, w, program.top, program.stride
             )
-
-    def _free_dead_time(self, slopes: Array) -> None:
-        """Ask nothing of frames that the controls cannot reach yet, or a hair too much would throw them
-        across their range. Acceptance still reads those frames.
-        """
-        limited, self.freed = len(self.spread), True
-        effect = np.abs(slopes).sum(2) @ np.abs(self.program.matrix[:, :limited])
-        dead = effect < np.minimum(DEAD * effect.max(0), self.case.margin / self.spread)
-        self.aims[: self.frames, :limited][dead] = np.inf
-        if self.open_loop is not None:
-            self.open_loop = np.where(dead, np.inf, self.open_loop)
 
     def within(self, w: Array) -> Array:
         """Plans brought within the range and the rate limits. Where those clash, the range wins."""
@@ -80,7 +69,7 @@ class Constraints:
         """For several plans, each frame's worst excess: over a limit at a `price`, and else squared."""
         excess, limited = z @ self.program.matrix - self.aims[: self.frames], self.program.limited
         hard, soft = (_peaks(part) for part in (excess[..., :limited], excess[..., limited:]))
-        beyond = (w[:, 0] @ self.gains.T - self.recoverable).max(1, initial=0)
+        beyond = (w[:, 0] @ self.gains.T - self.recoverable).max(1, initial=0) if len(self.gains) else 0
         return (price * hard + STIFFNESS * soft * soft).sum(1) + price * beyond
 
     def slack(self, w: Array, z: Array) -> tuple[Array, Array]:
@@ -101,7 +90,7 @@ class Constraints:
 
 @lru_cache(maxsize=4)
 def _shared(program: Program, phase: int, steps: int, held: bool) -> tuple[Array, ...]:
-    """What a loop's steps have in common: the range of w, a map of frames, their aims, and a margin's weight.
+    """What a loop's steps have in common: the range of w, a map of frames, and their aims.
 
     The map gives a run's frames and, if it must be `held`, its last trend kept `BEYOND` the horizon.
     """
@@ -110,7 +99,7 @@ def _shared(program: Program, phase: int, steps: int, held: bool) -> tuple[Array
     if held and len(aims) > 1:
         extended = np.vstack([extended, extended[-1] + BEYOND * len(aims) * (extended[-1] - extended[-2])])
         aims = np.vstack([aims, np.where(np.arange(aims.shape[1]) < program.limited, aims[-1], np.inf)])
-    return low, low + program.top, extended, aims, (1 + CUSHION[0]) / program.spread[: program.limited]
+    return low, low + program.top, extended, aims
 
 
 def _peaks(values: Array) -> Array:
@@ -119,8 +108,39 @@ def _peaks(values: Array) -> Array:
 
 
 @compiled
+def _inside(aims: Array, margin: Array, spread: Array) -> Array:
+    """Those of the limited values, less their margin. Its last frame's holds from then on."""
+    aims = aims.copy()
+    for k in range(len(aims)):
+        for value in range(len(spread)):
+            aims[k, value] -= (1 + CUSHION[0]) * margin[min(k, len(margin) - 1), value] / spread[value]
+    return aims
+
+
+@compiled
+def _free_dead_time(aims: Array, margin: Array, spread: Array, matrix: Array, slopes: Array) -> None:
+    """Ask nothing of frames that the controls cannot reach yet, or a hair too much would throw them across
+    their range. Acceptance still reads those frames.
+    """
+    effect = np.zeros((len(spread), len(slopes)))
+    for k in range(len(slopes)):
+        for i in range(len(matrix)):
+            total = 0.0
+            for slope in slopes[k, i]:
+                total += abs(slope)
+            for value in range(len(spread)):
+                effect[value, k] += total * abs(matrix[i, value])
+    for value in range(len(spread)):
+        faint = DEAD * effect[value].max()
+        for k in range(len(slopes)):
+            if effect[value, k] < min(faint, margin[k, value] / spread[value]):
+                aims[k, value] = np.inf
+
+
+@compiled
 def _recoveries(
     limits: Array,
+    aims: Array,
     z: Array,
     wide: Array,
     narrow: Array,
@@ -155,11 +175,8 @@ def _recoveries(
                         gains[count, c], effect = gains[count, c] + gain, effect + abs(gain) * top[c]
                 if not j:
                     peak = max(peak, effect)
-                    left = (
-                        left
-                        if effect > FADED * peak and narrow[k, value] < wide[k, value] < spread[value]
-                        else np.inf
-                    )
+                    asked = aims[k, value] < np.inf and narrow[k, value] < wide[k, value] < spread[value]
+                    left = left if asked and effect > FADED * peak else np.inf
                 if left == np.inf or (left > effect and j * slowest >= 1):
                     break
             if left < effect:

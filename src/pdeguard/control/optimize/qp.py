@@ -7,6 +7,7 @@ cannot be kept, the result is the quickest way back toward them. Only the rows t
 """
 
 from dataclasses import dataclass
+from math import isfinite
 
 import daqp
 import numpy as np
@@ -53,7 +54,7 @@ class _Quadratic:
         x, _, status, _ = daqp.solve(
             self.hessian, self.gradient, self.rows, self.upper, self.lower, primal_tol=1e-8
         )
-        return x if status >= 1 and np.isfinite(x @ x) else None
+        return x if status >= 1 and isfinite(x.dot(x)) else None
 
 
 def gauss_newton_step(

@@ -40,7 +40,7 @@ class QuadraticCost:
     matrix: Array  # M, with no columns where it reads none
     weights: Array
     weighted: Array  # (M · weights)ᵀ
-    metric: Array  # M times that
+    metric: Array  # (those frames, r, r): M times that, for each count
     target: Array | None = None  # less the offset
     band: Array | None = None
 
@@ -70,9 +70,9 @@ class QuadraticCost:
             )
         errors = z[self.frames] @ self.matrix - self.target
         if self.band is None:
-            flat = (self.counts[..., None] * read).reshape(-1, n)
+            flat, weighted = read.reshape(-1, n), errors @ self.weighted * self.counts
             curvature = flat.T @ (self.metric @ read).reshape(-1, n)
-            return self.quadratic + curvature, gradient + 2 * ((errors @ self.weighted).ravel() @ flat), none
+            return self.quadratic + curvature, gradient + 2 * (weighted.ravel() @ flat), none
         root = np.sqrt(self.counts * self.weights).ravel()
         flat = np.hstack([root[:, None] * (self.matrix.T @ read).reshape(-1, n), -np.eye(len(root))])
         curvature = flat.T @ flat
@@ -168,7 +168,13 @@ class Costs:
         """The counts of so many frames, M, the weights of a mean over them, and their products with M."""
         counts, weighted = np.ones((frames, 1)), (self.matrix * self.weights / frames).T
         counts[-1] += endless * BEYOND * frames
-        return counts, self.matrix, self.weights / frames, weighted, self.matrix @ weighted
+        return (
+            counts,
+            self.matrix,
+            self.weights / frames,
+            weighted,
+            counts[..., None] * (self.matrix @ weighted),
+        )
 
     @lru_cache(maxsize=4)  # noqa: B019  (a loop asks for the same at every step)
     def _of_controls(self, steps: int, from_before: bool, phase: int, calm: float) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ first (Diehl, Bock and Schlöder, 2005): they are quicker, and hold an unstable 
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -52,6 +53,12 @@ def solve(
     return Planned(program.low + program.span * w, z, *search.limits.slack(w, z))
 
 
+@lru_cache(maxsize=4)
+def _close(frames: int, r: int) -> Array:
+    """How far each reading may move in a step that has settled. Later ones will be planned again."""
+    return np.where(np.arange(frames) <= frames // 4, CLOSE, 6 * CLOSE)[:, None].repeat(r, 1)
+
+
 class _Search:
     def __init__(
         self, program: Program, case: Instance, start: Array, first: Array | None, proceed: Callable[[], bool]
@@ -80,9 +87,7 @@ class _Search:
             z, slopes = self.linearised(w, nominal)
             step, _ = self.step(w, z, slopes, self.weight(z))
             w, z = w + step, z + slopes @ step.ravel()
-            if affine or (
-                (change := np.abs(z - nominal))[: len(z) // 4 + 1].max() < CLOSE and change.max() < 6 * CLOSE
-            ):
+            if affine or np.count_nonzero(np.abs(z - nominal) < _close(*z.shape)) == z.size:
                 return w, z
             nominal = z
         return self.start, None

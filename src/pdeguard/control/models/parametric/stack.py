@@ -78,7 +78,8 @@ class Stack(Dynamics):
         return torch.from_numpy(self._observed(_array(past.z), _array(past.v))).to(past.z.device)
 
     def latest(self, z: Array, v: Array, device: torch.device) -> Tensor:
-        return torch.from_numpy(self._observed(z[None], v[None])).to(device)
+        x = torch.from_numpy(self._observed(z[None], v[None]))
+        return x if device.type == "cpu" else x.to(device)
 
     def _observed(self, z: Array, v: Array) -> Array:
         case, member = every_member(len(z))
@@ -233,4 +234,4 @@ def _paths(members: int, cases: int) -> Array:
 
 
 def _array(values: Tensor) -> Array:
-    return np.ascontiguousarray(values.numpy(force=True), np.float64)
+    return np.ascontiguousarray(values.numpy(force=values.requires_grad or not values.is_cpu), np.float64)
