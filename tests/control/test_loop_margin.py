@@ -116,6 +116,13 @@ def test_noise_is_averaged_and_a_jump_is_followed_even_over_lost_readings():
     assert (means[505:510] == pytest.approx(means[504], abs=0.1)) and abs(means[550:].mean() - 8) < 0.4
 
 
+def test_an_upset_that_shows_by_degrees_is_followed_closely():
+    """A filter that takes each jump for complete trails this one by more than the noise."""
+    upset = np.r_[np.zeros(50), 10 * (1 - 0.7 ** np.arange(1, 9))]
+    noise = np.random.default_rng(0).normal(size=(30, len(upset)))
+    assert 0 < np.mean([(upset - followed(upset + each))[52:] for each in noise]) < 0.8
+
+
 def test_errors_that_persist_in_the_logs_are_followed_faster():
     errors = np.sin(np.arange(200) / 20)
     slow, fast = (np.abs(followed(errors, persistence) - errors).mean() for persistence in (0.0, 0.9))

@@ -16,6 +16,7 @@ Array = np.ndarray
 
 GUESSES = 12  # a guess must survive the steps that a faint jump takes to stand out, and each costs time
 HAZARD = 0.005  # the chance of a jump in a step
+UNFOLDS = 0.5  # of a jump's variance, in each next step: behind a lag, an upset shows by degrees
 # These are of b, in standard deviations of the noise.
 JUMP = 2.0  # of a jump, which may also be as large as the error
 DRIFT = 0.03  # in a step: small, since its estimate's own noise widens the margin
@@ -31,6 +32,7 @@ class Disturbance:
 
     means: Array  # (guesses, r)
     variances: Array
+    unfolding: Array  # what is left of each jump's variance
     scores: Array  # (guesses,), log weights
     last: Array  # (r,), the last e
     jitter: Array  # (r,), half the recent mean square of its changes
@@ -40,7 +42,7 @@ class Disturbance:
         """b starts as uncertain as the logs' was: errors that share an offset correlate by its variance."""
         size = len(persistence)
         guesses, scores = np.zeros((GUESSES, size)), np.r_[0, np.full(GUESSES - 1, -1e3)]
-        return cls(guesses, guesses + persistence, scores, np.zeros(size), np.ones(size))
+        return cls(guesses, guesses + persistence, guesses, scores, np.zeros(size), np.ones(size))
 
     @cached_property
     def mean(self) -> Array:
@@ -51,7 +53,10 @@ class Disturbance:
 
         `persistence` is the correlation of the logs' errors from one step to the next.
         """
-        parts = [part.copy() for part in (self.means, self.variances, self.scores, self.last, self.jitter)]
+        parts = [
+            part.copy()
+            for part in (self.means, self.variances, self.unfolding, self.scores, self.last, self.jitter)
+        ]
         _update(*parts, self.mean, error, persistence)
         return Disturbance(*parts)
 
@@ -75,17 +80,18 @@ def _along(
     persistence: Array,
     means: Array,
     variances: Array,
+    unfolding: Array,
     scores: Array,
     last: Array,
     jitter: Array,
 ) -> Array:
     b = np.zeros((len(errors), errors.shape[1] + 1, errors.shape[2]))
     for run in range(len(errors)):
-        own = means.copy(), variances.copy(), scores.copy(), last.copy(), jitter.copy()
+        own = means.copy(), variances.copy(), unfolding.copy(), scores.copy(), last.copy(), jitter.copy()
         for t in range(errors.shape[1]):
             _update(*own, b[run, t], errors[run, t], persistence)
             for guess in range(len(scores)):
-                b[run, t + 1] += np.exp(own[2][guess]) * own[0][guess]
+                b[run, t + 1] += np.exp(own[3][guess]) * own[0][guess]
     return b
 
 
@@ -93,6 +99,7 @@ def _along(
 def _update(
     means: Array,
     variances: Array,
+    unfolding: Array,
     scores: Array,
     last: Array,
     jitter: Array,
@@ -111,8 +118,10 @@ def _update(
         noise = min(size, max(CHANCE * jitter[i], QUIETEST))
         e = error[i] if read else before[i]
         for guess in range(len(scores)):
-            variances[guess, i] += (DRIFT + OWN_DRIFT * persistence[i]) ** 2 * size
+            unfolding[guess, i] *= UNFOLDS
+            variances[guess, i] += (DRIFT + OWN_DRIFT * persistence[i]) ** 2 * size + unfolding[guess, i]
         means[new, i], variances[new, i] = before[i], max(JUMP**2 * noise, (e - before[i]) ** 2)
+        unfolding[new, i] = variances[new, i]
         for guess in range(len(scores) if read else 0):
             surprise, spread = e - means[guess, i], noise + variances[guess, i]
             scores[guess] -= weight * (surprise**2 / spread + np.log(spread)) / 2
