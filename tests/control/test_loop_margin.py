@@ -88,11 +88,21 @@ def test_a_loop_pays_for_moves_only_where_the_gain_is_uncertain():
     assert unsure > 0.02 > 10 * sure
 
 
+def unit_margin():
+    errors = Errors(np.ones((1, 3, 1)), np.zeros(1))
+    return LoopMargin.of(errors, np.zeros(1), np.full((3, 1), 9), np.ones(1), 0.99, 1.0, 1)
+
+
+def test_errors_that_have_grown_widen_the_margin_by_as_much_and_no_more():
+    margin, adapted, widths = unit_margin(), Adaptation(), []
+    for error in 20 * np.random.default_rng(0).normal(size=(200, 1)):
+        adapted = margin.after(error, adapted)
+        widths.append(margin.widths(1, 0, 0, adapted)[0].item() / 2.878)
+    assert 10 < np.median(widths[10:]) < 25
+
+
 def test_one_miss_is_put_down_to_chance_and_the_next_widens_the_margin():
-    margin = LoopMargin.of(
-        Errors(np.ones((1, 3, 1)), np.zeros(1)), np.zeros(1), np.full((3, 1), 9), np.ones(1), 0.99, 1.0, 1
-    )
-    adapted, widths = Adaptation(), []
+    margin, adapted, widths = unit_margin(), Adaptation(), []
     for _ in range(3):
         widths.append(margin.widths(1, 0, 0, adapted)[0].item())
         for error in [4.0] + [1.0, -1.0] * 5:
