@@ -42,16 +42,17 @@ def _rows(batch: int, grid: tuple[int, ...], width: int, options: Options) -> li
     def added(layer: Any) -> None:  # timed alone, since it is below the noise of a whole step
         layer.correct(state, output).backward(state)
 
-    laws: dict[str, tuple[str, Any, float]] = {
-        "layer": ("a conserving layer", pg.Total(np.ones(grid)), 5),
-        "layer_bounded": ("with a bound", pg.Total(np.ones(grid), lower=0.0), 5),
+    laws: dict[str, tuple[str, list, float]] = {
+        "layer": ("a conserving layer", [pg.Total(np.ones(grid))], 5),
+        "layer_bounded": ("with a bound", [pg.Total(np.ones(grid), lower=0.0)], 5),
     }
     if len(grid) > 1:
         flow = pg.DivergenceFree(*map(np.arange, grid), period=grid, stencil="spectral")
-        laws["layer_divergence"] = ("divergence-free", flow, 10)
+        laws["layer_divergence"] = ("divergence-free", [flow], 10)
+        laws["layer_momentum"] = ("divergence-free with momentum", [flow, pg.Total()], 10)
     bare, rows, cells = fastest(step, options), [], "x".join(map(str, grid))
-    for key, (what, law, most) in laws.items():
-        share = 100 * fastest(partial(added, pg.Conserving(model, law)), options) / bare
+    for key, (what, held, most) in laws.items():
+        share = 100 * fastest(partial(added, pg.Conserving(model, *held)), options) / bare
         label = f"{what}: % added to an FNO's step, on {batch} fields of {cells} at width {width}"
         rows.append(Row(f"{key}_{cells}", label, share, target=("≤", most)))
     return rows
