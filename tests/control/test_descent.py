@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from toy_plants import LIMIT, TASK, furnace, furnace_cases, furnace_logs, networks_only
+from toy_plants import AMBIENT, GAIN, LIMIT, TASK, furnace, furnace_cases, furnace_logs, networks_only
 
 import pdeguard as pg
 from pdeguard.control.data.cases import Cases
@@ -76,6 +76,22 @@ def test_with_curvature_the_same_few_iterations_plan_better(planner):
         assert state[plans["accepted"]].max() <= LIMIT
         errors.append(np.median(np.abs(state[:, -1] - cases["target"]).max(1)))
     assert errors[0] < errors[1] / 2
+
+
+def test_of_two_starts_with_the_same_cost_the_one_further_from_the_limit_wins(planner):
+    """The last move of the second heater reaches the limited zone, and not the one that is aimed at."""
+    objective, limit = {"kind": "final", "weights": [1.0, 0.0, 0.0]}, {"max": 615.0, "channels": [2]}
+    model = pg.calibrate(planner, TASK | {"objective": objective, "safety": limit}).model
+    problem, rest = model.problem(planner.settings), np.full((1, 3), AMBIENT)
+    estimate = model.plant.estimate(Cases.of({"initial": rest, "target": rest}, model.criteria))
+    room = float((model.margin.scales[0].error[-1] * model.margin.size).sqrt())
+    control = torch.zeros(1, 2, 6, 2)
+    control[0, :, -1, 1] = (15 - room * torch.tensor([0.6, 2.0])) / GAIN[1, 2]
+    codes = model.plant.coding.control.encode(control)
+    assert problem.accepts(problem.realise(estimate.repeat(2), codes[0])).all()
+    scores = problem.guidance(estimate.repeat(2), codes[0])
+    assert scores[0] - scores[1] > 0.05 * problem.lean
+    assert torch.equal(problem.best(estimate, codes), codes[:, 1])
 
 
 def test_a_networks_plan_does_not_depend_on_its_batch(planner):

@@ -107,15 +107,15 @@ class PlanningProblem:
         return self.plant.predict(estimate, control)
 
     def guidance(self, estimate: Estimate, code: Tensor) -> Tensor:
-        """SafeDiffCon's W = max(ŝ + margin − s₀, 0) + γ J, and a price on leaving the actuators' limits or
-        the logs.
+        """SafeDiffCon's W = max(ŝ + margin − s₀, 0) + γ J, a price on leaving the actuators' limits or the
+        logs, and at most λ for each limit that is near.
         """
         forecast = self.plant.predict_code(estimate, code)
-        broken = sum(
-            (excess + self.caution * aim).amax((1, 2)).relu() / size
-            for excess, aim, _, size in self._aims(forecast)
-        )
-        return self.cost(forecast) + self.caution**2 * (broken + self._straying(estimate, forecast))
+        soft, hard = self.cost(forecast), self._straying(estimate, forecast)
+        for excess, aim, near, size, _ in self._aims(forecast):
+            hard = hard + (excess + self.caution * aim).amax((1, 2)).relu() / size
+            soft = soft + self.lean * near.amax((1, 2)).clamp(0, 1).square()
+        return soft + self.caution**2 * hard
 
     def best(self, estimate: Estimate, codes: Tensor) -> Tensor:
         """Of each case's codes (cases, options, steps, m), the one with the least W."""
@@ -129,7 +129,10 @@ class PlanningProblem:
 
         With a the aim, g = û + a − limit, and λ = LEAN errors of the predicted J, it is
 
-        hardening · STIFFNESS · (Σ relu(g / L)² + straying) + λ Σ relu(1 + (g − a) / (ROOM a))²
+        hardening · STIFFNESS · (Σ relu(g / L)² + straying) + λ Σ relu(1 + (g − a) / ρ)²
+
+        The room ρ is ROOM a, or √(s L) if that is more. A plan may be unlike any log, and the model's error s
+        can grow about so far there; see `safety/margin.py`.
         """
         hard = self._straying(estimate, forecast)
         soft = torch.zeros_like(hard)
@@ -144,36 +147,37 @@ class PlanningProblem:
         return LEAN * self.scale.resolution
 
     def hinges(self, forecast: Forecast) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """For each side, the arguments of those two hinges, and their units L and ROOM a."""
-        for excess, aim, usual, size in self._aims(forecast):
-            past, room = excess + aim, ROOM * usual
-            yield past / size, 1 + (past - usual) / room, size, room
+        """For each side, the arguments of those two hinges, and their units L and ρ."""
+        for excess, aim, near, size, room in self._aims(forecast):
+            yield (excess + aim) / size, near, size, room
 
-    def _aims(self, forecast: Forecast) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """For each side: û − limit, how far inside it to aim, the usual aim, and the values' spread."""
-        for side, scale, (slope, rest, size) in zip(
+    def _aims(self, forecast: Forecast) -> Iterator[tuple[Tensor, ...]]:
+        """For each side: û − limit, how far inside it to aim, the soft hinge's argument, L and ρ."""
+        for side, scale, (slope, usual, size, room) in zip(
             self.criteria.sides, self.margin.scales, self._aim_terms, strict=True
         ):
             excess, variance = side.excess(forecast), forecast.variance(side.watched, side.final)
             frames = excess.shape[1]
-            ratio = (variance / scale.variance[:frames]).clamp_min(1).sqrt().to(excess)
-            yield excess, rest[:frames].addcmul(slope[:frames], ratio), rest[:frames] + slope[:frames], size
+            wider = slope[:frames] * ((variance / scale.variance[:frames]).clamp_min(1).sqrt().to(excess) - 1)
+            yield excess, usual[:frames] + wider, 1 + (excess + wider) / room[:frames], size, room[:frames]
 
     @cached_property
     def _aim_terms(self) -> list[tuple[Tensor, ...]]:
-        """The part of the aim that grows with the model's variance, the rest, and the values' spread."""
+        """The part of the aim that grows with the model's variance, the usual aim, L and ρ."""
         terms, quantile = [], self.margin_scale * self.margin.quantile
         for i, (side, scale, size) in enumerate(
             zip(self.criteria.sides, self.margin.scales, self.margin.size, strict=True)
         ):
-            slope, width = (
-                quantile * scale.error,
-                scale.at_limit((side.sign * side.schedule).max(), scale.variance, quantile),
+            error = scale.error if self.fixed is None else 0 * self.fixed[i]
+            width = (
+                scale.at_limit((side.sign * side.schedule).max(), scale.variance, quantile)
+                if self.fixed is None
+                else self.fixed[i]
             )
-            if self.fixed is not None:
-                slope, width = 0 * self.fixed[i], self.fixed[i]
-            rest = torch.maximum(AIM * width, width + CUSHION * size) - AIM * slope
-            terms.append(tuple(part.to(self.plant.decoder.precision) for part in (AIM * slope, rest, size)))
+            usual = torch.maximum(AIM * width, width + CUSHION * size)
+            room = torch.maximum(ROOM * usual, self.margin_scale * (error * size).sqrt())
+            parts = AIM * quantile * error, usual, size, room
+            terms.append(tuple(part.to(self.plant.decoder.precision) for part in parts))
         return terms
 
     def _straying(self, estimate: Estimate, forecast: Forecast) -> Tensor:
