@@ -81,7 +81,7 @@ class Memory:
         z, unread = observer.code(readings, expected)
 
         if self.taken:
-            error, errors, missing = z - predicted, (z - expected) @ loop.monitored, False
+            error, errors, missing = z - predicted, (z - expected).dot(loop.monitored), False
             if unread is not None:
                 error[unread], errors[unread @ (loop.monitored != 0)] = np.nan, np.nan
                 missing = bool(unread.all() or unread @ loop.watched.any(1))

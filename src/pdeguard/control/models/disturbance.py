@@ -46,7 +46,7 @@ class Disturbance:
 
     @cached_property
     def mean(self) -> Array:
-        return np.exp(self.scores) @ self.means
+        return np.exp(self.scores).dot(self.means)
 
     def after(self, error: Array, persistence: Array) -> "Disturbance":
         """Given one more error (r,), which is NaN where there was no reading.

@@ -63,7 +63,7 @@ class Constraints:
 
     def room(self, z: Array) -> Array:
         """How far inside its aim each constrained value is, at each frame and then where the trend leads."""
-        return self.aims - self.extended @ z @ self.program.matrix
+        return self.aims - self.extended.dot(z).dot(self.program.matrix)
 
     def penalties(self, w: Array, z: Array, price: float) -> Array:
         """For several plans, each frame's worst excess: over a limit at a `price`, and else squared."""
@@ -77,7 +77,7 @@ class Constraints:
 
         Both are the recovery's where that is the tighter.
         """
-        room = (self.bounds - z @ self.program.matrix)[:, : len(self.spread)] * self.spread
+        room = (self.bounds - z.dot(self.program.matrix))[:, : len(self.spread)] * self.spread
         margin = self.case.margin
         if len(self.gains) and self.case.open_loop is not None:
             at, margin = tuple(self.at), margin.copy()

@@ -14,6 +14,7 @@ import numpy as np
 
 from pdeguard.control.optimize.constraints import Constraints
 from pdeguard.control.optimize.problem import STIFFNESS
+from pdeguard.jit import compiled
 
 Array = np.ndarray
 
@@ -65,8 +66,7 @@ def gauss_newton_step(
     H and g may go on past the controls, with free variables that lie within ± `extent`.
     """
     n, size = w.size, len(gradient)
-    diagonal = np.einsum("ii->i", hessian)
-    diagonal += 1e-9 * sum(diagonal.tolist()) / size + 1e-10
+    _regularise(hessian)
     plain, room = _within_actuators(limits, hessian, gradient, extent, w), limits.room(z)
     most, step, price = ROWS * len(room), np.zeros(n), 1.0
     penalised = [_recovery(limits, w, most)] if len(limits.gains) else []
@@ -84,12 +84,25 @@ def gauss_newton_step(
             break
         # An exact penalty needs a price above the limits' multipliers: twice the largest, and never 0.
         step, price = x[:n], 0.1 if hard is None else 0.1 + 4 * HARD**0.5 * x[size:][hard].max(initial=0)
-        left = limits.room(z + slopes @ step)
+        left = limits.room(moved(z, slopes, step))
         left[included] = np.inf
         if not np.count_nonzero(new := _least(left, 0, most)):
             break
         included = included | new
     return step.reshape(w.shape), price
+
+
+def moved(z: Array, slopes: Array, step: Array) -> Array:
+    """z after a step, to first order."""
+    return z + slopes.reshape(z.size, -1).dot(step.ravel()).reshape(z.shape)
+
+
+@compiled
+def _regularise(hessian: Array) -> None:
+    """In place, by far less than matters, since DAQP needs it definite."""
+    ridge = 1e-9 * np.trace(hessian) / len(hessian) + 1e-10
+    for i in range(len(hessian)):
+        hessian[i, i] += ridge
 
 
 def _within_actuators(

@@ -11,6 +11,7 @@ from torch import Tensor
 from pdeguard.control.data.runs import Selection
 from pdeguard.control.optimize.problem import PlanningProblem
 from pdeguard.control.optimize.quadratic_cost import Costs
+from pdeguard.jit import compiled
 
 Array = np.ndarray
 
@@ -103,7 +104,7 @@ class Program:
 
     def novelty(self, z: Array) -> float:
         """The squared distance of a run from the middle of the box, whose faces are at 1."""
-        return float(np.abs((z - self._middle) / self._half_width).max() ** 2)
+        return _furthest(z, self._middle, self._half_width) ** 2
 
     @lru_cache(maxsize=4)  # noqa: B019  (a loop asks for the same at every step)
     def _bounds_from(self, phase: int, steps: int) -> Array:
@@ -119,6 +120,11 @@ class Program:
             return decoder.of_readings(selection)
         matrix, offset = map(_array, decoder.readout(selection))
         return self.encoder @ matrix, self.origin @ matrix + offset
+
+
+@compiled
+def _furthest(z: Array, middle: Array, half_width: Array) -> float:
+    return np.abs((z - middle) / half_width).max()
 
 
 def _array(values: Tensor) -> Array:

@@ -54,25 +54,25 @@ class QuadraticCost:
         if self.target is not None:
             values = values - self.target
             values = np.square(values if self.band is None else values - values.clip(-self.band, self.band))
-        return values @ self.weights @ self.counts[:, 0]
+        return (values @ self.weights).dot(self.counts[:, 0])
 
     def model(self, w: Array, z: Array, slopes: Array) -> tuple[Array, Array, Array]:
         """H and g of J(w + δ) ≈ J + δᵀ H δ + g · δ, and the extents of any free variables that δ has after
         the controls.
         """
         n, read, none = w.size, slopes[self.frames], np.zeros(0)
-        gradient = 2 * (self.quadratic @ w.ravel()) + self.linear
+        gradient = 2 * self.quadratic.dot(w.ravel()) + self.linear
         if self.target is None:
             return (
                 self.quadratic + PROXIMAL / n * np.eye(n),
                 gradient + (self.matrix @ self.weights) @ (self.counts[..., None] * read).sum(0),
                 none,
             )
-        errors = z[self.frames] @ self.matrix - self.target
+        errors = z[self.frames].dot(self.matrix) - self.target
         if self.band is None:
-            flat, weighted = read.reshape(-1, n), errors @ self.weighted * self.counts
-            curvature = flat.T @ (self.metric @ read).reshape(-1, n)
-            return self.quadratic + curvature, gradient + 2 * (weighted.ravel() @ flat), none
+            flat, weighted = read.reshape(-1, n), errors.dot(self.weighted) * self.counts
+            curvature = flat.T.dot((self.metric @ read).reshape(-1, n))
+            return self.quadratic + curvature, gradient + 2 * weighted.ravel().dot(flat), none
         root = np.sqrt(self.counts * self.weights).ravel()
         flat = np.hstack([root[:, None] * (self.matrix.T @ read).reshape(-1, n), -np.eye(len(root))])
         curvature = flat.T @ flat

@@ -13,7 +13,7 @@ from functools import lru_cache
 import numpy as np
 
 from pdeguard.control.optimize.constraints import Constraints
-from pdeguard.control.optimize.qp import gauss_newton_step
+from pdeguard.control.optimize.qp import gauss_newton_step, moved
 from pdeguard.control.optimize.quadratic import Instance, Planned, Program
 
 Array = np.ndarray
@@ -86,7 +86,7 @@ class _Search:
                 break
             z, slopes = self.linearised(w, nominal)
             step, _ = self.step(w, z, slopes, self.weight(z))
-            w, z = w + step, z + slopes @ step.ravel()
+            w, z = w + step, moved(z, slopes, step)
             if affine or np.count_nonzero(np.abs(z - nominal) < _close(*z.shape)) == z.size:
                 return w, z
             nominal = z

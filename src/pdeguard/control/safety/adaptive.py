@@ -102,7 +102,7 @@ class LoopMargin:
             return adapted
         missed = scaled.max() > self._quantile * adapted.factor
         inflation = max(adapted.inflation + LEARNING_RATE * (float(missed) - self.miss_rate), -LEARNING_RATE)
-        square = adapted.square + FORGETTING * (float(scaled @ scaled) / len(scaled) - adapted.square)
+        square = adapted.square + FORGETTING * (float(scaled.dot(scaled)) / len(scaled) - adapted.square)
         return Adaptation(inflation, square, adapted.stay)
 
     @lru_cache(maxsize=1)  # noqa: B019  (they seldom change from step to step)

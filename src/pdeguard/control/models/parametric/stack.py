@@ -21,6 +21,7 @@ from pdeguard.control.models.parametric.state_space import StateSpace
 Array = np.ndarray
 
 NOISY = 2 * FOLDS  # rollouts with logged errors. All runs get the same, so ratios of variances are smooth
+MEAN = np.full((1, FOLDS), 1 / FOLDS)  # over the members
 LEEWAY = 0.25  # of a value's logged range, past which a run counts as novel
 
 
@@ -152,7 +153,7 @@ class Stack(Dynamics):
         return [
             (
                 model,
-                states[0].copy() if len(model.weights) > 1 else states[0].sum(0, keepdims=True) / FOLDS,
+                states[0].copy() if len(model.weights) > 1 else MEAN.dot(states[0]),
                 share,
             )
             for model, states, share in zip(self._central, self._states(x), self.shares, strict=True)
