@@ -184,6 +184,7 @@ def test_it_coasts_over_a_lost_reading_and_falls_back_when_they_stay_lost():
         ({"state": [1.0, 2.0]}, "shape"),
         ({"state": "hot"}, "not an array"),
         ({"state": [274.15]}, "units"),
+        ({"state": [3.5]}, "units"),  # off by less than the logs' range, as °F for °C often is
         ({"target": [np.nan]}, "`target` is NaN"),
         ({"applied": [np.inf]}, "`applied`"),
         ({"proposed": [[1, 2]]}, "`proposed`"),

@@ -103,9 +103,9 @@ class Signals:
         return (readings < self._reach[0]) | (readings > self._reach[1])
 
     def believed(self, readings: Array, expected: Array, faults: list[str]) -> Array:
-        """Without any that lies outside the logs, and further from the `expected` than their range."""
+        """Without any that lies outside the logs, and further from the `expected` than half their range."""
         low, high = self._logged
-        wild = self.outside(readings) & (np.abs(readings - expected) > high - low)
+        wild = self.outside(readings) & (2 * np.abs(readings - expected) > high - low)
         if wild.any():
             faults.append(f"bad input: {self.described(readings, wild)}; check the sensor and its units")
         return np.where(wild, np.nan, readings)
