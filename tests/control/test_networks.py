@@ -26,8 +26,9 @@ def network(kind, lags, delay, cases=19):
 
 
 @SHAPES
-def test_the_compiled_rollout_and_its_gradient_are_torchs(lags, delay):
-    model, x, v = network(Stepper, lags, delay)
+@pytest.mark.parametrize("kind", [Stepper, Predictor])
+def test_the_compiled_rollout_and_its_gradient_are_torchs(kind, lags, delay):
+    model, x, v = network(kind, lags, delay)
     compiled = copy.deepcopy(model).requires_grad_(False)
     drift, pull = torch.linspace(-1, 1, 19 * 3).view(19, 3), torch.linspace(-1, 2, 19 * 7 * 3).view(19, 7, 3)
     v[0] *= 300  # into the bound on the states
@@ -42,7 +43,7 @@ def test_the_compiled_rollout_and_its_gradient_are_torchs(lags, delay):
         return rollout.mean, rollout.variance, torch.autograd.grad(total, inputs)[0]
 
     found = rolled(compiled)
-    assert "_arrays" in vars(compiled) and "_arrays" not in vars(model)
+    assert "_compiled" in vars(compiled) and "_compiled" not in vars(model)
     torch.testing.assert_close(found, rolled(model), rtol=1e-3, atol=1e-3)
     with torch.no_grad():
         v[1, 0] = torch.nan

@@ -104,6 +104,10 @@ class Network(Fitted, Dynamics):
         before, v = delayed(torch.cat([past.v, v], 1), self.delay).tensor_split([self.lags - 1], 1)
         return Coded(past.z[:, -self.lags :], before), v
 
+    def compiles(self, v: Tensor) -> bool:
+        """Whether `kernels.py` may roll it out: on a CPU, once its weights are final."""
+        return v.is_cpu and not (self.training or self.exit.requires_grad)
+
     def fitted(self, past: Coded, v: Tensor, z: Tensor) -> Tensor:
         """What training compares with the true readings z."""
         return self(past, v)

@@ -5,11 +5,14 @@ them, and is wrong for any other controls. Given the last reading, and fitted to
 nothing by that. In a plan, its own predictions stand in for the readings.
 """
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 from pdeguard.control.models.codec import affine, layer, whitening
 from pdeguard.control.models.dynamics import Coded
+from pdeguard.control.models.neural.kernels import Layers, Rolled
 from pdeguard.control.models.neural.network import least_squares, transitions
 from pdeguard.control.models.neural.recurrent import MEMBERS, WIDTH, Recurrent
 
@@ -43,10 +46,10 @@ class Predictor(Recurrent):
         driven = affine(v, feed)
         if drift is not None:
             driven[..., :r] += drift[:, None]
-        of_x, of_h, bias, more = map(
-            torch.stack, zip(*(cell.parameters() for cell in self.cells), strict=True)
-        )
-        weight, bias = torch.cat([of_h, of_x], 2).mT, (bias + more)[:, None]
+        if self.compiles(v):
+            start = torch.cat([h, c, past.z[:, -1].expand(self.members, -1, -1)], -1)
+            return Rolled.apply(driven, start, self._compiled)
+        weight, bias = self._cells()
         states, floor = [past.z[..., -1, :].expand(self.members, -1, -1)], -self.reach
         for drive in driven.unbind(-2):
             guess, x = (states[-1] @ feedback + drive).tensor_split([r], -1)
@@ -56,3 +59,14 @@ class Predictor(Recurrent):
             rest = torch.cat([self.headed(h, x), x], -1) @ self.exit
             states.append(torch.addcmul(guess, rest, self.scale).clamp(floor, self.reach))
         return torch.stack(states[1:], -2)
+
+    def _cells(self) -> tuple[Tensor, Tensor]:
+        """The members' weights on (h, x), and their biases."""
+        of_x, of_h, *biases = map(torch.stack, zip(*(cell.parameters() for cell in self.cells), strict=True))
+        return torch.cat([of_h, of_x], 2).mT, torch.add(*biases)[:, None]
+
+    @cached_property
+    def _compiled(self) -> Layers:
+        feedback = torch.cat([self.linear, self.whiten_inputs], 1)[: len(self.scale)]
+        ends = self.exit, torch.zeros_like(self.exit[:, :1]), self.scale, self.reach
+        return Layers.of(feedback, *self._cells(), self.head, self.head_bias, *ends)

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from pdeguard.control.models.codec import affine, layer
 from pdeguard.control.models.dynamics import Coded, delayed
-from pdeguard.control.models.neural.kernels import Rolled
+from pdeguard.control.models.neural.kernels import Layers, Rolled
 from pdeguard.control.models.neural.network import Network, aligned, gate, least_squares, transitions, windows
 from pdeguard.training.device import low_precision
 
@@ -57,8 +57,8 @@ class Stepper(Network):
         driven = affine(windows(torch.cat([past.v, v], -2), lags), feed)
         if drift is not None:
             driven[..., :r] += drift[:, None]
-        if v.is_cpu and not (self.training or self.exit.requires_grad):  # the weights are final
-            return Rolled.apply(driven, past.z, *self._arrays)
+        if self.compiles(v):
+            return Rolled.apply(driven, past.z.flatten(1)[None], self._compiled)
         states, floor = list(past.z.expand(self.members, *past.z.shape[-3:]).unbind(-2)), -self.reach
         for drive in driven.unbind(-2):
             recent = torch.cat(states[-lags:], -1) if lags > 1 else states[-1]
@@ -81,16 +81,10 @@ class Stepper(Network):
         return delayed(pad(felt, (0, 0, 0, max(self.delay))).flip(2), self.delay).flip(2)
 
     @cached_property
-    def _arrays(self) -> tuple[tuple, tuple]:
-        """The trained layers, and the same with their matrices transposed."""
+    def _compiled(self) -> Layers:
         feedback = torch.cat([self.linear, self.whiten], 1)[: self.lags * len(self.scale)]
-        names = "entry", "entry_bias", "inner", "inner_bias", "exit", "exit_bias"
-        layers = [feedback, *(getattr(self, name) for name in names)]
-        plain, transposed = (
-            tuple(part.detach().contiguous().numpy() for part in (*parts, self.scale, self.reach))
-            for parts in (layers, [part.mT for part in layers])
-        )
-        return plain, transposed
+        hidden = self.entry, self.entry_bias, self.inner, self.inner_bias
+        return Layers.of(feedback, *hidden, self.exit, self.exit_bias, self.scale, self.reach)
 
     def _slopes(self, x: Tensor) -> Tensor:
         """The first member's ∂z' / ∂features (batch, steps, r, features), at whitened features x."""
