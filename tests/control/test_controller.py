@@ -261,6 +261,15 @@ def test_the_guard_stops_reckless_moves_and_passes_safe_ones_as_they_are():
     np.testing.assert_array_equal([action.control for action in actions], moves)
 
 
+def test_a_guard_that_is_held_at_a_limit_keeps_more_room_than_a_controller_with_a_target_there():
+    def room(**given):
+        air, _ = run(loop(target=[2.0]), 100, read=lambda oven: [oven.air], **given)
+        return LIMIT - air[-1]
+
+    # Two standard deviations of a jump, beside the margin's 2.88.
+    assert room(proposed=lambda: [1.0]) / room() == pytest.approx(1 + 2 / 2.88, rel=0.1)
+
+
 def test_the_guard_lets_a_brief_visit_use_some_of_the_margin_but_not_a_stay():
     """The proposer knows the guard's answer to full heat, and asks for an eighth of the margin more."""
     controller, oven, kept = loop(), Oven(2), []

@@ -197,6 +197,8 @@ class Controller:
         margin, open_loop = loop.margin.widths(
             steps * substeps, len(memory.track.v), memory.unread, memory.adapted
         )
+        if proposed is not None:
+            margin, open_loop = (loop.margin.standoff(memory.adapted) * part for part in (margin, open_loop))
         return Instance(
             x,
             observer.given(disturbance, memory.taken).repeat(substeps, 0),

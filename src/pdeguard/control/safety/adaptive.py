@@ -23,6 +23,7 @@ from math import exp
 import numpy as np
 from scipy.special import ndtri
 
+from pdeguard.control.models.disturbance import JUMP
 from pdeguard.control.safety.errors import Errors
 
 Array = np.ndarray
@@ -90,6 +91,13 @@ class LoopMargin:
         One step at a limit needs only the quantile of the coverage itself. A stay needs the whole margin.
         """
         return self._visit * max(1 - adapted.stay / SHORT_STAY, 0)
+
+    def standoff(self, adapted: Adaptation) -> float:
+        """What multiplies the margin of a guard, which has no target that the room would cost.
+
+        Held at a limit for good, it will meet an upset there. So it makes room for the filter's usual jump.
+        """
+        return 1 + JUMP / self._quantile * max(adapted.stay - LONG_STAY, 0) / (1 - LONG_STAY)
 
     def noise_in(self, surprises: Array) -> Array:
         """How much of each limited value's surprise toward its limit is taken for the sensor's noise."""
