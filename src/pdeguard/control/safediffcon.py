@@ -51,6 +51,7 @@ def learn(examples: Examples, target: Codec, weights: Tensor | None, budget: Bud
     diffusion.train(examples, equal, first, job="Learning how runs look", rate=5e-3)
     if weights is None:
         return diffusion
+    # Post-training takes smaller steps, so as to keep what the unsafe runs taught.
     diffusion = replace(diffusion, pretrained=copy.deepcopy(diffusion.denoiser))
     diffusion.train(
         examples, weights, budget.less(steps=first.steps or 0), job="Reweighting toward safe runs", rate=2e-3

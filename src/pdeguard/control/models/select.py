@@ -247,6 +247,7 @@ def _split(logs: Logs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Windows to train on, to stop by, and to calibrate on, in that order. No two parts share a step."""
     windows = logs.spaced(int(4 * logs.shares.sum()))
     count = len(windows)
+    # Stopping needs few windows. The margin's 99% quantile needs 150, where the logs can spare them.
     steering, final = np.clip(count // 20, 20, 500), min(max(3 * count // 20, min(count // 3, 150)), 2000)
     parts = np.split(windows, [count - steering - final, count - final])
     reach = 0 if logs.series is None else logs.arrays["control"].shape[1]

@@ -156,6 +156,7 @@ class _Merit:
 
     @property
     def longest(self) -> float:
+        # A third of a logged spread in each component: the model's slopes change little over that.
         return 0.3 * (len(self.in_time) * self.width) ** 0.5
 
     def moved(self, x: Tensor) -> Tensor:

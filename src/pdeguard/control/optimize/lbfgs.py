@@ -67,6 +67,7 @@ def lowered(
     """
     x, value, gradient = start.x, start.value, start.gradient
     memory = _Memory(x, iterations)
+    # With no curvature known, the first step is a short probe.
     scale = (0.1 if rows is None else 1.0) * longest / gradient.norm(dim=1, keepdim=True).clamp_min(1e-12)
     stride, known = torch.ones_like(scale), None if rows is None else _curved(rows, scale)
     for _ in range(iterations):
@@ -83,6 +84,7 @@ def lowered(
         better = (new_value < value)[:, None]
         if known is None:
             scale = (curvature / size).where(convex, scale * (0.5 + 1.5 * better))
+        # Backtracking, spread over iterations: it shrinks faster than it grows, so that it cannot cycle.
         stride = (2 * stride).clamp_max(1).where(better, (0.4 * stride).clamp_min(1e-3))
         x, gradient = (x + move).where(better, x), new_gradient.where(better, gradient)
         value = torch.minimum(value, new_value)

@@ -116,6 +116,7 @@ class _Search:
         if count < 16 or not (self.size_of(z) > FAR and self.proceed()):
             return None
         random = np.random.default_rng(seed)
+        # A few blocks, as a swing-up has, with sizes from a nudge to the whole range.
         block = (random.random((count, steps)) < random.uniform(1, 5, (count, 1)) / steps).cumsum(1) % 6
         levels = random.standard_normal((count, 6, m)) * 2 ** random.uniform(-3, 2, (count, 1, 1))
         levels[0] = 0

@@ -41,6 +41,7 @@ def settle(
                 return plant.predict_code(estimate, codec.encode(held(code)))
 
             start = codec.encode(control)
+            # The limits are stiffer than at first, since rounding may have broken them.
             adjusted = held(descend(problem, estimate, start, ITERATIONS, 10.0, predict, proceed=proceed))
             control = _best(problem, estimate, torch.stack([control, adjusted], 1))
     return codec.encode(control)

@@ -78,6 +78,7 @@ class Diffusion:
         """The Gaussian model of the examples, with a network that adds nothing yet."""
         x, given, count = examples.x, examples.given.flatten(0, 1), examples.given.shape[1]
         rows = torch.randperm(len(given))[: sample_rows(x.shape[1] + given.shape[1])]
+        # A proposal is refined afterwards, so coarser codes do, and keep the denoiser small.
         known = Codec.fit(
             torch.cat([x[rows // count], given[rows]], 1), unexplained=1e-4, most=64, units=False
         )

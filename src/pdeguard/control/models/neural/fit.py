@@ -34,6 +34,7 @@ def fit_network(
     """
     runs, held_out = (Coded(interpolated(part.z), part.v) for part in (runs, held_out))
     lags = _lags(aligned(runs, delay), aligned(held_out, delay), history, max(delay))
+    # The first stage is four passes over the logs, or enough steps for the optimiser to warm up.
     steps = max(200, 4 * runs.v[..., 0].numel() // ROWS)
     trainer = _Trainer(runs, held_out, history, budget)
     racing = [trainer.candidate(Stepper.start(runs, p, delay)) for p in sorted({1, lags})]
@@ -126,6 +127,7 @@ def _train(model: Network, runs: Coded, history: int, budget: Budget, stage: int
                 if torch.rand(()) < 0.85
                 else (earliest, (steps - earliest + 1) // 2)
             )
+        # Rollouts lengthen as a stage goes on, since a poor model's long ones give wild gradients.
         return earliest, round(min(steps - earliest, LONGEST_ROLLOUT) ** min(1.0, done + 0.3 * (stage > 1)))
 
     def each(batch: Tensor) -> Tensor:
@@ -150,6 +152,7 @@ def _lags(runs: Coded, held_out: Coded, history: int, delay: int) -> int:
     """The shortest memory with which a linear model predicts a step nearly as well as with any."""
     steps, size = runs.v.shape[1], runs.z.shape[-1] + runs.v.shape[-1]
     longest = max(history - delay, 0) + 1 if history else (steps + 1) // 2
+    # Many values get few lags, since the network's input, and its time, grow with their product.
     options = [p for p in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if p <= longest and (p <= 2 or p * size <= 160)]
     errors = [_linear_error(runs, held_out, lags, options[-1] - 1) for lags in options]
     return next(

@@ -137,6 +137,7 @@ def least_squares(runs: Coded, lags: int) -> dict[str, Tensor]:
     features, following = transitions(runs, lags)
     linear = regress(features, following, ridge=1e-9)
     missed = (following - affine(features, linear)).square().mean(0)
+    # With a tenth of the mean, the network can still move a value that is linear in the logs.
     scale = (missed + 0.1 * missed.mean() + 1e-16).sqrt()
     return {"linear": linear, "scale": scale, "reach": 3 * runs.z.abs().amax((0, 1)) + 0.1}
 

@@ -39,6 +39,7 @@ class Recurrent(Network):
     @classmethod
     def start(cls, runs: Coded, lags: int, delay: tuple[int, ...]) -> "Recurrent":
         features, ends = transitions(aligned(runs, delay), lags)[0], cls.ends(aligned(runs, delay))
+        # The floor is high, since the faint differences between lags are mostly noise.
         past = whitening(features[:, : -runs.v.shape[-1]], 48, floor=0.01)
         model = cls(
             **cls.shared(runs, features, lags, delay),

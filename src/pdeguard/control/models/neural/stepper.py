@@ -35,6 +35,7 @@ class Stepper(Network):
         """The least-squares model of `runs`, with networks that add nothing yet."""
         shared = cls.shared(runs, transitions(aligned(runs, delay), lags)[0], lags, delay)
         seen, r = shared["whiten"].shape[1], runs.z.shape[-1]
+        # The wider network needs many logged steps, and features enough to use it.
         width = 128 if runs.v[..., 0].numel() >= 20_000 and seen > FEW_FEATURES else 64
         return cls(
             **shared,

@@ -66,6 +66,7 @@ def _state_spaces(candidates: Candidates, known: Array, delay: Array, proceed: C
     def linear(hidden: int, delay: tuple[int, ...]) -> Descent:
         start = filter_start(folds, np.array(delay), hidden)
         descent = Descent(start, Windows.of(folds, start.delay, True, None))
+        # A linear fit that has not settled by then is good enough to start from.
         for _ in range(25):
             if descent.settled or not proceed():
                 break
