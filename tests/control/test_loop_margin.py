@@ -98,7 +98,7 @@ def test_errors_that_have_grown_widen_the_margin_by_as_much_and_no_more():
     for error in 20 * np.random.default_rng(0).normal(size=(200, 1)):
         adapted = margin.after(error, adapted)
         widths.append(margin.widths(1, 0, 0, adapted)[0].item() / 2.878)
-    assert 10 < np.median(widths[10:]) < 25
+    assert np.median(widths[10:]) == pytest.approx(20, rel=0.2)
 
 
 def test_one_miss_is_put_down_to_chance_and_the_next_widens_the_margin():

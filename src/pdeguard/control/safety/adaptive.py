@@ -1,6 +1,6 @@
 """The closed loop's margin. k steps ahead, with no feedback, it is
 
-    Q √(g² s²[k + unread] − spared · R),   with g² = max(c², recent / 2).
+    Q √(g² s²[k + unread] − spared · R),   with g² = max(c², recent − 1).
 
 Feedback holds it to its value at `reaction`, the first step by which the controls can outweigh one step's
 error.
@@ -81,7 +81,7 @@ class LoopMargin:
     def widths(self, frames: int, known: int, unread: int, adapted: Adaptation) -> tuple[Array, Array]:
         """With feedback and without it: (frames, limited values), given so many `known` steps of the past."""
         # By chance alone, the recent mean square often reaches 2. Both answer the same errors.
-        growth = max(adapted.factor**2, adapted.square / 2)
+        growth = max(adapted.factor**2, adapted.square - 1)
         spared = min(max((LONG_STAY - adapted.stay) / (LONG_STAY - SHORT_STAY), 0), 1)
         return self._widths(frames, known, unread, growth, spared)
 
