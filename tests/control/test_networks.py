@@ -51,6 +51,16 @@ def test_the_compiled_rollout_and_its_gradient_are_torchs(kind, lags, delay):
     assert lost.tolist() == [case == 1 for case in range(19)]
 
 
+def test_the_variance_is_the_members_disagreement_near_each_step():
+    model, x, v = network(Stepper, 1, (0, 0))
+    v[:, 5] += 5  # a brief move far from the logs
+    squares = model(model.past_of(x, 2), v).var(0, correction=0).sum(-1)
+    near = torch.stack([squares[:, max(step - 2, 0) : step + 3].mean(1) for step in range(7)], 1)
+    variance = model.simulate(x, v).variance
+    torch.testing.assert_close(variance, near[..., None])
+    assert variance[:, 5].mean() > 3 * variance[:, 0].mean()
+
+
 @SHAPES
 def test_many_slopes_are_pulled_back_as_autograd_pulls_each(lags, delay):
     model, x, v = network(Stepper, lags, delay, cases=2)

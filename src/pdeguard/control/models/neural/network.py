@@ -6,6 +6,7 @@ is taken as many steps earlier as its stated delay.
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import avg_pool1d
 
 from pdeguard.control.data.runs import Fitted
 from pdeguard.control.data.series import interpolated
@@ -13,6 +14,7 @@ from pdeguard.control.models.codec import affine, regress, whitening
 from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout, delayed
 
 FEATURES = 160  # at most this many whitened features are kept
+NEIGHBOURS = 2  # steps on each side whose disagreement counts at a step, so a short excursion still shows
 SAMPLE_ROWS = 40_000  # enough for a covariance of FEATURES values
 
 
@@ -67,13 +69,16 @@ class Network(Fitted, Dynamics):
     def simulate(
         self, x: Tensor, v: Tensor, drift: Tensor | None = None, fold: Tensor | None = None
     ) -> Rollout:
-        """The variance is one number for each run, since so few members cannot give one for each value."""
+        """The variance is one number for each step, pooled over its values and its neighbours.
+
+        So few members could agree on one value by chance, and a search would find where they do.
+        """
         past, v = self.felt(self.past_of(x, v.shape[2]), v)
         members = self(past, v, drift)
         z = members.mean(0)
-        return Rollout(
-            z, (members - z).square().sum(-1).mean((0, 2))[:, None, None] + 1e-16, self.novelty(past, v, z)
-        )
+        squares = (members - z).square().sum(-1).mean(0)[:, None]
+        variance = avg_pool1d(squares, 2 * NEIGHBOURS + 1, 1, NEIGHBOURS, count_include_pad=False)
+        return Rollout(z, variance.mT + 1e-16, self.novelty(past, v, z))
 
     def recall(self, runs: Coded, which: Tensor, now: Tensor) -> Coded:
         """The present state of the runs `which` at the steps `now`, and the `memory` steps before it.
