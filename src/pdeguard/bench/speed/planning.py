@@ -56,6 +56,6 @@ def rows(options: Options) -> list[Row]:
             "plan_alone_ms",
             "  one plan alone, ms",
             1e3 * np.median([trial.seconds for trial in alone]),
-            target=("≤", 300),
+            target=("≤", 100),
         ),
     ]

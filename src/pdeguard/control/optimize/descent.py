@@ -32,7 +32,7 @@ def refine(problem: PlanningProblem, estimate: Estimate, code: Tensor, iteration
     pending, curvature = torch.arange(len(code), device=code.device), Curvature(problem)
     code = code.clone()
     if problem.diffusion and tokens(problem.criteria) > 1:
-        # A long run has many ways to fit the model's errors, so further descent would raise the true J.
+        # A long run has many ways to fit the model's errors, so further descent does little for the true J.
         rows = padded(pending)
         code = _descend_among_runs(problem, estimate[rows], code[rows], iterations // 8)[: len(code)]
         iterations = -(-iterations // 5)
