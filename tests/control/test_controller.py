@@ -187,6 +187,7 @@ def test_it_coasts_over_a_lost_reading_and_falls_back_when_they_stay_lost():
         ({"state": [3.5]}, "units"),  # off by less than the logs' range, as °F for °C often is
         ({"target": [np.nan]}, "`target` is NaN"),
         ({"applied": [np.inf]}, "`applied`"),
+        ({"applied": [50.0]}, "`applied` is far outside the logs"),
         ({"proposed": [[1, 2]]}, "`proposed`"),
     ],
 )
@@ -194,9 +195,52 @@ def test_bad_input_gets_a_reason_and_the_rest_of_the_last_plan(given, reason):
     before = run(controller := loop(), 30, oven := Oven(2))[1][-1]
     action = controller.step(**{"state": oven.read()} | given)
     assert not action.accepted and reason in action.reason and action.best_effort == before.plan[1]
+    assert np.abs(action.predicted_state + action.margin + action.slack - LIMIT).min() < 1e-5
     oven.apply(action.best_effort)
     air, actions = run(controller, 10, oven)
     assert actions[0].accepted and np.abs(air - 1).max() < 0.1
+
+
+@pytest.mark.parametrize("name", ["target", "proposed", "applied"])
+def test_the_fallback_keeps_the_limit_while_only_the_readings_are_good(name):
+    run(controller := loop(), 30, oven := Oven(2))
+    air, actions = run(controller, 60, oven, upset=0.5, **{name: lambda: [np.nan]})
+    # The control in force would lead to 2.
+    assert air[20:].max() <= LIMIT and all("bad input" in action.reason for action in actions)
+
+
+def test_the_fallback_does_not_hold_a_control_that_is_predicted_to_pass_the_limit():
+    air, actions = run(loop(current_control=[1.0]), 40, read=lambda _: "lost")
+    assert actions[0].best_effort == 1 and air.max() <= LIMIT
+
+
+@pytest.mark.parametrize("first", [[-273.0], None])
+def test_a_start_in_other_units_is_not_taken_for_a_plant_to_recover(first):
+    controller = loop(initial=[-273.0], current_control=[0.2])
+    for action in (controller.step(state) for state in (first, [-273.0], [-273.0])):
+        assert "check the sensor and its units" in action.reason and action.best_effort == 0.2
+    assert controller.step([0.3]).accepted
+
+
+def test_a_case_is_checked_as_a_step_is():
+    assert loop(initial=0.0, target=1.0).step(0.0).accepted
+    with pytest.raises(pg.InputError, match=r"`initial` has shape \(2,\), and this plant's is \(1,\)"):
+        loop(initial=[0.0, 0.0])
+    with pytest.raises(pg.InputError, match="load_planner"):
+        pg.Controller("model", CASE)
+
+
+def test_settings_of_any_numeric_type_give_one_identity():
+    plain = pg.Controller(trained(), CASE, recede=True, deadline=1.0, seed=3)
+    other = pg.Controller(trained(), CASE, recede=np.True_, deadline=np.int32(1), seed=np.int64(3))
+    assert plain.identity == other.identity
+
+
+@pytest.mark.parametrize("recede", [False, True])
+def test_a_deadline_with_time_to_spare_changes_no_move(recede):
+    free, timed = (run(pg.Controller(trained(), CASE, recede=recede, deadline=d), H) for d in (None, 1e6))
+    np.testing.assert_array_equal(free[0], timed[0])
+    assert not any("deadline" in action.note for action in timed[1])
 
 
 def test_it_recovers_from_past_the_limit():
@@ -242,6 +286,7 @@ def test_a_deadline_that_has_passed_leaves_the_last_plan(planner):
     controller = pg.Controller(planner(), CASE, recede=True, deadline=1e-9)
     first, second = controller.step([0.0]), controller.step([0.0], target=[-1.0])
     np.testing.assert_allclose(second.plan[:-1], first.plan[1:], atol=1e-12)
+    assert "the deadline cut the search short" in second.note
 
 
 def test_what_it_remembers_does_not_grow(tmp_path):
@@ -259,6 +304,11 @@ def test_the_guard_stops_reckless_moves_and_passes_safe_ones_as_they_are():
     moves = []
     actions = run(loop(), 60, proposed=lambda: moves.append(next(safe)) or moves[-1])[1]
     np.testing.assert_array_equal([action.control for action in actions], moves)
+
+
+def test_a_proposed_move_far_out_of_range_does_not_outweigh_the_limit():
+    full, wild = (run(loop(), 30, proposed=lambda move=move: [move])[0] for move in (1.0, 1e9))
+    assert wild.max() <= LIMIT and wild == pytest.approx(full, abs=10 * NOISE)
 
 
 def test_a_guard_that_is_held_at_a_limit_keeps_more_room_than_a_controller_with_a_target_there():
@@ -378,3 +428,20 @@ def test_a_plan_is_what_a_general_solver_finds():
         constraints=limits,
     )
     assert plans["predicted_cost"][0] == pytest.approx(best.fun, rel=0.02)
+
+
+def test_a_lost_reading_is_noted_and_is_refused_in_time_if_a_limit_may_read_it():
+    random = np.random.default_rng(0)
+    control, state = random.uniform(-1, 1, (300, 1)), [np.zeros(2)]
+    for setting in control:
+        state.append([0.8, 0.5] * state[-1] + setting + random.normal(0, NOISE, 2))
+    task = TASK | {"safety": {"max": 3, "channels": [0]}, "plant": {"horizon": 4}}
+    planner = pg.train_planner({"state": [np.array(state)], "control": [control]}, task, steps=1)
+    score = {"score": pg.named("second")(lambda runs: runs.state[:, 1:, 1]), "max": 3}
+
+    def last(planner):
+        controller = pg.Controller(planner, {"initial": [0, 0], "target": [0, 0]}, recede=True, deadline=1e-9)
+        return [controller.step([0, np.nan]) for _ in range(5)][-1]
+
+    assert (action := last(planner)).accepted and "a lost reading of state value 1" in action.note
+    assert "no reading" in last(pg.calibrate(planner, task | {"safety": score})).reason

@@ -1,8 +1,10 @@
 """Model predictive control on a planner's model, and a guard for any other controller."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -16,14 +18,13 @@ from pdeguard.control.optimize.quadratic import Instance, Planned
 from pdeguard.control.optimize.receding import TOLERATED, Pace, Present
 from pdeguard.control.planner import Planner
 from pdeguard.errors import InputError
-from pdeguard.io.arrays import as_array, read_arrays, write_arrays
+from pdeguard.io.arrays import HDF5_SUFFIXES, check_suffix, read_arrays, write_arrays
 from pdeguard.io.atomic import PathLike
 from pdeguard.io.store import digest
 
 Array = np.ndarray
 
-LOOP = "loop 4"  # changing it, as any change to a controller's moves must, voids every loop's certificate
-PRESSED = 0.1, 1e-3  # of the margin and of the spread: a plan with less slack is held back by its margin
+LOOP = "loop 5"  # changing it, as any change to a controller's moves must, voids every loop's certificate
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,13 @@ class Action:
     Attributes:
         control: What to apply, or NaN where the step is not `accepted`.
         best_effort: Always finite and in range: the control, or else a recovery toward the limits, or the
-            next move of the last safe plan.
+            next move of the last safe plan while that is still safe.
         reason: Why the step was not accepted.
         plan: The best effort for all the steps ahead, (steps, ...).
         predicted_state: Under that plan, (steps + 1, ...).
         margin, slack: The tightest limit's margin, and how far inside that the plan is predicted to stay.
-        note: Says when a margin holds the plan back, a reading was lost, or a proposed control was changed.
+        note: Says when a margin holds the plan back, a reading was lost, a proposed control was changed, or
+            the deadline cut the search short.
     """
 
     control: Array
@@ -76,9 +78,8 @@ class Controller:
         seed: int = 0,
     ) -> None:
         self._configure(planner, recede, deadline, seed)
-        loop, arrays = self._loop, {name: as_array(value) for name, value in case.items()}
-        upcoming = loop.signals.upcoming(arrays)
-        batch = {name: array[None] for name, array in (arrays | loop.signals.for_a_plan(upcoming)).items()}
+        loop, upcoming = self._loop, self._loop.signals.upcoming(case)
+        batch = loop.signals.batch(case, upcoming)
         memory = Memory.start(loop, batch, upcoming)
         if not (loop.solver.program and loop.observer.plant.dynamics.compiled):
             plan = planner.plan(batch, seed)["best_effort"]
@@ -88,20 +89,35 @@ class Controller:
         self._memory = replace(
             memory, plan=self._solve(memory, ahead, lambda: True, thorough=True)[0].control
         )
+        self._rehearse()
 
     def _configure(self, planner: Planner, recede: bool, deadline: float | None, seed: int) -> None:
+        if not isinstance(planner, Planner):
+            raise InputError(
+                f"A controller takes a planner, not {planner!r:.40}. See `pdeguard.load_planner`."
+            )
         if recede and planner.model.plant.clock.numel():
             raise InputError(
                 "This plant changes with time, so its model ends with its logs. Leave `recede` off."
             )
-        if not (deadline is None or deadline > 0) or seed < 0:
+        timely = deadline is None or (isinstance(deadline, Real) and deadline > 0)
+        if not (timely and isinstance(seed, Integral) and seed >= 0):
             raise InputError(
-                "The deadline must be a positive number of seconds, and the seed from 0, not "
-                f"{deadline} and {seed}."
+                "The deadline must be a positive number of seconds, and the seed a whole number from 0, not "
+                f"{deadline!r} and {seed!r}."
             )
-        self.planner, self.recede, self.deadline, self.seed = planner, recede, deadline, seed
+        self.planner, self.recede, self.seed = planner, bool(recede), int(seed)
+        self.deadline = None if deadline is None else float(deadline)
         self._loop: Loop = planner.loop
         self._x: Tensor | None = None  # the hidden state, which follows from the memory
+
+    def _rehearse(self) -> None:
+        """Code is compiled or loaded on first use, which must not fall within a step that has a deadline."""
+        if self.deadline is not None:
+            spare = copy(self)
+            spare.recede, spare.deadline = True, None
+            for _ in range(2):  # a first step has no error to learn from
+                spare.step(self._present(self._memory).state)
 
     @cached_property
     def identity(self) -> str:
@@ -133,12 +149,12 @@ class Controller:
             proposed: Another controller's move. The result is then the nearest control that leaves a safe
                 plan, which is this very one where it does.
         """
-        proceed, loop, signals = Pace(self.deadline), self._loop, self._loop.signals
+        pace, loop, signals = Pace(self.deadline), self._loop, self._loop.signals
         if self._memory.taken == (steps := loop.observer.plant.layout.steps) and not self.recede:
             raise InputError(f"The case's {steps} steps are over. Start a new controller, or use `recede`.")
         faults: list[str] = []
         readings = signals.readings(state, output, first=not self._memory.taken, faults=faults)
-        applied = signals.control(applied, "applied", faults)
+        applied = signals.applied(applied, faults)
         memory, objections = self._memory.observed(loop, self._x, readings, applied, self.recede, faults)
         memory.upcoming = signals.updated(memory.upcoming, target, disturbance, faults)
         wanted, in_force = signals.control(proposed, "proposed", faults), memory.upcoming.control
@@ -149,35 +165,35 @@ class Controller:
         if loop.solver.out_of_reach(in_force):
             objections.append(verdict.OUT_OF_REACH)
 
-        case = self._instance(memory, loop.observer.state(memory.track), wanted)
-        found, supported = self._solve(memory, case, proceed)
-        frame, value = divmod(int((found.slack / loop.solver.spread).argmin()), len(loop.sides))
-        side, margin, slack = (
-            loop.sides[value],
-            found.margin.item(frame, value),
-            found.slack.item(frame, value),
-        )
+        case = self._instance(memory, loop.observer.state(memory.track), None if faults else wanted)
+        if faults:  # The fallback is guarded, since it was made for what was known before.
+            memory.plan = memory.fallback(loop)
+            case = replace(case, proposed=memory.plan[0], leeway=TOLERATED)
+        found, supported = self._solve(memory, case, pace)
+        side, slack, margin, pressed = loop.tightest(found)
         if not (slack >= 0 or (found.slack >= -TOLERATED * found.margin).all()):
             objections.append(verdict.missed_margin(side, slack, margin))
         elif not supported:
             objections.append(verdict.UNLIKE_LOGS)
+        if obstacles or (not supported and (len(memory.safe_plan) or memory.unread)):
+            found = loop.solver.judged(case, self._present(memory), memory.fallback(loop))
+            side, slack, margin, pressed = loop.tightest(found)
 
-        plan, z, accepted = found.control, found.z, not (faults or objections)
-        if faults or (not supported and len(memory.safe_plan)):
-            plan = memory.fallback(loop)
-            z = loop.predicted(case, plan)
-        plan = loop.solver.nearest(plan, in_force)
-        kept = wanted is not None and not faults and loop.solver.keeps(plan, wanted)
-        if kept:
-            plan[0] = wanted
-        held_back = not kept and slack < PRESSED[0] * margin + PRESSED[1] * loop.solver.spread.item(value)
+        plan, z, accepted = loop.solver.nearest(found.control, in_force), found.z, not (faults or objections)
+        if kept := case.proposed is not None and loop.solver.keeps(plan, case.proposed):
+            plan[0] = case.proposed
+        held_back = pressed and not kept
         self._memory, self._x = memory.decided(plan, z, accepted, held_back or slack < 0), case.x
 
         notes = [f"coasting over {memory.unread} lost readings"] if memory.unread else []
-        if wanted is not None and not kept:
+        if memory.taken and not notes and np.count_nonzero(lost := np.isnan(readings)):
+            notes.append(f"coasting over a lost reading of {signals.names[lost.argmax()]}")
+        if wanted is not None and (faults or not kept):
             notes.append("the proposed control was changed")
         if accepted and held_back:
             notes.append(f"the margin of {margin:.3g} on {side.label} holds the plan back")
+        if pace.cut_short:
+            notes.append("the deadline cut the search short")
         plan = plan.reshape(len(plan), *loop.observer.plant.layout.control).copy()
         return Action(
             control=plan[0].copy() if accepted else np.full_like(plan[0], np.nan),
@@ -217,17 +233,15 @@ class Controller:
     def _solve(
         self, memory: Memory, case: Instance, proceed: Callable[[], bool], thorough: bool = False
     ) -> tuple[Planned, bool]:
-        def present() -> Present:
-            state, output = np.split(
-                observer.sensors.decode(memory.track.z[-1]), [observer.plant.layout.size("state")]
-            )
-            target, disturbance = memory.upcoming.over(len(memory.plan))
-            return Present(state, output, disturbance, target)
+        present, seed = partial(self._present, memory), (self.seed, memory.taken)
+        return self._loop.solver.solve(case, present, memory.plan, thorough, seed, proceed)
 
+    def _present(self, memory: Memory) -> Present:
         observer = self._loop.observer
-        return self._loop.solver.solve(
-            case, present, memory.plan, thorough, (self.seed, memory.taken), proceed
-        )
+        readings = observer.sensors.decode(memory.track.z[-1])
+        state, output = np.split(readings, [observer.plant.layout.size("state")])
+        target, disturbance = memory.upcoming.over(len(memory.plan))
+        return Present(state, output, disturbance, target)
 
     def save(self, path: PathLike) -> None:
         """Write all that it remembers. `Controller.load` goes on from there, with the same moves.
@@ -235,6 +249,7 @@ class Controller:
         Arguments:
             path: An `.npz` file.
         """
+        check_suffix(path, (".npz", *HDF5_SUFFIXES))
         settings = {
             "planner": self.planner.identity(self.seed),
             "recede": self.recede,
@@ -264,4 +279,5 @@ class Controller:
         controller, deadline = cls.__new__(cls), None if np.isnan(saved["deadline"]) else saved["deadline"]
         controller._configure(planner, saved["recede"], deadline, saved["seed"])
         controller._memory = Memory.restore(saved)
+        controller._rehearse()
         return controller

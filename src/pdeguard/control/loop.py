@@ -10,7 +10,7 @@ from pdeguard.control.data.runs import READINGS, Selection, flat
 from pdeguard.control.model import Model
 from pdeguard.control.models.observer import Observer
 from pdeguard.control.models.parametric.stack import LEEWAY
-from pdeguard.control.optimize.quadratic import Instance
+from pdeguard.control.optimize.quadratic import Planned
 from pdeguard.control.optimize.receding import Receding
 from pdeguard.control.safety.adaptive import LoopMargin
 from pdeguard.control.safety.errors import Errors
@@ -23,6 +23,7 @@ Array = np.ndarray
 
 REPLAYED, REPLAYED_VALUES = (16, 300), 2**24  # the windows that the margin is measured on, and their values
 PROBED = 9  # those of them along which the controls' effect is measured
+PRESSED = 0.1, 1e-3  # of the margin and of the spread: a plan with less slack is held back by its margin
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,12 @@ class Loop:
         """The steps without a reading for which a plan is still accepted."""
         return max(2, self.observer.plant.layout.steps // 4)
 
-    def predicted(self, case: Instance, control: Array) -> Array:
-        """z under controls (steps, actuators)."""
-        plant = self.observer.plant
-        code = self.observer.codecs["control"].encode(control).repeat(plant.layout.substeps, 0)
-        return plant.dynamics.mean(case.x, np.concatenate([code, case.given], 1)[None], case.drift)[0]
+    def tightest(self, plan: Planned) -> tuple[Side, float, float, bool]:
+        """The side that a plan comes nearest to, the slack and margin there, and whether it is held back."""
+        frame, value = divmod(int((plan.slack / self.solver.spread).argmin()), len(self.sides))
+        slack, margin = plan.slack.item(frame, value), plan.margin.item(frame, value)
+        pressed = slack < PRESSED[0] * margin + PRESSED[1] * self.solver.spread.item(value)
+        return self.sides[value], slack, margin, pressed
 
     def states(self, now: Array, z: Array) -> Array:
         """The state (steps + 1, ...), from the code `now` and those of the frames ahead."""

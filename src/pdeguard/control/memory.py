@@ -45,9 +45,11 @@ class Memory:
         z, v = (part[0].double().cpu().numpy() for part in (interpolated(past.z), past.v))
         v = np.c_[v, plant.times(-len(v), 0).cpu().numpy()]
         track = Track(z, v, Disturbance.none(observer.persistence))
-        in_force = cases.control[0, -1:] if cases.in_force is None else cases.in_force
+        in_force = loop.signals.applied(batch.get("current_control"), [])
+        if in_force is None:
+            in_force = (cases.control[0, -1:] if cases.in_force is None else cases.in_force).numpy().ravel()
         phase = 0 if cases.phase is None else int(cases.phase)
-        upcoming = replace(upcoming, in_force=in_force.numpy().ravel(), phase=phase)
+        upcoming = replace(upcoming, in_force=in_force, phase=phase)
         plan = np.tile(_held(loop, upcoming), (plant.layout.steps, 1))
         return cls(track, Adaptation(), upcoming, plan, z[:0], plan[:0])
 
@@ -72,6 +74,10 @@ class Memory:
             v = np.concatenate([observer.codecs["control"].encode(used), given])
             predicted = observer.expect(observer.state(track) if x is None else x, v)
             expected = predicted + observer.lasting(track.disturbance)
+        elif signals.wild(initial := observer.sensors.decode(expected)).any():
+            # The case's own readings are in doubt, so they are judged against the logs' mean.
+            readings, expected = np.where(np.isnan(readings), initial, readings), 0 * expected
+            track = replace(track, z=expected[None], v=track.v[:0])
 
         objections = []
         if np.count_nonzero(signals.outside(readings)):
@@ -84,7 +90,7 @@ class Memory:
             error, errors, missing = z - predicted, (z - expected).dot(loop.monitored), False
             if unread is not None:
                 error[unread], errors[unread @ (loop.monitored != 0)] = np.nan, np.nan
-                missing = bool(unread.all() or unread @ loop.watched.any(1))
+                missing = bool(unread.all() or unread @ loop.monitored.any(1))
             memory = Memory(
                 observer.advance(track, v, z, error),
                 self.adapted if self.unread else loop.margin.after(errors, self.adapted),

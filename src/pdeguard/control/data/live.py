@@ -11,8 +11,11 @@ from pdeguard.control.data.runs import READINGS, Selection
 from pdeguard.control.task.criteria import Criteria, Side
 from pdeguard.errors import InputError
 from pdeguard.io.arrays import Arrays, as_array, require
+from pdeguard.io.sentinels import HUGE
 
 Array = np.ndarray
+
+PRESENT = {"initial": "state", "initial_output": "output", "current_control": "control"}  # a case's frames
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,21 @@ class Signals:
             np.zeros(0),
         )
 
-    def for_a_plan(self, upcoming: Upcoming) -> Arrays:
-        """The same as one case of CASES takes them."""
+    def batch(self, case: Mapping[str, Any], upcoming: Upcoming) -> Arrays:
+        """CASES with this one case, and what is `upcoming` over a horizon."""
         layout, of = self.criteria.layout, self.criteria.objective.of
         target, forecast = upcoming.over(layout.steps)
-        arrays = {"disturbance": forecast.reshape(layout.steps, *layout.disturbance)} if forecast.size else {}
+        arrays = {name: as_array(value) for name, value in case.items()}
+        for name, role in PRESENT.items():
+            if name in case and self._sizes[role]:
+                arrays[name] = self._frame(case[name], name, role).reshape(getattr(layout, role))
+        if forecast.size:
+            arrays["disturbance"] = forecast.reshape(layout.steps, *layout.disturbance)
         if target is not None:
             arrays["target_output" if of == "output" else "target"] = np.r_[target[:1], target].reshape(
                 -1, *getattr(layout, of)
             )
-        return arrays
+        return {name: array[None] for name, array in arrays.items()}
 
     def updated(self, upcoming: Upcoming, target: Any, disturbance: Any, faults: list[str]) -> Upcoming:
         target = self._renewed(upcoming.target, target, self._target, faults)
@@ -98,23 +106,33 @@ class Signals:
             return None
         return control
 
+    def applied(self, value: Any, faults: list[str]) -> Array | None:
+        """A control that the plant is said to have had, unless that cannot be."""
+        control = self.control(value, "applied", faults)
+        if control is not None and self._far(control, "control"):
+            faults.append("bad input: `applied` is far outside the logs; check its units")
+            return None
+        return control
+
     def outside(self, readings: Array) -> Array:
         """Which of them lie outside the logs."""
         return (readings < self._reach[0]) | (readings > self._reach[1])
 
+    def wild(self, readings: Array, expected: Array | None = None) -> Array:
+        """Which lie outside the logs, and half their range from the `expected`, or else from their edge."""
+        (low, high), expected = self._logged, readings.clip(*self._reach) if expected is None else expected
+        return self.outside(readings) & (2 * np.abs(readings - expected) > high - low)
+
     def believed(self, readings: Array, expected: Array, faults: list[str]) -> Array:
-        """Without any that lies outside the logs, and further from the `expected` than half their range."""
-        low, high = self._logged
-        wild = self.outside(readings) & (2 * np.abs(readings - expected) > high - low)
-        if wild.any():
+        """Without any that is wild."""
+        if (wild := self.wild(readings, expected)).any():
             faults.append(f"bad input: {self.described(readings, wild)}; check the sensor and its units")
         return np.where(wild, np.nan, readings)
 
     def described(self, readings: Array, which: Array) -> str:
         """The first of these readings, beside its range in the logs."""
-        names = [label for name in READINGS for label in self.criteria.task.labels(name, self._sizes[name])]
         low, high = self._logged[:, value := int(which.argmax())]
-        return f"{names[value]} is {readings[value]:.4g}, and the logs cover {low:.4g} to {high:.4g}"
+        return f"{self.names[value]} is {readings[value]:.4g}, and the logs cover {low:.4g} to {high:.4g}"
 
     def passed(self, readings: Array, phase: int, noise: Array | None = None) -> list[tuple[Side, float]]:
         """The limits that these readings pass by more than any `noise` in each value, and by how much."""
@@ -152,39 +170,52 @@ class Signals:
         return frames
 
     def _forecast(self, value: Any) -> Array:
-        frames, (low, high) = self._frames(value, "disturbance", "disturbance"), self.ranges["disturbance"]
-        if not (np.abs(2 * frames - low - high) <= 3 * (high - low) + 1e-6 * np.abs(high)).all():
+        if self._far(frames := self._frames(value, "disturbance", "disturbance"), "disturbance"):
             raise InputError("`disturbance` is NaN or far outside the logs. Check its units.")
         return frames
+
+    def _far(self, values: Array, role: str) -> bool:
+        """Whether any input is NaN, or outside its logged range by more than that range's width."""
+        low, high = self.ranges[role]
+        return not (np.abs(2 * values - low - high) <= 3 * (high - low) + 1e-6 * np.abs(high)).all()
 
     def _frames(self, value: Any, name: str, role: str) -> Array:
         """(frames, values), from one frame or several."""
         shape = getattr(self.criteria.layout, role)
         try:
             values = np.array(as_array(value), np.float64)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, OverflowError):
             raise InputError(f"`{name}` is not an array of numbers.") from None
         size = self._sizes[role]
         if not values.size or not (
             shape in (values.shape, values.shape[1:]) or (size == 1 and values.ndim <= 1)
         ):
-            raise InputError(f"`{name}` has shape {values.shape}, and this plant's is {shape}.")
+            hint = f" Give a whole {role}, with NaN where the objective does not read it." * (
+                name == "target"
+            )
+            raise InputError(f"`{name}` has shape {values.shape}, and this plant's is {shape}.{hint}")
         values[np.isinf(values)] = np.nan
-        return values.reshape(-1, size)
+        return np.minimum(np.maximum(values, -HUGE), HUGE).reshape(-1, size)  # whose squares are finite
+
+    def _frame(self, value: Any, name: str, role: str) -> Array:
+        if len(frames := self._frames(value, name, role)) == 1:
+            return frames[0]
+        shape = getattr(self.criteria.layout, role)
+        raise InputError(f"`{name}` has shape {as_array(value).shape}, and this plant's is {shape}.")
 
     def _one(self, value: Any, name: str, role: str, faults: list[str]) -> Array | None:
         if value is None or not self._sizes[role]:
             return None
         try:
-            if len(frames := self._frames(value, name, role)) == 1:
-                return frames[0]
-            raise InputError(
-                f"`{name}` has shape {np.shape(value)}, and this plant's is "
-                f"{getattr(self.criteria.layout, role)}."
-            )
+            return self._frame(value, name, role)
         except InputError as error:
             faults.append(_fault(error))
             return None
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of the readings."""
+        return [label for name in READINGS for label in self.criteria.task.labels(name, self._sizes[name])]
 
     @cached_property
     def _logged(self) -> Array:

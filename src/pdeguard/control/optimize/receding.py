@@ -43,7 +43,11 @@ class Pace:
         before, self.began = self.began, time.perf_counter()
         if self.began + max(self.began - before, 0) > self.deadline:
             self.deadline = -np.inf
-        return self.deadline > -np.inf
+        return not self.cut_short
+
+    @property
+    def cut_short(self) -> bool:
+        return self.deadline == -np.inf
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,8 @@ class Receding:
 
         `proceed` allows each iteration of the search.
         """
+        if case.proposed is not None:  # or one far out of range would outweigh the limits
+            case = replace(case, proposed=self._in_range(case.proposed))
         if self.program is not None:
             solution = self._programmed(self.program, case, start, thorough, seed, proceed)
             if self.problem.plant.dynamics.compiled:
@@ -97,6 +103,10 @@ class Receding:
                     checked, slack=slack, margin=np.where(recovery, solution.margin, case.margin)
                 ), True
         return self._descended(case, present(), start, proceed)
+
+    def judged(self, case: Instance, present: Present, control: Array) -> Planned:
+        """These controls (steps, actuators), with no search."""
+        return self._checked(self._estimate(case, present), case, control)[0]
 
     def keeps(self, control: Array, proposed: Array, tolerance: float = UNCHANGED) -> bool:
         """Whether a plan starts with the proposed move."""
@@ -160,9 +170,9 @@ class Receding:
 
     def nearest(self, control: Array, in_force: Array | None) -> Array:
         """Controls (steps, actuators) near these that the actuators can take."""
-        actuators, (low, high) = self.problem.actuators, self._range
+        actuators = self.problem.actuators
         if not (actuators.stepped or self._rated):
-            return np.minimum(np.maximum(control, low), high)
+            return self._in_range(control)
         now = None if in_force is None else self._one_case(in_force)
         return actuators.project(self._one_case(control), now)[0].cpu().numpy()
 
@@ -171,6 +181,9 @@ class Receding:
         if in_force is None or not self._rated:
             return False
         return bool(self.problem.actuators.out_of_reach(self._one_case(in_force)).any())
+
+    def _in_range(self, control: Array) -> Array:
+        return np.minimum(np.maximum(control, self._range[0]), self._range[1])
 
     def _one_case(self, control: Array) -> Tensor:
         return torch.from_numpy(control)[None].to(self.problem.actuators.low)
