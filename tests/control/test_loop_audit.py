@@ -215,6 +215,24 @@ def test_a_guards_certificate_is_not_the_controllers(planner):
     assert "a move was proposed" in audit.certify().fault
 
 
+def test_a_guards_episode_in_which_the_controller_took_over_does_not_count(planner):
+    audit = pg.LoopAudit(planner, 2, 2, guarding="thermostat")
+    for seed, later in enumerate(([np.nan], None)):  # the first gets the guard's own fallback
+        episode = play(audit, seed, steps=1, end=False, proposed=[0.3])
+        state = advance(episode.arrays["state"][0, 0], np.array([0.3]))
+        episode.end(advance(state, episode.step(state, proposed=later).best_effort))
+    certificate = audit.certify()
+    assert certificate.unsafe == 1 and "in episode 1, no move was proposed" in certificate.fault
+
+
+def test_an_applied_control_that_cannot_be_read_is_not_taken_for_the_best_effort(planner):
+    audit = pg.LoopAudit(planner, 2, STEPS)
+    play(audit, 0)
+    play(audit, 1, applied="manual")
+    certificate = audit.certify()
+    assert certificate.unsafe == 1 and "in episode 1, another control" in certificate.fault
+
+
 def test_a_loop_lives_on_past_its_record(planner):
     audit = pg.LoopAudit(planner, 1, 4)
     episode = play(audit, 0, steps=7, end=False)

@@ -147,8 +147,10 @@ class Episode:
             if name in self._record:  # the case's first readings stand where they are not given again
                 known = self._record[name][self.taken].ravel()
                 self._put(self.taken, **{name: np.where(np.isnan(values), known, values)})
-        if self.taken:
-            self._put(self.taken - 1, control=self._signals.control(applied, "applied", []))
+        if self.taken and applied is not None:
+            control = self._signals.control(applied, "applied", [])
+            unknown = np.full_like(self._record["control"][0], np.nan)
+            self._put(self.taken - 1, control=unknown if control is None else control)
 
     def _put(self, step: int, **values: Any) -> None:
         for name, value in values.items():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -81,16 +82,23 @@ def certify(planner: Planner, arrays: Mapping[str, Any], confidence: float, sour
     excess = excesses(runs, model.criteria, whole)
     past_limit = np.any([(side > 0).any(1) for side in excess], 0)
     unread = np.any([np.isnan(side[:, -sample.steps :]).any(1) for side in excess], 0)
-    proposed = episodes.get("proposed", np.full((len(runs), 1), np.nan)).reshape(len(runs), -1)
-    unguarded = np.isnan(proposed).all(1)
+    proposed = episodes.get("proposed", np.full((len(runs), runs.steps), np.nan))
+    alone = np.isnan(proposed.reshape(len(runs), runs.steps, -1)).all(2)
+    # A proposal that is no move is refused, so an accepted step without one was the controller's own.
+    unguarded = alone.all(1) | (alone & episodes["accepted"].astype(bool)).any(1)
+    unknown, given = (
+        flat(runs.control).isnan().any(2).any(1),
+        torch.tensor(episodes["best_effort"]).nan_to_num(),
+    )
+    runs = replace(runs, control=given.where(runs.control.isnan(), runs.control))
     findings = {
         "it was cut short": ~whole,
         "a reading that a limit needs is missing": unread,
-        "another control than the best effort was applied": altered(
-            model, runs.control.nan_to_num(), torch.tensor(episodes["best_effort"]).nan_to_num()
+        "another control than the best effort was applied": (
+            unknown | altered(model, runs.control, given)
         ).numpy(),
-        "no move was proposed" if sample.guarding else "a move was proposed": unguarded
-        == bool(sample.guarding),
+        "no move was proposed": unguarded & bool(sample.guarding),
+        "a move was proposed": ~alone.all(1) & (not sample.guarding),
     }
     faults = np.select(list(findings.values()), list(findings), "").astype(object)
     if (clean := (faults == "") & ~past_limit).any():
