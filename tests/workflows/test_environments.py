@@ -198,6 +198,16 @@ def test_the_report_shows_the_episode_nearest_to_a_limit(planner, tmp_path):
         pg.report_episode(planner, episodes, page, episode=3)
 
 
+def test_the_report_shades_a_band_around_the_target(planner, tmp_path, monkeypatch):
+    objective = planner.task.objective.model_copy(update={"band": 2.0})
+    banded, pages = pg.calibrate(planner, planner.task.model_copy(update={"objective": objective})), []
+    monkeypatch.setattr("pdeguard.report.episode.write_page", lambda *parts: pages.append(parts))
+    pg.run_controller(Kettle(), banded, 1, 3, target=[np.nan, 50], report=tmp_path / "loop.html")
+    figure = pages[0][2][0].figures[0][0]
+    (band,) = (patch.get_data() for patch in figure.axes[0].patches if patch.get_label() == "band")
+    assert (band.baseline == 48).all() and (band.values == 52).all()
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

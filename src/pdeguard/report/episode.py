@@ -127,6 +127,9 @@ def _tracked(planner: Planner, run: Runs, episode: Arrays) -> list[Panel]:
         axes.plot(values[:, column], color=AFTER, label="reading")
         if np.isfinite(target[:, column]).any():
             axes.stairs(target[1:, column], baseline=None, color=TRUTH, ls="--", label="target")
+            if criteria.band is not None:
+                low, high = (target[1:, column] + sign * criteria.band[column].item() for sign in (-1, 1))
+                axes.stairs(high, baseline=low, fill=True, color=TRUTH, alpha=0.15, label="band")
 
     def draw_together(axes: Axes) -> None:
         aimed = np.isfinite(target).any()

@@ -55,11 +55,11 @@ class Signals:
         """From a case's arrays, which must be right."""
         objective, layout = self.criteria.objective, self.criteria.layout
         name = "target_output" if objective.of == "output" and "target_output" in case else "target"
-        require(
-            case,
-            [name] * bool(objective.follows) + ["disturbance"] * bool(layout.size("disturbance")),
-            "the case",
-        )
+        if objective.follows and name not in case:
+            raise InputError(
+                "The objective follows a target. Give the case a `target`; for an environment, `target=`."
+            )
+        require(case, ["disturbance"] * bool(layout.size("disturbance")), "the case")
         target = self._target(case[name]) if objective.follows else np.zeros((1, 0))
         return Upcoming(
             target,
