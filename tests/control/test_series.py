@@ -284,3 +284,9 @@ def test_a_short_gap_in_a_control_is_held_and_a_long_one_ends_the_experiment():
     series = Series.of([{"state": np.zeros((10, 1)), "control": control}])
     assert series.age.tolist() == [0, 0, 1, 2, 3, 4, 5, 6, 0, 1]
     assert series.arrays["control"][1:7, 0].tolist() == [1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("runs", [np.zeros((9, 2)), [{"state": [0.0]}]])
+def test_logs_that_are_neither_files_nor_named_arrays_are_refused(runs):
+    with pytest.raises(pg.InputError, match="Logs are files, or one dictionary"):
+        pg.train_planner(runs, {"objective": {"kind": "track"}, "safety": {"max": 1}}, steps=1)

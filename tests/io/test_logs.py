@@ -223,3 +223,20 @@ def test_a_file_that_was_cut_short(tmp_path, name, kept):
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(InputError, match="Cannot read"):
         read_logs(path, Columns(state="y", control="u"))
+
+
+@pytest.mark.parametrize("words", [[False, True], ["OFF", "On"]])
+def test_a_switch_may_be_logged_in_words(tmp_path, words):
+    assert_series(logs(tmp_path, {"u": np.take(words, (U > 0) * 1), "y": Y}), u=(U > 0) * 1.0)
+
+
+def test_a_switchs_word_among_numbers_is_a_bad_reading(tmp_path):
+    read = logs(tmp_path, {"u": U, "y": [*Y[:5], "OFF", *Y[6:]]})
+    assert_series(read, y=np.r_[Y[:5], np.nan, Y[6:]])
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_exports_may_be_joined_with_their_headers(tmp_path, index):
+    frame = pd.DataFrame({"time": pd.date_range("2024-05-01", periods=len(U), freq="min"), "u": U, "y": Y})
+    (tmp_path / "log.csv").write_text("".join(part.to_csv(index=index) for part in (frame[:30], frame[30:])))
+    assert_series(read_logs(tmp_path / "log.csv", Columns(state="y", control="u")))

@@ -1,5 +1,6 @@
 """Train a planner on logs, plan with it, and certify it."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
@@ -71,20 +72,15 @@ def train_planner(
         The `Planner`. Print its `account` to see how well it learned.
     """
     chosen, task, where = method_named(method), _task(task), choose_device(device)
+    sources = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
+    paths = [source for source in sources if isinstance(source, str | os.PathLike)]
+    data, alone = [stamp(path) for path in paths], len(paths) == len(sources) == 1
     # The minutes are left out, since a command passes on what start-up has left of them.
-    paths = (
-        []
-        if isinstance(runs, Mapping)
-        else [runs]
-        if isinstance(runs, str) or not isinstance(runs, Sequence)
-        else runs
-    )
-    data = [stamp(path) for path in paths]
     settings = [task.model_dump(mode="json"), method, steps, seed, data]
     with training_run(output, settings), ExitStack() as files:
         budget = Budget.of(minutes, steps, default_minutes=DEFAULT_MINUTES)
-        on_disk = files.enter_context(opened(paths[0], task.table)) if len(paths) == 1 else None
-        arrays = on_disk or logs_of(paths[0] if len(paths) == 1 else runs, task.table)
+        on_disk = files.enter_context(opened(paths[0], task.table)) if alone else None
+        arrays = on_disk or logs_of(paths[0] if alone else runs, task.table)
         module = None if dynamics is None else function_of(dynamics)
         model = train(arrays, task, budget, chosen, module=module, seed=seed, device=where)
         planner = Planner(model, chosen.settings, notes=[str(note) for note in arrays.get("notes", [])])

@@ -4,6 +4,7 @@ They are read a piece at a time, so they need not fit in memory.
 """
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -199,7 +200,7 @@ def logs_of(
     if isinstance(runs, Sequence) and not isinstance(runs, str):
         return _joined(runs, table)
     if not isinstance(runs, Mapping):
-        return read_logs(runs, table)
+        return _read(runs, table)
     logs, notes = dict(runs), list(runs.get("notes", []))
     for role in (role for role in ROLES if role in logs):
         logs[role] = kept_on_disk(role, logs[role], table)
@@ -219,14 +220,23 @@ def logs_of(
     return logs | {"notes": notes}
 
 
+def _read(file: PathLike, table: Columns | None) -> dict[str, Any]:
+    if not isinstance(file, str | os.PathLike):
+        raise InputError(
+            f"Logs are files, or one dictionary with `state` and `control`, not a {type(file).__name__}. "
+            "Save a table first, as with `to_parquet`."
+        )
+    return read_logs(file, table)
+
+
 def _joined(files: Sequence[PathLike], table: Columns | None) -> Mapping[str, Any]:
     """Several files' experiments, at the first one's interval, and at their own rate if they share it."""
     if not files:
         raise InputError("Give at least one file of logs.")
-    parts = [read_logs(files[0], table)]
+    parts = [_read(files[0], table)]
     if interval := parts[0].get("interval"):
         table = (table or Columns()).model_copy(update={"interval": interval})
-    parts += [read_logs(file, table) for file in files[1:]]
+    parts += [_read(file, table) for file in files[1:]]
     if len({frozenset(part.keys() & ROLES) for part in parts}) > 1:
         raise InputError(
             f"{', '.join(map(str, files))} do not all have the same signals. Give one plant's logs."

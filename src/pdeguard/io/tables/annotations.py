@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pdeguard.errors import InputError
 from pdeguard.io.tables import decimals
@@ -16,7 +17,8 @@ ROUNDING = 1e-3  # how far a sum, as a sheet shows it, may be from the sum of th
 
 
 def logged_rows(table: DataTable) -> DataTable:
-    """A log less its units, its notes, and last rows that are labelled as a total or another statistic."""
+    """A log less its units, its notes, its header where that recurs, and last rows that are statistics."""
+    table = table.without(_headers(table))
     first, end = int(_is_wordy(table, 0)), len(table)
     while end > first + 1 and (_is_wordy(table, end - 1) or _is_statistic(table, end - 1, first)):
         end -= 1
@@ -39,6 +41,15 @@ def case_rows(table: DataTable) -> DataTable:
                 "Remove it, or rename it if it is a case."
             )
     return _refusing_sums(rest)
+
+
+def _headers(table: DataTable) -> list[int]:
+    """The rows that repeat the header, as where exports were joined. A column may have had no name."""
+    worded = next((k for k, name in enumerate(table.names) if not decimals.all_numbers([name])), None)
+    if worded is None or not table.separator:
+        return []
+    rows = np.flatnonzero(pc.equal(table.columns[worded], table.names[worded])).tolist()
+    return [k for k in rows if all(c in (n, "") for c, n in zip(table.row(k), table.names, strict=True))]
 
 
 def _is_wordy(table: DataTable, row: int) -> bool:

@@ -13,6 +13,8 @@ from pdeguard.io.sentinels import declared_bad
 from pdeguard.io.tables.decimals import BLANK
 from pdeguard.io.tables.table import DataTable
 
+SWITCH = "(?i)^(false|off)$", "(?i)^(true|on)$"
+
 
 def numbered(base: str, shape: tuple[int, ...]) -> list[str]:
     """The columns of an array that has no names for its values: `state_0_0`, `state_0_1`, and so on."""
@@ -43,8 +45,13 @@ def read_block(
 
 
 def read_readings(table: DataTable, name: str, wanted: np.ndarray) -> np.ndarray:
-    """A column in which words are bad readings. On `wanted` rows a number such as `(1.5)` is an error."""
+    """A column in which words are bad readings. On `wanted` rows a number such as `(1.5)` is an error.
+
+    A column with no numbers may be a switch, whose words stand for 1 and 0.
+    """
     values = table.numbers(name, strict=False)
+    if np.isnan(values).all():
+        values = np.select([table.matches(name, words) for words in SWITCH], range(len(SWITCH)), np.nan)
     if (unread := np.isnan(values) & wanted).any():
         table.refuse(unread & table.matches(name, r"^\PL*\pN\PL*$"), name, "is not a plain number")
     return values
