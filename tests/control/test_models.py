@@ -256,6 +256,8 @@ def test_a_frozen_module_is_kept_and_what_it_misses_is_learned():
     [
         (nn.Linear(3, 1), "must return the next state"),
         (lambda level, pump: level[:, 0], r"returned shape"),
+        (lambda level, pump: (level + pump).detach(), "no gradient"),
+        (lambda level, pump: (-1 - level.square()).sqrt() + pump, "gives NaN"),
         ("tank", "torch module"),
     ],
 )

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from pdeguard.control.data.runs import Layout
 from pdeguard.control.models.coding import Coding
+from pdeguard.control.models.dynamics import BOUND
 from pdeguard.control.models.folds import FOLDS, Folds
 from pdeguard.control.models.physics import NOISY, Physics, copied
 from pdeguard.control.task.sections import Function
+from pdeguard.errors import InputError
 
 MOST_PRODUCTS = 300  # of a quadratic correction; past that it is linear
 FITTED_VALUES = 2**15  # predicted in each trial of θ, which calls the user's module
@@ -56,6 +58,7 @@ def fit_physics(
         v.new_zeros(len(delay)),
     )
     model = _identified(model, z, v, used, None if one_step else folds.history, proceed)
+    _check(model, z[:, :-1].flatten(0, 1).nan_to_num(), model.filled(v).flatten(0, 1))
 
     def errors(model: Physics, free_from: int | None) -> Tensor:
         """Out of fold."""
@@ -73,6 +76,24 @@ def fit_physics(
             best, least = candidate, error
     picked = torch.linspace(0, len(z) - 1, NOISY * FOLDS).long()
     return replace(best, innovations=errors(best, None)[picked])
+
+
+@torch.enable_grad()
+def _check(model: Physics, z: Tensor, v: Tensor) -> None:
+    """Refuse a module that gives a plan no slope to follow, from these logged steps."""
+    inputs, name = (z.requires_grad_(), v.requires_grad_()), model.function.name
+    codes = model.step(model.theta[0], *inputs)[:, : model.coding.state.rank]
+    if not (codes.abs() < BOUND).any():
+        raise InputError(
+            f"{name!r} gives NaN, or a state far outside the logs, at every logged step. Check its units, "
+            "and the first guesses of its parameters."
+        )
+    slopes = torch.autograd.grad(codes.sum(), inputs, materialize_grads=True)
+    if not any(slope.any() for slope in slopes):
+        raise InputError(
+            f"{name!r} gives a state with no gradient, so no plan could be found. Write it in torch's "
+            "operations, without `detach` or `no_grad`."
+        )
 
 
 def _identified(

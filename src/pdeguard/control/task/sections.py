@@ -54,7 +54,7 @@ class Function(TaskSection):
                 return function
         raise InputError(
             f"The planner uses the Python function or module {self.name!r}, version {self.version}. "
-            "Supply it again: pdeguard.load_planner(folder, functions=[...])."
+            "Supply it again: pdeguard.load_planner(folder, functions=[...]), or `dynamics=` for a module."
         )
 
 
