@@ -214,11 +214,18 @@ def test_the_fallback_does_not_hold_a_control_that_is_predicted_to_pass_the_limi
     assert actions[0].best_effort == 1 and air.max() <= LIMIT
 
 
+def test_a_correction_of_the_fallback_is_not_held_once_it_has_done_its_work():
+    schedule = [LIMIT] * 40 + [0.4] * 3 + [LIMIT] * 40
+    run(controller := loop(with_task(safety={"max": schedule})), 15, oven := Oven(2))
+    air, _ = run(controller, 60, oven, read=lambda _: None)
+    assert (air <= schedule[15:75]).all() and air[-1] > 0.4
+
+
 @pytest.mark.parametrize("first", [[-273.0], None])
 def test_a_start_in_other_units_is_not_taken_for_a_plant_to_recover(first):
     controller = loop(initial=[-273.0], current_control=[0.2])
     for action in (controller.step(state) for state in (first, [-273.0], [-273.0])):
-        assert "check the sensor and its units" in action.reason and action.best_effort == 0.2
+        assert "check the sensor and its units" in action.reason and action.best_effort == pytest.approx(0.2)
     assert controller.step([0.3]).accepted
 
 

@@ -101,7 +101,8 @@ class Controller:
                 "This plant changes with time, so its model ends with its logs. Leave `recede` off."
             )
         timely = deadline is None or (isinstance(deadline, Real) and deadline > 0)
-        if not (timely and isinstance(seed, Integral) and seed >= 0):
+        whole: bool = isinstance(seed, Integral)
+        if not (timely and whole and seed >= 0):
             raise InputError(
                 "The deadline must be a positive number of seconds, and the seed a whole number from 0, not "
                 f"{deadline!r} and {seed!r}."
@@ -167,7 +168,8 @@ class Controller:
 
         case = self._instance(memory, loop.observer.state(memory.track), None if faults else wanted)
         if faults:  # The fallback is guarded, since it was made for what was known before.
-            memory.plan = memory.fallback(loop)
+            if len(memory.safe_plan) or not memory.taken:  # otherwise the last step's plan goes on
+                memory.plan = memory.fallback(loop)
             case = replace(case, proposed=memory.plan[0], leeway=TOLERATED)
         found, supported = self._solve(memory, case, pace)
         side, slack, margin, pressed = loop.tightest(found)
