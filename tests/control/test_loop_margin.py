@@ -154,3 +154,39 @@ def test_an_offset_is_looked_for_as_far_as_the_logs_runs_had_them(offset):
     errors = truth + random.normal(size=(2000, 8, 1))
     missed = learned(errors, *noise_of(errors))[:, -1:] - truth
     assert np.square(missed).mean() < 1.3 * offset**2 / (1 + 8 * offset**2) + 0.01
+
+
+class Level:
+    """An integrator behind two steps of dead time, whose sensor is far noisier than the plant."""
+
+    def __init__(self, seed):
+        self.random, self.level, self.queue = np.random.default_rng(seed), 0.0, [0.0, 0.0]
+
+    def read(self):
+        return np.array([self.level + 2 * self.random.normal()])
+
+    def apply(self, control):
+        self.queue.append(control[0])
+        self.level += 40 * self.queue.pop(0) + 0.5 * self.random.normal()
+
+
+def test_noise_within_the_dead_time_is_no_refusal_but_a_move_that_will_pass_the_limit_is():
+    tank, state, control = Level(0), [], []
+    wanted, dither = tank.random.uniform(-500, 500, 30), tank.random.uniform(-0.7, 0.7, 300)
+    for step in range(1200):
+        state.append(tank.read())
+        control.append((2e-3 * (wanted[step // 40] - state[-1]) + dither[step // 4]).clip(-1, 1))
+        tank.apply(control[-1])
+    task = {"objective": {"kind": "track"}, "safety": {"max": 200}, "plant": {"horizon": 12}}
+    logs = {"state": np.array([[*state, tank.read()]]), "control": np.array([control])}
+    planner, tank = pg.train_planner(logs, task, steps=1, device="cpu"), Level(1)
+
+    controller = pg.Controller(planner, {"initial": tank.read(), "target": [250.0]}, recede=True)
+    levels, accepted = [], []
+    for _ in range(600):
+        action = controller.step(tank.read())
+        tank.apply(action.best_effort)
+        levels.append(tank.level)
+        accepted.append(action.accepted)
+    assert np.mean(accepted) > 0.96 and np.mean(np.greater(levels, 200)) < 0.02 and np.median(levels) > 180
+    assert "no plan inside the margin" in controller.step(tank.read(), applied=[0.6]).reason

@@ -173,7 +173,7 @@ class Controller:
             case = replace(case, proposed=memory.plan[0], leeway=TOLERATED)
         found, supported = self._solve(memory, case, pace)
         side, slack, margin, pressed = loop.tightest(found)
-        if not (slack >= 0 or (found.slack >= -TOLERATED * found.margin).all()):
+        if not (slack >= 0 or loop.tolerates(found)):
             objections.append(verdict.missed_margin(side, slack, margin))
         elif not supported:
             objections.append(verdict.UNLIKE_LOGS)

@@ -11,7 +11,7 @@ from pdeguard.control.model import Model
 from pdeguard.control.models.observer import Observer
 from pdeguard.control.models.parametric.stack import LEEWAY
 from pdeguard.control.optimize.quadratic import Planned
-from pdeguard.control.optimize.receding import Receding
+from pdeguard.control.optimize.receding import TOLERATED, Receding
 from pdeguard.control.safety.adaptive import LoopMargin
 from pdeguard.control.safety.errors import Errors
 from pdeguard.control.safety.hindcast import HeldOut
@@ -85,6 +85,11 @@ class Loop:
         slack, margin = plan.slack.item(frame, value), plan.margin.item(frame, value)
         pressed = slack < PRESSED[0] * margin + PRESSED[1] * self.solver.spread.item(value)
         return self.sides[value], slack, margin, pressed
+
+    def tolerates(self, plan: Planned) -> bool:
+        """Whether a plan keeps enough of its margin. Noise may use up more, but never pass the limit."""
+        used = TOLERATED * plan.margin + self.margin.uncorrected_noise(len(plan.margin))
+        return bool((plan.slack >= -np.minimum(used, plan.margin)).all())
 
     def states(self, now: Array, z: Array) -> Array:
         """The state (steps + 1, ...), from the code `now` and those of the frames ahead."""

@@ -160,7 +160,8 @@ class Validation:
         ]
         if self.error > 1.1 * min(self.arx_error, self.hold_error):
             lines.append(
-                "A simpler rule predicts better, so these logs differ from the first. Train on both."
+                "A simpler rule predicts better. Check these logs' units, and if they are right, train on "
+                "these logs too."
             )
         if max(self.upper_missed, self.lower_missed) > 2 * (1 - self.coverage) + 0.05:
             lines.append(

@@ -104,6 +104,10 @@ class LoopMargin:
         share, most = self._noise_terms
         return np.fmax(np.minimum(share * surprises, most), 0)
 
+    def uncorrected_noise(self, frames: int) -> Array:
+        """(frames, limited values): the most noise that a prediction carries until the controls react."""
+        return (np.arange(frames)[:, None] < self.reaction) * self._noise_terms[1]
+
     def after(self, errors: Array, adapted: Adaptation) -> Adaptation:
         """Given the monitored values' errors (toward their limits) in one step, NaN where unread."""
         if not len(scaled := (errors / self.usual)[np.isfinite(errors)]):
