@@ -6,6 +6,7 @@ from dense_reference import STRUCTURES, make_prior, quadratic_program, relative_
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 from pdeguard.conservation import Bounds, Gaussian, Integral, Linear, Mixture, Monotone, conserve
 from pdeguard.conservation.grids import trapezoid
@@ -121,6 +122,22 @@ def test_float32_results_do_not_round_past_a_bound():
     for lower in (0.7, np.full(N, 0.7)):
         u = conserve(Gaussian(field, 1.0), Integral(X, total=0.9), Bounds(lower, 1.1)).mean.astype(float)
         assert 0.7 <= u.min() < 0.70001 and 1.09999 < u.max() <= 1.1
+
+
+@pytest.mark.parametrize(("blocks", "form"), [(100, "sparse"), (20, "sparse"), (100, "batch")])
+@pytest.mark.parametrize("plain", [False, True])
+def test_totals_far_below_the_prediction_as_in_downscaled_rain(blocks, form, plain):
+    rng = np.random.default_rng(0)
+    mean, total = rng.normal(-0.5, 1, (blocks, 4)), np.append(0, np.geomspace(1e-20, 10, blocks - 1))
+    law = Linear(sparse.kron(sparse.eye(blocks), np.ones((1, 4))), total)
+    law = law if form == "sparse" else Integral(weights=np.ones(4), total=total)
+    u = conserve(mean if plain else Gaussian(mean, 1.0), law, Bounds(0))
+    u = u if plain else u.mean
+    assert u.min() >= 0
+    assert_allclose(u.sum(1), total, rtol=1e-12, atol=1e-11 if form == "sparse" else 1e-19)
+    if not plain:  # the projection onto a simplex, by sorting
+        level = ((np.sort(mean)[:, ::-1].cumsum(1) - total[:, None]) / np.arange(1, 5)).max(1, keepdims=True)
+        assert_allclose(u, (mean - level).clip(0), atol=1e-7)
 
 
 def test_equal_bounds_pin_a_cell():

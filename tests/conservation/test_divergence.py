@@ -401,7 +401,11 @@ X = np.arange(10.0)
             lambda: conserve(np.ones((2, 10, 10)), DivergenceFree(X, X, stencil="central"), Bounds(1)),
             "or the bounds",
         ),
-        (lambda: conserve(np.full((2, 10, 10), np.nan), DivergenceFree(X, X, period=10)), "200 NaN"),
+        (lambda: conserve(np.full((2, 10, 10), np.nan), DivergenceFree(X, X, period=10)), "200 NaN.*obst"),
+        (
+            lambda: conserve(np.ones((2, 10, 10)), DivergenceFree(X, X, period=10, source=(-1) ** X)),
+            "alternates",
+        ),
     ],
 )
 def test_bad_input(call, message):

@@ -12,6 +12,7 @@ from pdeguard.conservation import (
     Gaussian,
     Integral,
     Invariant,
+    Law,
     Linear,
     Mixture,
     budget,
@@ -226,3 +227,14 @@ def test_an_invariant_that_cannot_hold_is_an_error(rng):
         conserve(rng.random(5), Invariant.quadratic(weights=1.0, total=-1.0))
     with pytest.raises(ValueError, match="torch tensor"):
         conserve(rng.random(5), Invariant(lambda u: np.sum(np.asarray(u) ** 2), 1.0))
+
+
+def test_a_new_law_may_be_made_of_others(rng):
+    parts = [Integral(weights=rng.uniform(1, 2, (4, 5)), total=1.0), Bounds(upper=0.5)]
+
+    class Capped(Law):
+        def implied(self, field):
+            return parts
+
+    field = rng.normal(size=(3, 4, 5))
+    assert_allclose(conserve(field, Capped()), conserve(field, *parts), atol=1e-12)

@@ -16,7 +16,7 @@ from ..priors.covariance import Diagonal, columns, identity, product
 from ..priors.smoothing import Smoothed
 from .conditioning import Metric, condition
 from .dense import Cholesky
-from .newton import NEWTON_STEPS, Dual, Projection, line_search
+from .newton import FEASIBLE, NEWTON_STEPS, Dual, Projection, line_search
 from .region import Face, Region
 
 _STIFF = 100  # shared over own variance, at which Newton's method starts
@@ -115,7 +115,7 @@ class _Outer:
 
     def minimise(self, z: Tensor, tolerance: float, steps: int = NEWTON_STEPS) -> Tensor:
         now, rounding = self.at(z, product(self.factor, z)), 1e-14 * self.centre.abs().amax(-1)
-        working = now.dual.error < 1e-2  # feasibility does not depend on z
+        working = now.dual.error < FEASIBLE  # feasibility does not depend on z
         for taken in range(steps):
             # The Hessian is at least I, so the gradient bounds the error of z.
             working = working & (now.gradient.abs().amax(-1) > tolerance * now.z.abs().amax(-1))
@@ -156,7 +156,7 @@ def _descend(centre: Tensor, prior: Smoothed, projection: Projection) -> tuple[T
         dual = projection.search(target, multiplier)
         u, before, multiplier = projection.differentiable(target, dual), u, dual.multiplier
         moving = (u - ahead).abs().amax(-1) > 1e-13 * u.abs().amax(-1)
-        if not (moving & (dual.error < 1e-2)).any():
+        if not (moving & (dual.error < FEASIBLE)).any():
             break
         ahead = u + momentum * (u - before)
     return u, dual.error

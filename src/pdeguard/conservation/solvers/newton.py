@@ -36,6 +36,8 @@ from .system import GAIN, System, even_solver, kept_solver
 Trial = TypeVar("Trial")
 NEWTON_STEPS, _LOCAL_STEPS = 200, 1000
 _LEAST_DAMPING = 1e-10
+_MINUTE = 100 * _LEAST_DAMPING  # of the prediction: a change that the damping may have kept from being made
+FEASIBLE = 1e-2  # the error up to which a search that has stopped short is taken to be near its answer
 _ENOUGH = 0.3  # of the gain that the slope promises, of which a quadratic's optimum has half
 _REACH = 0.1  # ℓ / δ, relative to the size of the field
 
@@ -58,6 +60,20 @@ class Projection:
         dual = self.search(centre)
         return self.differentiable(centre, dual), dual.error
 
+    def refined(self, field: Tensor, error: Tensor, centre: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """The `wanted` fields projected once more, where they are all but the answer for `centre`.
+
+        A total far below the prediction leaves the dual flat for as long as its cells are held. Seen from the
+        field itself they are held by nothing, and the small amount is not lost in the prediction's rounding.
+        """
+        equations = self.equations
+        aims = torch.where(equations.noise > 0, equations.apply(field), equations.total)
+        again = Projection(self.variance, equations.aiming_at(aims), self.region).search(field, scale=centre)
+        moved = (again.face.point - field).abs().amax(-1)
+        taken = wanted & (moved <= _MINUTE * centre.abs().amax(-1))
+        point = torch.where(taken[..., None], again.face.point, field)
+        return carry_gradient(point, field), torch.where(taken, again.error, error)
+
     def among(self, chosen: Tensor) -> "Projection":
         return Projection(
             subset(self.variance, chosen), self.equations.among(chosen), self.region.among(chosen)
@@ -76,11 +92,13 @@ class Projection:
         return system.solver(gain, lambda x: face.tangent(v * x) + damping * v * x)
 
     @torch.no_grad()
-    def search(self, centre: Tensor, guess: Tensor | None = None) -> Dual:
+    def search(self, centre: Tensor, guess: Tensor | None = None, scale: Tensor | None = None) -> Dual:
+        """From a `guess` at λ. The error is relative to the field `scale`, which is `centre` by default."""
         if (found := self._in_loop(centre)) is not None:
             return found
         equations, v, local = self.equations, self.variance, self.equations.local
-        gauge = Gauge(equations, centre, None if local else self._unbounded.diagonal(dim1=-2, dim2=-1))
+        diagonal = None if local else self._unbounded.diagonal(dim1=-2, dim2=-1)
+        gauge = Gauge(equations, centre if scale is None else scale, diagonal)
         # Where a law asks for zero, so that its cells may all vanish, what is left of them is rounding.
         vanishing = any(not part.shares_rounding for part in equations.parts) and not equations.total.all()
         rounding = 1e-15 * centre.abs() if vanishing else None
@@ -154,7 +172,7 @@ class Projection:
         if not self.needs_gradient(centre):
             return dual.face.point
         equations, v = self.equations, self.variance
-        multiplier = torch.where(dual.error[..., None] < 1e-2, dual.multiplier, 0.0)
+        multiplier = torch.where(dual.error[..., None] < FEASIBLE, dual.multiplier, 0.0)
         face = self.region.nearest(carry_gradient(dual.y, centre - v * equations.adjoint(multiplier)), v)
         left = equations.residual(face.point, multiplier)
         step = self.solver(face)(left - left.detach())

@@ -24,9 +24,11 @@ from ..priors.default import even_variance, height, in_own_units
 from .conditioning import Metric, choose_metric, condition
 from .dense import reciprocal
 from .low_rank import confine
+from .newton import FEASIBLE, Projection
 from .region import Order, Region
 
 _MASK_ADVICE = "Leave those cells out of the law with `mask=`, or give them zero weight."
+_OBSTACLE_ADVICE = "If those cells are solid, give them to DivergenceFree as `obstacles=`."
 _LINEARISATIONS = 200
 
 
@@ -48,7 +50,7 @@ class Problem:
         self, field: Tensor, laws: Sequence[Law], dtype: torch.dtype, ndim: int = 1, *, strict: bool = True
     ) -> None:
         self.laws, self.dtype = [(law, law.span(field)) for law in laws], dtype
-        self.laws += [(part, 1) for law in laws for part in law.implied(field)]
+        self.laws += [(part, part.span(field)) for law in laws for part in law.implied(field)]
         ndim = max([ndim, *[span for _, span in self.laws]])
         if ndim > field.ndim:
             raise InputError(
@@ -63,7 +65,7 @@ class Problem:
                 torch.where(self.absent & self.fixed, self.values, self.given),
                 self.absent & ~self.fixed,
             )
-        self.sizes = [law.sizes(field) for law in laws]
+        self.sizes = [law.sizes(field) for law, _ in self.laws]
         self._shift: Shift = lambda r: r
 
         scaled = [law.equations(layout, span) for law, span in self.laws if isinstance(law, LinearLaw)]
@@ -75,7 +77,8 @@ class Problem:
             if isinstance(law, Invariant)
         ]
         self.region = self._region()
-        self.mean = layout.finite(self.given, "mean", self.idle, _MASK_ADVICE)
+        advice = _OBSTACLE_ADVICE if self.has(DivergenceFree) else _MASK_ADVICE
+        self.mean = layout.finite(self.given, "mean", self.idle, advice)
 
     def metric(self, covariance: Covariance | None) -> Metric:
         """That along which to correct a field with this prior covariance, or else with a plain array's."""
@@ -189,6 +192,9 @@ class Problem:
             field, error = condition(centre, metric, equations)
         else:
             field, error = confine(centre, metric, equations, self.region)
+            if (near := (error > tolerance(self.dtype)) & (error < FEASIBLE)).any():
+                projection = Projection(metric.mix(metric.prior.diagonal()), equations, self.region)
+                field, error = projection.refined(field, error, centre, near)
         return field, error <= tolerance(self.dtype)
 
     def _no_equations(self) -> Equations:

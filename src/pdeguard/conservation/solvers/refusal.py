@@ -72,6 +72,8 @@ def _reason(problem: Problem, field: Tensor, index: tuple[int, ...]) -> str:
         cause = "they contradict each other" + ("" if region is None else " or the bounds")
         for law in (law for law, _ in problem.laws if isinstance(law, DivergenceFree)):
             cause += ". What enters a closed region, by a source or by fixed values, must sum to zero"
+            if law.stencil != "staggered" and law.total.any():
+                cause += f". The {law.stencil} stencil cannot give a source that alternates from cell to cell"
             if law.stencil == "spectral" and problem.fixed is not None:
                 cause += ". Within a block of fixed values the spectral stencil has no hold: use another"
     return f"{cause}. The best field found gives {'; '.join(lines[:6])}."

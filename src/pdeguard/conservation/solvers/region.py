@@ -113,7 +113,7 @@ class Region:
         if layout.strict and not room.all():
             raise InputError(
                 f"The bounds leave no room in {int((~room).sum())} of {room.numel()} cells: the first must "
-                f"be at least {lower[~room][0]:g} and at most {upper[~room][0]:g}."
+                f"be at least {lower[~room][0]:.9g} and at most {upper[~room][0]:.9g}."
             )
         self.lower, self.upper = (layout.admit(side, room, "bounds", "crossed") for side in (lower, upper))
 
