@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -173,7 +174,7 @@ def test_a_sample_with_nan_leaves_training_finite():
 
 
 def test_a_leak_below_float32_rounding_does_not_add_up():
-    closed = pg.Atmosphere(AREA, AK, BK, timestep=DT, pressure="ps", water="q")
+    closed = pg.Atmosphere(AREA, AK, BK, timestep=np.int64(DT), pressure="ps", water="q")
     state = first = step(dtype=torch.float32)[0]
     for i in range(96):
         leaky = state["ps"].flatten(1).index_add(1, torch.tensor([i % 24]), torch.full((2, 1), -0.05))

@@ -139,6 +139,51 @@ def test_laws_that_contradict_each_other_give_the_numbers():
         correct([pg.Linear(np.ones((1, 24)), -1.0), pg.Bounds(0)], z, z)
 
 
+def test_fixed_values_go_with_a_law_on_other_channels():
+    flow, inlet = pg.DivergenceFree(range(4), range(6), stencil="staggered", boundary="open"), AREA < 1.2
+    z, output = draw(2, 3, 4, 6), draw(2, 3, 4, 6, seed=1)
+    laws = pg.OnChannels([1, 0], flow), pg.OnChannels([0, 2], pg.Fixed(0.5, inlet))
+    found, u = physical(correct(laws, z, output, mean=MEAN, std=STD)), physical(output)
+    mask = torch.stack([torch.zeros_like(inlet), inlet])
+    assert_close(found[:, [1, 0]], pg.conserve(u[:, [1, 0]], flow, pg.Fixed(0.5, mask)))
+    assert_close(found[:, 2], u[:, 2].masked_fill(inlet, 0.5))
+    named = correct([pg.Fixed(0.5, inlet)], *[{"a": x[:, 0], "b": x[:, 1:]} for x in (z, output)])
+    assert_close(named["b"], output[:, 1:].masked_fill(inlet, 0.5))
+
+
+@pytest.mark.parametrize("scales", [{}, {"mean": MEAN.abs(), "std": STD}])
+@pytest.mark.parametrize("value", [0.0, 0.7])
+def test_a_fixed_value_may_lie_on_a_bound(scales, value):
+    z, output, edge = 1 + draw(2, 3, 4, 6).float(), 4 * draw(2, 3, 4, 6, seed=1).float() - 2, AREA < 1.2
+    found = correct([pg.Fixed(value, edge), pg.Total(AREA, lower=value)], z, output, **scales)
+    before, u = (x * STD[:, None, None] + MEAN.abs()[:, None, None] if scales else x for x in (z, found))
+    assert u.double().min() >= value and u[:, :, edge].max() < value + 1e-5
+    assert_close((AREA * u).sum((2, 3)), (AREA * before).sum((2, 3)), rtol=1e-6, atol=0)
+    with pytest.raises(pg.InputError, match="no room"):
+        correct([pg.Fixed(value - 0.01, edge), pg.Bounds(value)], z, output, **scales)
+
+
+def test_fixed_values_are_in_the_layout_of_the_model_and_follow_the_result():
+    z, output, edge = draw(2, 3, 3, 3), draw(2, 3, 3, 3, seed=1), torch.zeros(1, 3, 3, 3).bool()
+    edge[:, 0] = True
+    found = correct([lambda before, after: pg.Fixed(before, edge)], z, output, channel_axis=-1)
+    assert_close(found, torch.where(edge, z, output))
+    copied = pg.OnChannels(0, lambda before, after: pg.Fixed(after[:, 1], edge[0, :, :, 0]))
+    found = correct([copied, pg.Total(channels=1)], z, output)
+    assert_close(found[:, 0, 0], found[:, 1, 0])
+
+
+@pytest.mark.parametrize(
+    "law",
+    [pg.Fractions(axis=-1), pg.Ordered(0, 1, axis=-1), pg.DivergenceFree(range(4), range(6), period=(4, 6))],
+)
+def test_a_law_must_find_its_channels_where_the_layer_has_put_them(law):
+    z = draw(3, 2, 4, 6, 2)  # (batch, time, y, x, channel)
+    with pytest.raises(pg.InputError, match=r"takes axis [24] of that for its channels"):
+        correct([law], z, z, channel_axis=-1)
+    assert_close(correct([pg.Fractions(axis=1)], z, z, channel_axis=-1), z / z.sum(-1, keepdim=True))
+
+
 def test_general_laws_on_overlapping_channels_are_refused():
     law, z = pg.Linear(np.ones((1, 48))), draw(2, 3, 4, 6)
     with pytest.raises(pg.InputError, match="same list of channels"):

@@ -46,6 +46,7 @@ def test_a_flow_and_bounded_budgets_that_read_each_other(way):
         pg.OnChannels([0, 1], pg.DivergenceFree(X, X, period=(6, 6), stencil="spectral")),
         pg.Total(lambda u: 1 + u[:, 3] / 1000, channels=2),
         pg.Total(AREA, channels=3, lower=0, upper=1.5),
+        pg.OnChannels([1, 3], pg.Fixed(0.0, AREA == 1)),
         std=[1.0, 2.0, 3.0, 1.0],
         sweeps=2,
     )

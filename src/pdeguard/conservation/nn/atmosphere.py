@@ -13,6 +13,7 @@ the four numbers follow in closed form, and one more pass applies them.
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -90,13 +91,13 @@ class Atmosphere(KeepsPrecision):
             raise InputError("The water budget needs both `precipitation` and `evaporation`, or neither.")
         if (temperature is None) != (heating is None):
             raise InputError("The energy budget needs `temperature` and `heating`. For no heating, give {}.")
-        if not isinstance(timestep, float | int) or not 0 < timestep < float("inf"):
+        if not isinstance(timestep, float | Real) or not 0 < timestep < float("inf"):
             raise InputError(f"`timestep` must be a positive number of seconds, but is {timestep!r}.")
         if isinstance(winds, str | slice):
             raise InputError(
                 "`winds` is a list with a field on levels for each component, such as ['u', 'v']."
             )
-        self.timestep, self.adjust = timestep, adjust
+        self.timestep, self.adjust = float(timestep), adjust
         self.pressure, self.water, self.temperature, self.precipitation = (
             as_channels(field) for field in (pressure, water, temperature, precipitation)
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pdeguard.conservation import Bounds, Law
+from pdeguard.conservation import Bounds, Fixed, Law
 from pdeguard.errors import InputError
 
 from .forcing import Forcing, Reader
@@ -44,7 +44,7 @@ class OnChannels(StepLaw):
     def _choices(self, law: Law, after: State) -> list[Channels]:
         if not after.named or self.channels is not None:
             return [self.channels]
-        if len(after.z) > 1 and not isinstance(law, Bounds):
+        if len(after.z) > 1 and not isinstance(law, Bounds | Fixed):
             raise InputError(
                 f"The output has the fields {list(after.z)}. Say which the {type(law).__name__} is for, as "
                 f"in OnChannels({list(after.z)[:2]}, law)."

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pdeguard.conservation import Bounds, Integral, Law, conserve, project
+from pdeguard.conservation import Bounds, Fixed, Integral, Law, conserve, project
 from pdeguard.conservation.arrays import settled
 from pdeguard.conservation.laws.bounds import representable
 from pdeguard.conservation.laws.integral import integral
@@ -21,7 +21,7 @@ from pdeguard.errors import InputError
 from .failures import Check, per_sample
 from .rounding import inside, rounded
 from .state import Fields, Key, State, is_single, physical, standardised
-from .terms import Box, Other, Sum, Term
+from .terms import Box, Other, Pin, Sum, Term
 
 
 class Prior(NamedTuple):
@@ -51,11 +51,12 @@ def group_channels(terms: Sequence[Term]) -> list[list[Key]]:
 def meet(keys: list[Key], terms: Sequence[Term], state: State, prior: Prior) -> tuple[Tensor, list[Check]]:
     """z of these channels, nearest to the prior, and which samples meet the terms unless all are known to."""
     terms = [term.on(keys) for term in terms if _share(keys, term.keys)]
-    sums, others = [t for t in terms if isinstance(t, Sum)], [t for t in terms if isinstance(t, Other)]
+    sums, boxes = [t for t in terms if isinstance(t, Sum)], [t for t in terms if isinstance(t, Box)]
     z, variance, factor, mean, std = (state.take(keys, x) for x in (*prior, state.mean, state.std))
-    bounds = _bounds([term for term in terms if isinstance(term, Box)], mean, std, state.dtype)
-    if others:
-        field, checks = _meet_on_u(others, sums, bounds, Prior(z, variance, factor), mean, std)
+    bounds = _bounds(boxes, mean, std, state.dtype)
+    ndim = max([s.summed for s in sums], default=1 if factor is None else max(z.ndim - 2, 1))
+    if len(sums) + len(boxes) < len(terms):
+        field, checks = _meet_on_u(terms, bounds, Prior(z, variance, factor), mean, std, ndim)
         return field.to(state.dtype), checks
     if bounds is not None and not sums and factor is None:  # each cell is on its own
         lower, upper = (side.to(state.dtype) for side in bounds)
@@ -68,7 +69,6 @@ def meet(keys: list[Key], terms: Sequence[Term], state: State, prior: Prior) -> 
         Integral(weights=s.weights if std is None else s.weights * std, total=s.total - offset, ndim=s.summed)
         for s, offset in zip(sums, offsets, strict=True)
     ]
-    ndim = max([s.summed for s in sums], default=max(z.ndim - 2, 1))
     laws: list[Law] = [*integrals] if bounds is None else [*integrals, Bounds(*bounds)]
     field, met = project(z.double(), *laws, variance=variance, factor=factor, ndim=ndim)
     result = (
@@ -87,14 +87,15 @@ def meet(keys: list[Key], terms: Sequence[Term], state: State, prior: Prior) -> 
 
 
 def _meet_on_u(
-    others: list[Other],
-    sums: list[Sum],
+    terms: Sequence[Term],
     bounds: tuple[Tensor, Tensor] | None,
     prior: Prior,
     mean: Tensor | None,
     std: Tensor | None,
+    ndim: int,
 ) -> tuple[Tensor, list[Check]]:
-    single = is_single(others[0].channels)
+    others = [term for term in terms if isinstance(term, Other)]
+    single = bool(others) and is_single(others[0].channels)
 
     def seen(x: Any) -> Any:
         """A law that is given one channel sees no channel axis."""
@@ -105,17 +106,28 @@ def _meet_on_u(
         variance = None if variance is None else variance * std**2
         factor = None if factor is None else factor * std[..., None]
     laws = [other.law for other in others]
-    for s in sums:
-        total = s.total if s.ties_channels else seen(s.total)
-        laws.append(Integral(weights=seen(s.weights), total=total, ndim=min(s.summed, u.ndim - 1)))
-    if bounds is not None:
-        laws.append(Bounds(*[seen(physical(side, mean, std)) for side in bounds]))
-    field, met = project(u, *laws, variance=seen(variance), factor=seen(factor))
+    sides = [physical(side, mean, std) for side in bounds or ()]
+    for term in terms:
+        if isinstance(term, Sum):
+            total = term.total if term.ties_channels else seen(term.total)
+            laws.append(Integral(weights=seen(term.weights), total=total, ndim=min(term.summed, u.ndim - 1)))
+        elif isinstance(term, Pin):
+            laws.append(Fixed(seen(_kept_within(term.values, terms, sides)), seen(term.mask)))
+    if sides:
+        laws.append(Bounds(*[seen(side) for side in sides]))
+    ndim = max(min(ndim, u.ndim - 1), 1)
+    field, met = project(u, *laws, variance=seen(variance), factor=seen(factor), ndim=ndim)
     result = standardised(field[:, None] if single else field, mean, std)
     if settled(met):
         return result, []
     met = per_sample(met).all(1) if met.ndim else met.expand(u.shape[0])
-    return result, [Check(met, partial(_why_not, others[0].keys, u, laws))]
+    return result, [Check(met, partial(_why_not, terms[0].keys, u, laws))]
+
+
+def _kept_within(values: Tensor, terms: Sequence[Term], sides: list[Tensor]) -> Tensor:
+    """Fixed values that lie on a bound move inwards with it, to the `sides` that allow for rounding."""
+    within = [(t.lower <= values) & (values <= t.upper) for t in terms if isinstance(t, Box)]
+    return torch.where(reduce(torch.logical_and, within), values.clamp(*sides), values) if within else values
 
 
 def _bounds(

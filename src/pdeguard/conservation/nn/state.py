@@ -81,8 +81,7 @@ class State:
         if not found or max(field.ndim for field in found) < 2:
             raise InputError(
                 f"The {name} must be a tensor of shape (batch, channel, ...) or a dictionary of tensors, but "
-                f"is {tuple(given.shape) if isinstance(given, Tensor) else type(given).__name__}. For other "
-                "models, call `correct(state, output)`."
+                f"is {_described(given)}. For other models, call `correct(state, output)`."
             )
         first = max(found, key=lambda field: field.ndim) if len(found) > 1 else found[0]
         self.name, self.given, self.named, self.axis = name, given, isinstance(given, Mapping), axis
@@ -212,6 +211,13 @@ def standardised(u: Tensor, mean: Tensor | None, std: Tensor | None) -> Tensor:
     """z = (u − mean) / std."""
     z = u if mean is None else u - mean
     return z if std is None else z / std
+
+
+def _described(given: Any) -> Any:
+    """The shape of a tensor and the type of anything else, also within a dictionary."""
+    if isinstance(given, Mapping):
+        return {name: _described(field) for name, field in given.items()}
+    return tuple(given.shape) if isinstance(given, Tensor) else type(given).__name__
 
 
 def _by_first_axis(values: Tensor, field: Tensor, name: str) -> Tensor:

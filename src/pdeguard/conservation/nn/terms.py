@@ -1,7 +1,8 @@
-"""The layer's laws once their functions are evaluated: a sum, a box, or any other law, in physical units.
+"""The layer's laws once their functions are evaluated: a sum, a box, fixed values or any other law.
 
-A term's arrays have the batch on axis 0 and its own channels on axis 1. `unmet(used, state)` tells, for each
-sample, how far a state that was made to meet the term `used` is from meeting this newer one.
+A term's arrays are in physical units, with the batch on axis 0 and its own channels on axis 1.
+`unmet(used, state)` tells, for each sample, how far a state that was made to meet the term `used` is from
+meeting this newer one.
 """
 
 import math
@@ -11,11 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pdeguard.conservation import Bounds, Law, project
+from pdeguard.conservation import Bounds, DivergenceFree, Fixed, Fractions, Law, Ordered, project
 from pdeguard.conservation.arrays import settled
 from pdeguard.conservation.buffers import KeepsPrecision
 from pdeguard.conservation.laws.integral import integral
 from pdeguard.conservation.layout import align
+from pdeguard.errors import InputError
 
 from .failures import per_sample
 from .forcing import Forcing
@@ -67,13 +69,11 @@ class Box(NamedTuple):
     @classmethod
     def of(cls, state: State, channels: Channels, lower: Tensor | None, upper: Tensor | None) -> "Box":
         """Bounds that broadcast to the chosen channels."""
-        shape, sides = state.take(channels, state.z).shape, []
-        for side, absent in ((lower, -math.inf), (upper, math.inf)):
-            side = torch.full((), absent, device=state.device) if side is None else side
-            side = side.to(state.device) if is_single(channels) else state.channel_first(side)
-            side = align(side.double(), shape, "bounds")
-            sides.append(side[:, None] if is_single(channels) else side)
-        return cls(state.keys(channels), *sides)
+        sides = [
+            torch.full((), absent, device=state.device) if side is None else side
+            for side, absent in ((lower, -math.inf), (upper, math.inf))
+        ]
+        return cls(state.keys(channels), *[_by_cell(side, state, channels, "bounds") for side in sides])
 
     def on(self, keys: list[Key]) -> "Box":
         return Box(
@@ -85,6 +85,25 @@ class Box(NamedTuple):
             return None
         u = state.physical(self.keys)
         return _relative(torch.maximum(self.lower - u, u - self.upper).relu(), u)
+
+
+class Pin(NamedTuple):
+    """u = values where `mask` is true."""
+
+    keys: list[Key]
+    values: Tensor
+    mask: Tensor
+
+    @property
+    def ties_channels(self) -> bool:
+        return False
+
+    def on(self, keys: list[Key]) -> "Pin":
+        return Pin(keys, _on(self.values, self.keys, keys, 0.0), _on(self.mask, self.keys, keys, 0))
+
+    def unmet(self, used: "Pin", state: State) -> Tensor | None:
+        u = state.physical(self.keys)
+        return _relative(torch.where(self.mask, self.values - used.values.where(used.mask, u), 0.0), u)
 
 
 class Other(NamedTuple):
@@ -109,7 +128,7 @@ class Other(NamedTuple):
         return error * (error > rounded_tolerance(state.dtype))  # below which it is the state's rounding
 
 
-Term = Sum | Box | Other
+Term = Sum | Box | Pin | Other
 
 
 class StepLaw(KeepsPrecision):
@@ -123,10 +142,28 @@ class StepLaw(KeepsPrecision):
 
 
 def as_term(law: Law, state: State, channels: Channels) -> Term:
-    """Bounds are kept apart, since they hold cell by cell and so go with any other law's channels."""
+    """Bounds and fixed values hold cell by cell, and so go with any other law's channels."""
     if isinstance(law, Bounds):
         return Box.of(state, channels, law.lower, law.upper)
+    if isinstance(law, Fixed):
+        mask = _by_cell(law.mask, state, channels, "mask").nan_to_num() != 0
+        return Pin(state.keys(channels), _by_cell(law.values, state, channels, "values"), mask)
+    if state.axis != 1 and not is_single(channels) and isinstance(law, DivergenceFree | Fractions | Ordered):
+        z = state.take(channels, state.z)
+        if (axis := z.ndim - law.span(z)) != 1:
+            raise InputError(
+                f"With channel_axis={state.axis}, a law sees the output as (batch, channel, *grid), here "
+                f"{tuple(z.shape)}, but the {type(law).__name__} takes axis {axis} of that for its channels. "
+                "Give it `axis=1`, or for a flow fold the axes in front of the grid into the batch."
+            )
     return Other(state.keys(channels), channels, law)
+
+
+def _by_cell(array: Tensor, state: State, channels: Channels, name: str) -> Tensor:
+    """A user's array for the chosen channels, as a term holds it."""
+    array = array.to(state.device) if is_single(channels) else state.channel_first(array)
+    array = align(array.double(), state.take(channels, state.z).shape, name)
+    return array[:, None] if is_single(channels) else array
 
 
 def _on(values: Tensor, own: list[Key], keys: list[Key], fill: float) -> Tensor:
