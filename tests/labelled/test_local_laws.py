@@ -33,6 +33,18 @@ def test_a_law_meets_the_field_by_name(name, lazy):
     np.testing.assert_allclose(fixed.transpose(*GRID), pg.conserve(FIELD.values, plain), atol=1e-9)
 
 
+def test_a_flow_reads_a_new_source_and_gives_its_divergence_by_name():
+    labelled, plain = LAWS["flow"]
+    field = FIELD.transpose("x", "kind", "time", "y")
+    source = labelled.divergence(field)
+    assert source.dims == ("x", "time", "y")
+    np.testing.assert_allclose(source.transpose("time", "y", "x"), plain.divergence(FIELD.values))
+    expected = pg.conserve(FIELD.values**2, plain.with_total(plain.divergence(FIELD.values)))
+    for given in (FIELD**2, FIELD.values**2):
+        found = pg.conserve(given, labelled.with_total(source.sortby("y", ascending=False)))
+        np.testing.assert_allclose(found, expected, atol=1e-9)
+
+
 def test_a_residual_for_each_cell_keeps_its_dimensions():
     residual = pg.conserve(pg.Gaussian(FIELD, 0.1), LAWS["flow"][0]).residual
     assert residual.dims == ("time", "y", "x") and abs(residual).max() < 1e-8

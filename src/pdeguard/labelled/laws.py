@@ -12,7 +12,7 @@ from pdeguard.errors import InputError
 
 from .deferred import Deferring, is_deferred, is_lazy
 from .labels import Dims, Labels, arranged, labels_of, union
-from .update import integrate_labelled
+from .update import divergence_labelled, integrate_labelled
 
 
 class Integral(Deferring, conservation.Integral):
@@ -162,15 +162,34 @@ class DivergenceFree(Deferring, conservation.DivergenceFree):
             only other one that has as many entries as the grid has axes.
     """
 
+    labels: dict[str, Labels | None]
     on: Labels | None = None  # the grid's dimensions, where they are named
 
     def __init__(self, *coordinates: Array, component: Hashable | None = None, **options: Any) -> None:
-        super().__init__(*coordinates, **options)
-        self.component = component
+        self.component, self.labels = component, {}
         if any(labels_of(x) is not None for x in coordinates):
             self.on = union(coordinates, _axes_of(coordinates))
-        given = {"obstacles": "obstacles", "density": "density", "total": "source"}
-        self.labels = {name: labels_of(options.get(option)) for name, option in given.items()}
+        for name, option in {"obstacles": "obstacles", "density": "density", "total": "source"}.items():
+            if option in options:
+                options[option], self.labels[name] = self._on_grid(options[option], option)
+        super().__init__(*coordinates, **options)
+
+    def with_total(self, total: Array) -> Self:
+        source, labels = self._on_grid(total, "source")
+        law = super().with_total(source)
+        law.labels = {**self.labels, "total": labels}
+        return law
+
+    def divergence(self, field: Array) -> Array:
+        """∇ · (density u) of `field`, in float64 and 0 in cells left out. A DataArray is met by name."""
+        return super().divergence(field) if labels_of(field) is None else divergence_labelled(self, field)
+
+    def _on_grid(self, array: Array, name: str) -> tuple[Array, Labels | None]:
+        """`array` with the grid's dimensions last, as a plain field has them, and its labels then."""
+        if (own := labels_of(array)) is None or self.on is None:
+            return array, own
+        labels = Labels(union([array], self.on.dims).dims, {**own.indexes, **self.on.indexes})
+        return arranged(array, labels, name), labels
 
 
 def budget(

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from pdeguard import conservation
-from pdeguard.conservation import Bounds, Gaussian, Integral, Law, Mixture, Monotone
+from pdeguard.conservation import Bounds, DivergenceFree, Gaussian, Integral, Law, Mixture, Monotone
 from pdeguard.conservation.arrays import Array, as_tensor
 from pdeguard.conservation.layout import align
 from pdeguard.errors import InputError
@@ -65,6 +65,15 @@ def integrate_labelled(law: Integral, field: Any) -> Any:
     weights = weights.numpy(force=True) if isinstance(weights, Tensor) else weights
     terms = field.data.transpose(axes) * weights.astype(np.float64)
     return relabelled(np.nansum(terms, tuple(range(-span, 0))), target.dims[:-span], field)
+
+
+def divergence_labelled(law: DivergenceFree, field: Any) -> Any:
+    """The divergence of a DataArray, on its dimensions but that of the components."""
+    target, axes, (placed,) = lay_out(field, field, [law])
+    assert isinstance(placed, DivergenceFree)
+    values, dims = placed.divergence(field.values.transpose(axes)), list(target.dims)
+    del dims[-1 - len(law.shape)]
+    return relabelled(values, tuple(dims), field)
 
 
 def _stays_lazy(prior: Array, like: Any, laws: Sequence[Law]) -> bool:
