@@ -87,6 +87,14 @@ def test_a_compiled_function_takes_other_sizes_and_laws():
         assert_close(compiled(u, law), pg.conserve(u, law))
 
 
+def test_a_divergence_follows_its_input_and_forward_mode_is_refused():
+    example, u = torch.randn(2, 3, 2, 9, 9, generator=torch.Generator().manual_seed(0))
+    assert_close(torch.jit.trace(lambda x: FLOW.divergence(x), example)(u), FLOW.divergence(u))
+    assert_close(torch.vmap(FLOW.divergence)(u), FLOW.divergence(u))
+    with pytest.raises(pg.InputError, match="reverse-mode"):
+        torch.func.jvp(lambda x: pg.conserve(x, FLOW), (u,), (u,))
+
+
 def test_mapping_over_a_law_alone():
     u, sums = fields(1)[0], torch.tensor([1.0, 2.0, 3.0])
     found = torch.vmap(lambda total: pg.conserve(u, pg.Integral(weights=1.0, total=total), pg.Bounds(0)))(

@@ -219,6 +219,10 @@ class _Transformed(torch.autograd.Function):
         return None, *_in_their_places(found, wanted, len(ctx.saved_tensors))
 
     @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> tuple:
+        raise InputError("Under `torch.func` this update has reverse-mode derivatives only. Use `jacrev`.")
+
+    @staticmethod
     def vmap(info: Any, dims: tuple, recipe: str, *tensors: Tensor) -> tuple:
         call = partial(_Transformed.apply, recipe)
         return _mapped(call, tensors, dims[1:], _read(recipe).ranks, info.batch_size), (0, 0)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import is_differentiated, linear_map
+from ..arrays import is_differentiated, linear_map, traced, transformed
 from ..layout import FieldLayout, subset
 from .equations import Rows
 
@@ -84,6 +84,8 @@ class SparseMatrix(Operator):
         return cls(coo_matrix((values.numpy(force=True), tuple(indices.numpy(force=True))), shape))
 
     def times(self, x: Tensor, *, transposed: bool = False) -> Tensor:
+        if traced() or transformed():  # which cannot follow SciPy, and whose tensors must not be kept
+            return gathered_product(*self._on(x.device), self.shape, x, transposed)
         if not x.is_cpu:
             indices, values = self.memo.get("entries", [x.device], partial(self._on, x.device))
             return gathered_product(indices, values, self.shape, x, transposed)
