@@ -85,6 +85,16 @@ def test_a_rollout_under_scan_keeps_its_total_and_the_gradient_of_that():
     assert_allclose(gradient, W, atol=1e-4)
 
 
+def test_a_gradient_for_a_python_number_and_a_seed_from_a_key():
+    assert_allclose(jax.grad(lambda b: pg.conserve(U[0], pg.Integral(X, total=b)) @ W)(0.5), 1, rtol=1e-5)
+    draw = jax.jit(
+        lambda u, seed: pg.conserve(pg.Gaussian(u, V), pg.Integral(X, total=1)).sample(2, seed=seed)
+    )
+    assert_allclose(draw(U, jax.random.bits(jax.random.key(0))) @ W, 1, rtol=1e-5)
+    with pytest.raises(pg.InputError, match=r"random\.bits"):
+        draw(U, jax.random.key(0))
+
+
 def test_a_complex_field_has_the_gradient_of_jax():
     def loss(normalised):
         return jax.grad(lambda z: (normalised(z) * (V[1] + 2j)).real.sum())(jnp.asarray(U[0] + 1j * U[1]))

@@ -52,8 +52,11 @@ class JaxPosterior:
 
     def sample(self, count: int, *, seed: Any = None) -> jax.Array:
         """`count` draws along a new first axis. `seed` is a whole number, and may be traced."""
-        if seed is None:
-            raise InputError("Under a JAX transformation `sample` needs a `seed`, since it must be pure.")
+        if seed is None or jnp.ndim(seed) or not jnp.issubdtype(jnp.result_type(seed), jnp.integer):
+            raise InputError(
+                "Under a JAX transformation `sample` needs a `seed` that is one whole number, since it must "
+                "be pure. From a key, give `jax.random.bits(key)`."
+            )
         return self._read(lambda posterior, seed: posterior.sample(count, seed=int(seed)), seed, count=count)
 
     def log_density(self, value: Any) -> jax.Array:
@@ -101,7 +104,7 @@ def _call(call: Postponed, like: jax.ShapeDtypeStruct) -> jax.Array:
         return [_numpy(gradient.conj(), arrays[i]) for gradient, i in zip(found, wanted, strict=True)]
 
     def forward(*primals: Any) -> tuple[jax.Array, Any]:
-        arrays = [primal.value for primal in primals]
+        arrays = [jnp.asarray(primal.value) for primal in primals]  # which may be a Python number
         wanted = {i: None for i, primal in enumerate(primals) if primal.perturbed}  # keys stay static
         return _on_host(value, like, *arrays), (wanted, arrays)
 
