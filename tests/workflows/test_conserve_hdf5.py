@@ -178,3 +178,10 @@ def test_a_small_file_that_claims_a_huge_field_is_refused(tmp_path, shape):
         file.create_dataset("u", shape, "f4", chunks=True)
     with pytest.raises(pg.InputError, match="the limit is"):
         pg.conserve_file(tmp_path / "in.h5", tmp_path / "out.h5")
+
+
+def test_the_suffix_hdf_is_not_taken_for_netcdf(tmp_path):
+    with h5py.File(tmp_path / "in.hdf", "w") as file:
+        file["u"] = [[1.0, 3.0], [2.0, 4.0]]
+    pg.conserve_file(tmp_path / "in.hdf", tmp_path / "out.hdf")
+    np.testing.assert_allclose(contents(tmp_path / "out.hdf")[0]["u"], [[1, 3], [1, 3]])

@@ -25,6 +25,8 @@ _LAYOUTS = {
     ".zarr": "zarr",
     ".h5": "hdf5",
     ".hdf5": "hdf5",
+    ".hdf": "hdf5",
+    ".he5": "hdf5",
     ".mat": "mat",
     ".npz": "npz",
     ".npy": "npy",
