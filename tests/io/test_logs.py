@@ -240,3 +240,9 @@ def test_exports_may_be_joined_with_their_headers(tmp_path, index):
     frame = pd.DataFrame({"time": pd.date_range("2024-05-01", periods=len(U), freq="min"), "u": U, "y": Y})
     (tmp_path / "log.csv").write_text("".join(part.to_csv(index=index) for part in (frame[:30], frame[30:])))
     assert_series(read_logs(tmp_path / "log.csv", Columns(state="y", control="u")))
+
+
+def test_durations_as_pandas_writes_them_are_seconds(tmp_path):
+    read = logs(tmp_path, {"time": pd.to_timedelta(np.arange(61), "h"), "u": U, "y": Y})
+    assert_series(read)
+    assert read["interval"] == 3600

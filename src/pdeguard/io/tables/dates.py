@@ -15,7 +15,7 @@ from pdeguard.io.columns import Columns
 from pdeguard.io.tables.decimals import all_numbers
 from pdeguard.io.tables.table import DataTable
 
-TIME_OF_DAY = r"^(\d+:\d\d:\d\d(\.\d+)?)?$"
+TIME_OF_DAY = r"^((\d+ days? )?\d+:\d\d:\d\d(\.\d+)?)?$"  # or a duration, as pandas writes it
 REMEDY = 'Set `date_format` under [table], such as "%d/%m/%Y %H:%M:%S", or correct the cell.'
 
 
