@@ -139,6 +139,18 @@ def test_laws_that_contradict_each_other_give_the_numbers():
         correct([pg.Linear(np.ones((1, 24)), -1.0), pg.Bounds(0)], z, z)
 
 
+@pytest.mark.parametrize("flow", [False, True])
+def test_totals_that_a_law_implies_need_agree_with_it_only_to_the_rounding_of_a_scaled_state(flow):
+    law = pg.DivergenceFree(range(4), range(6), stencil="staggered") if flow else pg.Fractions(axis=1)
+    first, scales = pg.conserve(draw(2, 2, 4, 6), law), {"mean": 0.3, "std": 0.7}
+    z = ((first - 0.3) / 0.7).float()
+    for seed in range(1, 5):
+        z = correct([law, pg.Total()], z, z + draw(2, 2, 4, 6, seed=seed).float() / 9, **scales)
+    u = 0.3 + 0.7 * z.double()
+    assert_close(u, pg.conserve(u, law), atol=1e-6, rtol=0)
+    assert_close(u.mean((2, 3)), first.mean((2, 3)), atol=1e-6, rtol=0)
+
+
 def test_fixed_values_go_with_a_law_on_other_channels():
     flow, inlet = pg.DivergenceFree(range(4), range(6), stencil="staggered", boundary="open"), AREA < 1.2
     z, output = draw(2, 3, 4, 6), draw(2, 3, 4, 6, seed=1)

@@ -20,7 +20,7 @@ from .mixture import MixturePosterior
 from .posterior import GaussianPosterior
 from .priors.covariance import root
 from .priors.gaussian import Gaussian, Mixture, as_field, diagonal_plus_low_rank
-from .solvers.problem import Problem
+from .solvers.problem import Problem, tolerance
 from .solvers.refusal import require_met
 from .solvers.shortcuts import shortcut_mean
 from .tracing import must_record, outside_graphs, record, recordable
@@ -74,7 +74,12 @@ class Projected(NamedTuple):
 
 
 def project(
-    field: Tensor, *laws: Law, variance: Tensor | None = None, factor: Tensor | None = None, ndim: int = 1
+    field: Tensor,
+    *laws: Law,
+    variance: Tensor | None = None,
+    factor: Tensor | None = None,
+    ndim: int = 1,
+    precision: torch.dtype | None = None,
 ) -> Projected:
     """The mean that `conserve` gives, with a flag for each problem in place of an error about its values.
 
@@ -82,22 +87,24 @@ def project(
     problem whose laws cannot hold, or with NaN in a cell, weight or total that counts, gets a finite best
     effort, passes its gradient straight to `field`, and leaves the others alone. Only wrong shapes raise.
 
-    The other arguments are as for `Gaussian`. With no `variance` or `factor`, the prior is a plain array's.
+    The laws need agree only to the `precision` of their data, which is that of `field` by default. The other
+    arguments are as for `Gaussian`. With no `variance` or `factor`, the prior is a plain array's.
     """
     _require_laws(laws)
+    settings: dict[str, Any] = {"ndim": ndim, "precision": _name_of(precision or field.dtype)}
     if not must_record(laws, field, variance, factor):
-        return Projected(*_projected(*laws, field=field, variance=variance, factor=factor, ndim=ndim))
+        return Projected(*_projected(*laws, field=field, variance=variance, factor=factor, **settings))
     if not _has_recipe(field, laws):
         return outside_graphs(
             "An Invariant's own function",
-            lambda: project(field, *laws, variance=variance, factor=factor, ndim=ndim),
+            lambda: project(field, *laws, variance=variance, factor=factor, ndim=ndim, precision=precision),
         )
     tensors = {
         "field": (field, field.ndim),
         "variance": (variance, field.ndim),
         "factor": (factor, field.ndim + 1),
     }
-    return Projected(*record("_projected", laws, tensors, ndim=ndim))
+    return Projected(*record("_projected", laws, tensors, **settings))
 
 
 class TracedPosterior:
@@ -129,8 +136,13 @@ def _record_moment(name: str, prior: Gaussian, laws: Sequence[Law]) -> Tensor:
     axes = prior.field.ndim
     tensors = {"field": (prior.field, axes), "own": (prior.own, axes), "factor": (prior.factor, axes + 1)}
     tensors["matrix"] = prior.matrix, axes - prior.ndim + 2
-    dtype = f"{prior.dtype}".removeprefix("torch.")
+    dtype = _name_of(prior.dtype)
     return record("_moment", laws, tensors, name=name, ndim=prior.ndim, rho=prior.rho, dtype=dtype)[0]
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    """What a recipe can hold."""
+    return f"{dtype}".removeprefix("torch.")
 
 
 def _require_laws(laws: Sequence[Law]) -> None:
@@ -171,13 +183,19 @@ def _moment(
 
 @recordable
 def _projected(
-    *laws: Law, field: Tensor, ndim: int, variance: Tensor | None = None, factor: Tensor | None = None
+    *laws: Law,
+    field: Tensor,
+    ndim: int,
+    precision: str,
+    variance: Tensor | None = None,
+    factor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     usable = factor is None and (variance is None or bool((variance >= 0).all()))
     if usable and (known := shortcut_mean(as_field(field, "field"), variance, laws, ndim)) is not None:
         span = max(ndim, *(law.span(field) for law in laws))
         return known, field.new_ones(field.shape[:-span], dtype=torch.bool)
     problem, covariance = Problem(field, laws, field.dtype, ndim, strict=False), None
+    problem.tolerance = tolerance(getattr(torch, precision))
     if variance is not None or factor is not None:
         own = field.new_zeros(()) if variance is None else variance
         covariance = diagonal_plus_low_rank(own, factor, problem.layout, problem.idle)

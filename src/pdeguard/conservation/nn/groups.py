@@ -56,8 +56,7 @@ def meet(keys: list[Key], terms: Sequence[Term], state: State, prior: Prior) -> 
     bounds = _bounds(boxes, mean, std, state.dtype)
     ndim = max([s.summed for s in sums], default=1 if factor is None else max(z.ndim - 2, 1))
     if len(sums) + len(boxes) < len(terms):
-        field, checks = _meet_on_u(terms, bounds, Prior(z, variance, factor), mean, std, ndim)
-        return field.to(state.dtype), checks
+        return _meet_on_u(terms, bounds, Prior(z, variance, factor), mean, std, ndim, state.dtype)
     if bounds is not None and not sums and factor is None:  # each cell is on its own
         lower, upper = (side.to(state.dtype) for side in bounds)
         room = lower <= upper
@@ -93,6 +92,7 @@ def _meet_on_u(
     mean: Tensor | None,
     std: Tensor | None,
     ndim: int,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, list[Check]]:
     others = [term for term in terms if isinstance(term, Other)]
     single = bool(others) and is_single(others[0].channels)
@@ -116,8 +116,8 @@ def _meet_on_u(
     if sides:
         laws.append(Bounds(*[seen(side) for side in sides]))
     ndim = max(min(ndim, u.ndim - 1), 1)
-    field, met = project(u, *laws, variance=seen(variance), factor=seen(factor), ndim=ndim)
-    result = standardised(field[:, None] if single else field, mean, std)
+    field, met = project(u, *laws, variance=seen(variance), factor=seen(factor), ndim=ndim, precision=dtype)
+    result = standardised(field[:, None] if single else field, mean, std).to(dtype)
     if settled(met):
         return result, []
     met = per_sample(met).all(1) if met.ndim else met.expand(u.shape[0])

@@ -50,6 +50,7 @@ class Problem:
         self, field: Tensor, laws: Sequence[Law], dtype: torch.dtype, ndim: int = 1, *, strict: bool = True
     ) -> None:
         self.laws, self.dtype = [(law, law.span(field)) for law in laws], dtype
+        self.tolerance = tolerance(dtype)
         self.laws += [(part, part.span(field)) for law in laws for part in law.implied(field)]
         ndim = max([ndim, *[span for _, span in self.laws]])
         if ndim > field.ndim:
@@ -192,10 +193,10 @@ class Problem:
             field, error = condition(centre, metric, equations)
         else:
             field, error = confine(centre, metric, equations, self.region)
-            if (near := (error > tolerance(self.dtype)) & (error < FEASIBLE)).any():
+            if (near := (error > self.tolerance) & (error < FEASIBLE)).any():
                 projection = Projection(metric.mix(metric.prior.diagonal()), equations, self.region)
                 field, error = projection.refined(field, error, centre, near)
-        return field, error <= tolerance(self.dtype)
+        return field, error <= self.tolerance
 
     def _no_equations(self) -> Equations:
         """The one equation 0 = 0."""
