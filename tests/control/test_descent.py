@@ -13,6 +13,7 @@ from pdeguard.control.data.cases import Cases
 from pdeguard.control.models.codec import Codec
 from pdeguard.control.models.neural.stepper import Stepper
 from pdeguard.control.optimize.curvature import Curvature
+from pdeguard.control.optimize.descent import refine
 from pdeguard.control.optimize.lbfgs import Point, lowered
 from pdeguard.control.proposals.diffusion import Diffusion, Examples, _context
 from pdeguard.training.loop import seeded
@@ -100,6 +101,23 @@ def test_a_networks_plan_does_not_depend_on_its_batch(planner):
     for case in (0, 18):
         alone = planner.plan({name: array[[case]] for name, array in cases.items()})["control"]
         assert np.abs((alone - together[case]) / TASK["control"]["max"]).max() < 2e-3
+
+
+@pytest.mark.parametrize("curved", [True, False])
+def test_padding_stays_a_copy_of_its_case_where_rows_round_apart(planner, curved, monkeypatch):
+    """A model rolls out equal rows once, so one case costs eight as soon as its copies part."""
+    problem, seen = planner.model.problem(planner.settings), []
+    predict = type(problem.plant).predict_code
+
+    def rounding_by_row(plant, estimate, code):
+        seen.append(code.detach())
+        return predict(plant, estimate, code + 1e-4 * torch.arange(len(code))[:, None, None])
+
+    monkeypatch.setattr(type(problem.plant), "predict_code", rounding_by_row)
+    monkeypatch.setattr(Curvature, "pays", curved)
+    estimate = problem.plant.estimate(Cases.of(furnace_cases(1), problem.criteria))
+    assert refine(problem, estimate, torch.zeros(1, 6, 2), 12).any()
+    assert len(seen) > 6 and all(len(code) == 8 and (code == code[0]).all() for code in seen)
 
 
 def test_a_proposals_context_is_the_code_of_each_tokens_start_and_inputs():

@@ -33,18 +33,15 @@ def refine(problem: PlanningProblem, estimate: Estimate, code: Tensor, iteration
     code = code.clone()
     if problem.diffusion and tokens(problem.criteria) > 1:
         # A long run has many ways to fit the model's errors, so further descent does little for the true J.
-        rows = padded(pending)
-        code = _descend_among_runs(problem, estimate[rows], code[rows], iterations // 8)[: len(code)]
+        code = _descend_among_runs(problem, estimate[padded(pending)], code, iterations // 8)
         iterations = -(-iterations // 5)
     for attempt in range(ROUNDS):
-        rows, count = padded(pending), len(pending)
-        part = estimate[rows]
+        part = estimate[padded(pending)]
         if curvature.pays:
-            better = _descend_curved(curvature, part, code[rows], count, iterations, HARDENING**attempt)
+            code[pending] = _descend_curved(curvature, part, code[pending], iterations, HARDENING**attempt)
         else:
-            better = descend(problem, part, code[rows], iterations, HARDENING**attempt)
-        code[pending] = better[:count]
-        pending = pending[~problem.accepts(problem.realise(part, better))[:count]]
+            code[pending] = descend(problem, part, code[pending], iterations, HARDENING**attempt)
+        pending = pending[~problem.accepts(problem.realise(part, code[padded(pending)]))[: len(pending)]]
         if not len(pending):
             break
     return code
@@ -66,24 +63,22 @@ def descend(
 
 
 def _descend_curved(
-    curvature: Curvature, estimate: Estimate, start: Tensor, count: int, iterations: int, hardening: float
+    curvature: Curvature, estimate: Estimate, start: Tensor, iterations: int, hardening: float
 ) -> Tensor:
-    """A few iterations from each Gauss-Newton Hessian. A case stops once they gain under J's own error.
-
-    Cases past the first `count` are padding.
-    """
+    """A few iterations from each Gauss-Newton Hessian. A case stops once they gain under J's own error."""
     problem = curvature.problem
     whole = _Merit.of(problem, estimate, start, hardening)
-    best, pending = Point.at(whole.total, whole.origin), torch.arange(count, device=start.device)
+    best, pending = Point.at(whole.total, whole.origin), torch.arange(len(start), device=start.device)
     for done in range(0, iterations, BETWEEN):
-        cases, count = padded(pending), len(pending)
-        search, before = whole[cases], best[cases]
-        slopes = curvature.rows(search.estimate, search.moved(before.x), search.weight, hardening, count)
-        rows = search.pulled_back(slopes)[padded(torch.arange(count))]
+        search, before = whole[pending], best[pending]
+        code = _filled(search.moved(before.x), search.estimate)
+        rows = search.pulled_back(
+            curvature.rows(search.estimate, code, search.weight, hardening, len(pending))
+        )
         after = lowered(search.total, before, min(BETWEEN, iterations - done), search.longest, rows=rows)
         for name, values in after.tensors().items():
-            getattr(best, name)[pending] = values[:count]
-        pending = pending[(before.value - after.value > problem.scale.resolution)[:count]]
+            getattr(best, name)[pending] = values
+        pending = pending[before.value - after.value > problem.scale.resolution]
         if not len(pending):
             break
     return whole.moved(best.x)
@@ -99,8 +94,9 @@ def _descend_among_runs(
     """
     diffusion, t = problem.diffusion, start.new_full((1, 1, 1), HALF_NOISED)
     assert diffusion is not None
-    context = diffusion.context_of(estimate, problem.criteria)
-    noised = t * diffusion.encode(start, problem.plant.simulate(estimate, start).mean, context)
+    context = diffusion.context_of(estimate, problem.criteria)[: len(start)]
+    z = problem.plant.simulate(estimate, _filled(start, estimate)).mean[: len(start)]
+    noised = t * diffusion.encode(start, z, context)
 
     def code(change: Tensor) -> Tensor:
         clean = diffusion.denoiser(noised + change, t, context)
@@ -110,9 +106,20 @@ def _descend_among_runs(
     return search.moved(minimise(search.total, search.origin, iterations, search.longest))
 
 
+def _filled(cases: Tensor, estimate: Estimate) -> Tensor:
+    """With the last case repeated, as in a padded `estimate`."""
+    if len(cases) == len(estimate):
+        return cases
+    return torch.cat([cases, cases[-1:].detach().expand(len(estimate) - len(cases), *cases.shape[1:])])
+
+
 @dataclass(frozen=True)
 class _Merit:
-    """The total above, over x (cases, width · steps), in which the logged controls vary about equally."""
+    """The total above, over x (cases, width · steps), in which the logged controls vary about equally.
+
+    The `estimate` may be padded. Its padding is only evaluated, and never descends: rounding would part it
+    from the case that it repeats, and then each copy would be rolled out.
+    """
 
     problem: PlanningProblem
     estimate: Estimate
@@ -138,7 +145,7 @@ class _Merit:
     ) -> "_Merit":
         predict, cost = predict or problem.plant.predict_code, cost or problem.cost
         # A far target must not outweigh the limits.
-        weight = 1 / cost(predict(estimate, start)).abs().nan_to_num(1.0).clamp_min(1)
+        weight = 1 / cost(predict(estimate, _filled(start, estimate))).abs().nan_to_num(1.0).clamp_min(1)
         spread, in_time = problem.plant.coding.control.spread, problem.prior.in_time[:, -start.shape[1] :]
         spread = (spread * spread.max()).sqrt()
         return cls(
@@ -146,9 +153,8 @@ class _Merit:
         )
 
     def __getitem__(self, cases: Tensor) -> "_Merit":
-        return replace(
-            self, estimate=self.estimate[cases], start=self.start[cases], weight=self.weight[cases]
-        )
+        rows = padded(cases)
+        return replace(self, estimate=self.estimate[rows], start=self.start[cases], weight=self.weight[rows])
 
     @property
     def origin(self) -> Tensor:
@@ -168,8 +174,10 @@ class _Merit:
         return ((slopes * self.spread).mT @ self.in_time.T.float()).flatten(-2)
 
     def total(self, x: Tensor) -> Tensor:
-        problem, control = self.problem, self.moved(x)
+        problem, control = self.problem, _filled(self.moved(x), self.estimate)
         forecast = self.predict(self.estimate, control)
-        distance = TRUST_REGION * problem.scale.resolution * problem.prior.distance(control - self.start)
+        change = control - _filled(self.start, self.estimate)
+        distance = TRUST_REGION * problem.scale.resolution * problem.prior.distance(change)
         penalty = problem.penalty(self.estimate, forecast, self.hardening)
-        return self.weight * self.cost(forecast) + penalty + forecast.spread.sum(2).mean(1) + distance
+        total = self.weight * self.cost(forecast) + penalty + forecast.spread.sum(2).mean(1) + distance
+        return total[: len(x)]

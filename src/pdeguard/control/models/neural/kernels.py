@@ -241,6 +241,8 @@ def pull(layers: tuple, z: Array, kept: Array, source: Array, in_z: Array, in_dr
     for member in range(z.shape[1]):
         for case in range(len(source)):
             run, slopes = z[source[case], member, skipped:], in_z[case, member, skipped:]
+            if not slopes.any():  # as for padding
+                continue
             carried = np.zeros((2, width), np.float32)
             for t in range(in_driven.shape[1] - 1, -1, -1):
                 gates = kept[source[case], member, t]
