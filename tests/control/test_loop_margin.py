@@ -101,6 +101,13 @@ def test_errors_that_have_grown_widen_the_margin_by_as_much_and_no_more():
     assert np.median(widths[10:]) == pytest.approx(20, rel=0.2)
 
 
+def test_a_guard_has_made_all_its_room_after_fourteen_steps_at_a_limit():
+    margin, adapted, factors = unit_margin(), Adaptation(), []
+    for _ in range(30):
+        factors.append(margin.standoff(adapted := adapted.staying(True)))
+    assert factors[:4] == [1] * 4 and factors[13:] == pytest.approx([1 + 2 / 2.878] * 17, rel=1e-3)
+
+
 def test_one_miss_is_put_down_to_chance_and_the_next_widens_the_margin():
     margin, adapted, widths = unit_margin(), Adaptation(), []
     for _ in range(3):

@@ -46,6 +46,11 @@ class Adaptation:
         """c, of at least 1."""
         return exp(max(self.inflation, 0.0))
 
+    @property
+    def settled(self) -> float:
+        """0 on a brief visit to a limit, and 1 once the loop stays there."""
+        return min(max((self.stay - SHORT_STAY) / (LONG_STAY - SHORT_STAY), 0), 1)
+
     def staying(self, held_back: bool) -> "Adaptation":
         return Adaptation(self.inflation, self.square, self.stay + STAYING * (held_back - self.stay))
 
@@ -82,8 +87,7 @@ class LoopMargin:
         """With feedback and without it: (frames, limited values), given so many `known` steps of the past."""
         # By chance alone, the recent mean square often reaches 2. Both answer the same errors.
         growth = max(adapted.factor**2, adapted.square - 1)
-        spared = min(max((LONG_STAY - adapted.stay) / (LONG_STAY - SHORT_STAY), 0), 1)
-        return self._widths(frames, known, unread, growth, spared)
+        return self._widths(frames, known, unread, growth, 1 - adapted.settled)
 
     def leeway(self, adapted: Adaptation) -> float:
         """The share of the margin that another controller's move may use up, and be left alone.
@@ -97,7 +101,7 @@ class LoopMargin:
 
         Held at a limit for good, it will meet an upset there. So it makes room for the filter's usual jump.
         """
-        return 1 + JUMP / self._quantile * max(adapted.stay - LONG_STAY, 0) / (1 - LONG_STAY)
+        return 1 + JUMP / self._quantile * adapted.settled
 
     def noise_in(self, surprises: Array) -> Array:
         """How much of each limited value's surprise toward its limit is taken for the sensor's noise."""
