@@ -109,9 +109,9 @@ def test_padding_stays_a_copy_of_its_case_where_rows_round_apart(planner, curved
     problem, seen = planner.model.problem(planner.settings), []
     predict = type(problem.plant).predict_code
 
-    def rounding_by_row(plant, estimate, code):
+    def rounding_by_row(plant, estimate, code, **options):
         seen.append(code.detach())
-        return predict(plant, estimate, code + 1e-4 * torch.arange(len(code))[:, None, None])
+        return predict(plant, estimate, code + 1e-4 * torch.arange(len(code))[:, None, None], **options)
 
     monkeypatch.setattr(type(problem.plant), "predict_code", rounding_by_row)
     monkeypatch.setattr(Curvature, "pays", curved)

@@ -67,6 +67,39 @@ def test_a_limit_that_the_logs_hardly_reach():
     assert "Few held-out runs peak near" in str(planner.account)
 
 
+def igniting(state, setting):
+    """Past about 0.9 it heats itself, and then runs away."""
+    return 0.6 * state + 0.4 * (setting + 1 + np.tanh(5 * (state - 1)))
+
+
+@pytest.mark.parametrize("steps", [1, 20, 150])
+def test_a_brief_training_refuses_or_retreats_from_an_unstable_point(steps):
+    random = np.random.default_rng(3)
+    control = random.uniform(-0.3, 1.6, (600, 12, 1))
+    state = rolled(igniting, random.uniform(0, 0.8, (600, 1)), control)
+    cases = {"initial": random.uniform(0, 0.8, (64, 1)), "target": random.uniform(0.9, 1.4, (64, 1))}
+    plans = train(state, control, {"kind": "track"}, 1.5, steps).plan(cases)
+    peaks = rolled(igniting, cases["initial"], plans["best_effort"]).max((1, 2))
+    assert (peaks > 1.5)[plans["accepted"]].sum() <= 3
+
+
+@pytest.mark.parametrize("ripple", [0.0, 0.2])
+def test_the_bias_is_what_a_model_misses_of_the_plant_and_not_its_noise(ripple):
+    random = np.random.default_rng(0)
+
+    def step(state, setting):  # no line or cubic can follow the ripple
+        return 0.5 * state + setting + ripple * np.sin(12 * setting) + random.normal(0, 0.1, state.shape)
+
+    control = random.uniform(-1, 1, (400, 10, 1))
+    state = rolled(step, random.uniform(-1, 1, (400, 1)), control)
+    model = train(state, control, {"kind": "final"}, 9.0, 1).model
+    bias = float(model.plant.bias @ model.plant.coding.state.synthesis)
+    assert abs(bias) == pytest.approx(ripple / 2**0.5, abs=0.03)
+    if ripple:  # it adds up as a geometric series does
+        lingering = abs(bias) * 2 * (1 - 0.5 ** np.arange(1, 11))
+        assert (model.margin.scales[0].error[:, 0].numpy() > 0.9 * lingering).all()
+
+
 def test_a_precise_model_may_go_far_past_its_logs():
     random = np.random.default_rng(0)
 
@@ -126,11 +159,9 @@ def test_the_band_grows_as_the_errors_do_and_holds_over_whole_runs(count):
     assert (state > band["upper_state"])[:, 1:].any((1, 2)).mean() < (0.08 if count > 40 else 0.15)
 
 
-@given(st.floats(0, 3), st.floats(0.5, 20), st.floats(-1, 4), st.floats(0, 0.5))
-def test_the_margin_at_a_limit_solves_its_equation(quantile, variance, bound, growth):
+@given(st.floats(0, 3), st.floats(1, 20), st.floats(-1, 4), st.floats(0, 0.5))
+def test_the_margin_at_a_limit_solves_its_equation(quantile, inflation, bound, growth):
     one = torch.ones(1, 1, dtype=torch.float64)
-    scale = ErrorScale(error=0.1 * one, variance=one, spread=one[0], frontier=one[0], growth=growth * one)
-    margin = scale.at_limit(bound * one[None], variance * one[None], quantile)
-    assert float(quantile * scale.sigma(bound - margin, variance * one[None])) == pytest.approx(
-        float(margin), abs=1e-9
-    )
+    scale = ErrorScale(error=0.1 * one, spread=one[0], frontier=one[0], growth=growth * one)
+    margin = scale.at_limit(bound * one[None], inflation, quantile)
+    assert float(quantile * scale.sigma(bound - margin, inflation)) == pytest.approx(float(margin), abs=1e-9)

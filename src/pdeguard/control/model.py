@@ -103,7 +103,9 @@ class Model:
         """The same, on the loop's stack if there is one, with its own margin."""
         if self.loop_stack is None:
             return self
-        plant = replace(self.plant, dynamics=self.loop_stack)
+        plant = PlantModel(
+            self.plant.layout, self.plant.coding, self.loop_stack, self.plant.clock, self.plant.balance
+        )
         margin, scale, totals = calibration(self.held_out.pieces(), plant, self.criteria)
         support = Support(**self.support.state_dict() | {"novelty": totals.novelty.quantile(0.99)})
         return replace(

@@ -188,9 +188,10 @@ class Planner:
         """The best control found for each case, of which the first `count` differ."""
         plant, iterations = problem.plant, self.settings.refinement
         code, pending = self._propose(problem, estimate, randoms), torch.arange(count)
-        if iterations and plant.dynamics.box is not None and fits_program(problem.criteria, plant.coding):
+        box = plant.dynamics.box if iterations and fits_program(problem.criteria, plant.coding) else None
+        if box is not None:
             control, again = programmed(
-                Program(problem, plant.dynamics.box),
+                Program(problem, box),
                 estimate[:count],
                 code[:count],
                 randoms,
@@ -200,7 +201,10 @@ class Planner:
             # Descent also sees how the margin changes with the plan.
             pending = pending[again]
         if iterations and len(pending) and not self.model.findings.obstacles:
-            code[pending] = refine(problem, estimate[pending], code[pending], iterations)
+            part, start = estimate[pending], code[pending]
+            code[pending] = refine(problem, part, start, iterations)
+            if box is not None:
+                code[pending] = problem.better(part, code[pending], start)
         code = code[padded(torch.arange(count))]
         return plant.decoder.whole("control", settle(problem, estimate, code).nan_to_num(0.0, 0.0, 0.0))
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import safetensors.torch
@@ -24,6 +24,7 @@ from pdeguard.control.models.plant import PlantModel
 from pdeguard.control.optimize.problem import CostScale
 from pdeguard.control.proposals.diffusion import Denoiser, Diffusion
 from pdeguard.control.proposals.prior import ControlPrior
+from pdeguard.control.safety.bias import with_errors
 from pdeguard.control.safety.diagnostics import obstacles_of
 from pdeguard.control.safety.hindcast import HeldOut
 from pdeguard.control.safety.margin import Margin
@@ -59,6 +60,7 @@ def parts(model: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "dynamics": plant.dynamics.tensors(),
         "clock": {"times": plant.clock},
         "margin": model.margin.parts(),
+        "errors": {"error": plant.error, "bias": plant.bias},
         **{group: stack.tensors() for group, name in STACKS.items() if (stack := getattr(model, name))},
         "held_out.runs": held_out.runs.tensors(),
         "held_out": {"fold": held_out.fold, "share": held_out.share, "marks": torch.from_numpy(model.marks)},
@@ -134,10 +136,10 @@ def restore(stored: store.StoredModel, functions: Sequence[Function], device: to
     stacks = {
         name: Stack.restore(stack) if (stack := group(key, "cpu")) else None for key, name in STACKS.items()
     }
-    extra = group("held_out", "cpu")
+    extra, errors = group("held_out", "cpu"), group("errors", "cpu")
     return Model(
         criteria=criteria,
-        plant=plant,
+        plant=replace(plant, error=errors["error"], bias=errors["bias"]),
         **stacks,
         diffusion=diffusion,
         prior=ControlPrior(**group("prior")),
@@ -162,6 +164,7 @@ def _migrated(
 ) -> Model:
     """Formats 1 and 2 keep their networks, and their held-out `runs` give today's margin."""
     held_out = HeldOut(runs, torch.full((len(runs),), -1), torch.ones(len(runs), dtype=torch.float64))
+    plant = with_errors(plant, held_out)
     margin, scale, _ = calibration(held_out.pieces(), plant, criteria)
     obstacles, table = obstacles_of(held_out, plant, criteria, support), criteria.task.table
     return Model(

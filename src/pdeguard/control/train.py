@@ -24,6 +24,7 @@ from pdeguard.control.models.plant import PlantModel
 from pdeguard.control.models.select import PLENTIFUL, identify, needs_substeps
 from pdeguard.control.proposals.diffusion import Examples, given_of, target_of, tokens
 from pdeguard.control.proposals.prior import ControlPrior
+from pdeguard.control.safety.bias import with_errors
 from pdeguard.control.safety.diagnostics import obstacles_of
 from pdeguard.control.safety.hindcast import HeldOut
 from pdeguard.control.safety.support import Support
@@ -82,12 +83,12 @@ def train(
         # What follows training takes about as long as what came before it.
         budget = budget.less(seconds=1.0 + (now() - started))
         found = identify(logs, coding, criteria, budget, 1 - share, module)
-        plant = found.plant
+        kept = max(logs.holding(KEPT_VALUES), 3 * runs_needed(task.margin.coverage) // 2)
+        held_out = HeldOut.join(list(held_out_pieces(logs, found.unseen, found.fold, task, kept)))
+        plant = with_errors(found.plant, held_out)
         margin, scale, totals = calibration(
             held_out_pieces(logs, found.unseen, found.fold, task), plant, criteria
         )
-        kept = max(logs.holding(KEPT_VALUES), 3 * runs_needed(task.margin.coverage) // 2)
-        held_out = HeldOut.join(list(held_out_pieces(logs, found.unseen, found.fold, task, kept)))
         support = Support.fit(ranges, totals).to(device)
         obstacles = obstacles_of(held_out, plant, criteria, support) + found.obstacles
         interval = arrays.get("interval", task.table and task.table.interval)

@@ -16,6 +16,7 @@ from torch import Tensor
 from pdeguard.control.data.runs import Batch
 
 BOUND = 1e3  # on a code, whose logged values are within about 10: it keeps what is wild finite
+SLIGHT = 1e-4  # the least push on the codes whose response stands clear of rounding
 NUDGE = 0.02  # of a direction, for finite differences: well above single precision's rounding
 
 
@@ -90,6 +91,14 @@ class Dynamics(ABC):
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
         """All that is stored of it."""
+
+    def response(
+        self, x: Tensor, v: Tensor, z: Tensor, error: Tensor, drift: Tensor | None, fold: Tensor | None
+    ) -> Tensor:
+        """How the rollout z moves if every step errs by a further `error` (r,)."""
+        scale = max(SLIGHT / float(error.norm()), 1)
+        push = (scale * error).to(z).expand(len(z), -1)
+        return (self.simulate(x, v, push if drift is None else push + drift, fold).mean - z) / scale
 
     def pulled_back(self, x: Tensor, v: Tensor, z: Tensor, rows: Tensor) -> Tensor:
         """Many slopes in z (batch, rows, steps, r) as slopes in v, roughly, along the rollout z from x."""

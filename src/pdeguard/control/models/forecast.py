@@ -1,5 +1,6 @@
 """Predicted runs that stay compressed. The search reads only a few values, so only those are decoded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdeguard.control.data.runs import Layout, Runs, Selection
+from pdeguard.control.data.runs import READINGS, Layout, Runs, Selection
 from pdeguard.control.models.coding import Coding
 from pdeguard.control.task.sections import Function
 
@@ -65,6 +66,8 @@ class Forecast:
     codes: dict[str, Tensor]
     spread: Tensor  # the model's variance of the readings' codes; see `Rollout`
     novelty: Tensor
+    response: Callable[[Tensor], Tensor]  # to a bias; see `Dynamics.response`
+    amplified: Callable[[], Tensor] | None  # (cases, steps, 1), on demand, since it costs a rollout
     control: Tensor | None = None  # in physical units, where the code came from one
 
     def values(self, selection: Selection, first: int, between: bool = False) -> Tensor:
@@ -90,6 +93,21 @@ class Forecast:
         weights = self.decoder.readout(watched)[0].double().square()
         part = spread[..., :rank] if watched.of == "state" else spread[..., rank:]
         return part @ (weights / weights.sum(0).clamp_min(1e-300)).float() + 1e-16
+
+    def amplification(self, watched: Selection | Function, final: bool) -> Tensor:
+        """1 + |∂z / ∂b|² at the frames of those values, for an error b at every step. 1 if it is unknown."""
+        each = self.amplified() if self.amplified else self.spread.new_ones(len(self.spread), 1, 1)
+        if not isinstance(watched, Selection):
+            return each.mean(1, keepdim=True)
+        return each[:, -1:] if final else each
+
+    def biased(self, bias: Tensor) -> "Forecast":
+        """The same runs if every step erred by `bias`, to first order."""
+        if not bias.any():
+            return self
+        shifts = self.response(bias).tensor_split([self.decoder.coding.state.rank], -1)
+        moved = {name: self.codes[name] + shift for name, shift in zip(READINGS, shifts, strict=True)}
+        return replace(self, codes=self.codes | moved)
 
     @property
     def target(self) -> Tensor | None:

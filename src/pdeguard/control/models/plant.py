@@ -1,7 +1,7 @@
 """A plant's model in physical units, whatever its kind: estimate the present state, then predict from it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from pdeguard.control.task.criteria import Criteria
 from pdeguard.control.task.sections import Conserved
 
 UNSEEN_EFFECT = 0.1  # how far the dropped part of a control is taken to move the state, both standardised
+UNMEASURED = torch.zeros(0)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class PlantModel:
     dynamics: Dynamics
     clock: Tensor  # (logged steps, inputs), with no inputs unless the plant changes with time
     balance: Balance | None = None
+    # Once `safety/bias.py` has measured them, (r,): the size of a step's error, and of its bias.
+    error: Tensor = UNMEASURED
+    bias: Tensor = UNMEASURED
 
     @property
     def device(self) -> torch.device:
@@ -109,17 +113,17 @@ class PlantModel:
 
     def simulate(self, estimate: Estimate, code: Tensor) -> Rollout:
         """The rollout under a control's code (cases, steps, m)."""
-        held = code if self.layout.substeps == 1 else code.repeat_interleave(self.layout.substeps, 1)
-        return self.dynamics.simulate(estimate.x, torch.cat([held, estimate.given], -1), estimate.drift)
+        return self.dynamics.simulate(estimate.x, self._inputs(estimate, code), estimate.drift)
 
-    def predict_code(self, estimate: Estimate, code: Tensor) -> Forecast:
-        return self._forecast(estimate, code, self.simulate(estimate, code))
+    def predict_code(self, estimate: Estimate, code: Tensor, amplified: bool = False) -> Forecast:
+        """For a search, which leaves out the amplification unless it asks: that doubles the work."""
+        forecast = self._forecast(estimate, code, self._inputs(estimate, code))
+        return forecast if amplified else replace(forecast, amplified=None)
 
     def predict(self, estimate: Estimate, control: Tensor) -> Forecast:
         """The response to a control in physical units."""
-        return self._with_control(
-            self.predict_code(estimate, self.coding.control.encode(flat(control))), control
-        )
+        code = self.coding.control.encode(flat(control))
+        return self._with_control(self.predict_code(estimate, code, amplified=True), control)
 
     def hindcast(
         self, windows: Runs, criteria: Criteria, fold: Tensor | None = None, history: int | None = None
@@ -135,11 +139,7 @@ class PlantModel:
         future = windows.between(layout.history * layout.substeps)
         v, control = self.coding.inputs(future), future.coarsened(layout.substeps).control
         v = torch.cat([v, estimate.given[..., self.coding.disturbance.rank :]], -1)
-        forecast = self._forecast(
-            estimate,
-            self.coding.control.encode(flat(control)),
-            self.dynamics.simulate(estimate.x, v, fold=fold),
-        )
+        forecast = self._forecast(estimate, self.coding.control.encode(flat(control)), v, fold)
         return estimate, self.as_read(self._with_control(forecast, control))
 
     def as_read(self, forecast: Forecast) -> Forecast:
@@ -155,14 +155,28 @@ class PlantModel:
         }
         return replace(forecast, codes=codes | held)
 
-    def _forecast(self, estimate: Estimate, code: Tensor, rollout: Rollout) -> Forecast:
-        coding = self.coding
+    def _inputs(self, estimate: Estimate, code: Tensor) -> Tensor:
+        held = code if self.layout.substeps == 1 else code.repeat_interleave(self.layout.substeps, 1)
+        return torch.cat([held, estimate.given], -1)
+
+    def _forecast(self, estimate: Estimate, code: Tensor, v: Tensor, fold: Tensor | None = None) -> Forecast:
+        coding, dynamics = self.coding, self.dynamics
+        rollout = dynamics.simulate(estimate.x, v, estimate.drift, fold)
+
+        def response(bias: Tensor) -> Tensor:
+            return dynamics.response(estimate.x, v, rollout.mean, bias, estimate.drift, fold)
+
+        @cache
+        def amplified() -> Tensor:
+            up, down = (response(sign * self.error).square().sum(-1, keepdim=True) for sign in (1, -1))
+            return 1 + up.maximum(down) / float(self.error.square().sum())
+
         state, output = rollout.mean.split([coding.state.rank, coding.output.rank], -1)
         if self.balance and estimate.drift is None:  # an unmeasured disturbance is not in the budget
             totals = self.balance.totals(
                 estimate.state, self.decoder.whole("control", code), estimate.forecast
             )
-            error = self.dynamics.error[: coding.state.rank].to(state)
+            error = dynamics.error[: coding.state.rank].to(state)
             every = slice(self.layout.substeps - 1, None, self.layout.substeps)
             state = state.slice_scatter(
                 self.balance.enforce(state[:, every], totals, coding.state, error),
@@ -181,7 +195,13 @@ class PlantModel:
         )
         spread = rollout.variance + estimate.reconstruction_error.square()[:, None, None]
         return Forecast(
-            self.decoder, start, {"state": state, "output": output, "control": code}, spread, rollout.novelty
+            self.decoder,
+            start,
+            {"state": state, "output": output, "control": code},
+            spread,
+            rollout.novelty,
+            response,
+            amplified if self.error.any() and not dynamics.affine else None,  # or all runs amplify alike
         )
 
     def _with_control(self, forecast: Forecast, control: Tensor) -> Forecast:

@@ -7,6 +7,7 @@ where the variance counts as it does in the mean of the members' J, and the norm
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ from pdeguard.control.optimize.lbfgs import Point, lowered, minimise
 from pdeguard.control.optimize.problem import PlanningProblem
 from pdeguard.control.proposals.diffusion import tokens
 
-ROUNDS, HARDENING = 4, 10.0  # a case still outside its margin is tried again with stiffer penalties
+# A case still outside its margin is tried again with stiffer penalties, and with its amplification in view.
+ROUNDS, HARDENING = 4, 10.0
 TRUST_REGION = 3.0  # λ, in errors of the predicted J: a move by the logs' own spread must gain more than that
 BETWEEN = 6  # iterations from one Gauss-Newton Hessian, which itself costs one or two
 HALF_NOISED = 0.55  # the diffusion time at which a run's outline is kept, and its detail drawn again
@@ -36,11 +38,9 @@ def refine(problem: PlanningProblem, estimate: Estimate, code: Tensor, iteration
         code = _descend_among_runs(problem, estimate[padded(pending)], code, iterations // 8)
         iterations = -(-iterations // 5)
     for attempt in range(ROUNDS):
-        part = estimate[padded(pending)]
-        if curvature.pays:
-            code[pending] = _descend_curved(curvature, part, code[pending], iterations, HARDENING**attempt)
-        else:
-            code[pending] = descend(problem, part, code[pending], iterations, HARDENING**attempt)
+        part, predict = estimate[padded(pending)], partial(problem.plant.predict_code, amplified=attempt > 0)
+        search = part, code[pending], iterations, HARDENING**attempt, predict
+        code[pending] = _descend_curved(curvature, *search) if curvature.pays else descend(problem, *search)
         pending = pending[~problem.accepts(problem.realise(part, code[padded(pending)]))[: len(pending)]]
         if not len(pending):
             break
@@ -63,11 +63,16 @@ def descend(
 
 
 def _descend_curved(
-    curvature: Curvature, estimate: Estimate, start: Tensor, iterations: int, hardening: float
+    curvature: Curvature,
+    estimate: Estimate,
+    start: Tensor,
+    iterations: int,
+    hardening: float,
+    predict: Predict,
 ) -> Tensor:
     """A few iterations from each Gauss-Newton Hessian. A case stops once they gain under J's own error."""
     problem = curvature.problem
-    whole = _Merit.of(problem, estimate, start, hardening)
+    whole = _Merit.of(problem, estimate, start, hardening, predict)
     best, pending = Point.at(whole.total, whole.origin), torch.arange(len(start), device=start.device)
     for done in range(0, iterations, BETWEEN):
         search, before = whole[pending], best[pending]

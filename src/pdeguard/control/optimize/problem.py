@@ -19,7 +19,7 @@ from pdeguard.control.models.forecast import Forecast
 from pdeguard.control.models.plant import Estimate, PlantModel
 from pdeguard.control.proposals.diffusion import Diffusion
 from pdeguard.control.proposals.prior import ControlPrior
-from pdeguard.control.safety.hindcast import Totals
+from pdeguard.control.safety.hindcast import Totals, risks
 from pdeguard.control.safety.margin import Margin
 from pdeguard.control.safety.support import Support
 from pdeguard.control.task.actuators import Actuators
@@ -124,6 +124,12 @@ class PlanningProblem:
             0.0, 0.0, 0.0
         )
 
+    def better(self, estimate: Estimate, code: Tensor, other: Tensor) -> Tensor:
+        """Each case's `code`, unless only the `other` is accepted, or it is too and has a lower J."""
+        forecasts = (self.realise(estimate, each) for each in (code, other))
+        first, second = (self.cost(each).where(self.accepts(each), torch.inf) for each in forecasts)
+        return other.where((second < first)[:, None, None], code)
+
     def penalty(self, estimate: Estimate, forecast: Forecast, hardening: float) -> Tensor:
         """The constraints as squared hinges, for descent.
 
@@ -156,21 +162,21 @@ class PlanningProblem:
         for side, scale, (slope, usual, size, room) in zip(
             self.criteria.sides, self.margin.scales, self._aim_terms, strict=True
         ):
-            excess, variance = side.excess(forecast), forecast.variance(side.watched, side.final)
+            excess, inflation = side.excess(forecast), scale.inflation(*risks(side, forecast))
             frames = excess.shape[1]
-            wider = slope[:frames] * ((variance / scale.variance[:frames]).clamp_min(1).sqrt().to(excess) - 1)
+            wider = slope[:frames] * (inflation.sqrt().to(excess) - 1)
             yield excess, usual[:frames] + wider, 1 + (excess + wider) / room[:frames], size, room[:frames]
 
     @cached_property
     def _aim_terms(self) -> list[tuple[Tensor, ...]]:
-        """The part of the aim that grows with the model's variance, the usual aim, L and ρ."""
+        """The part of the aim that grows with the inflation of s², the usual aim, L and ρ."""
         terms, quantile = [], self.margin_scale * self.margin.quantile
         for i, (side, scale, size) in enumerate(
             zip(self.criteria.sides, self.margin.scales, self.margin.size, strict=True)
         ):
             error = scale.error if self.fixed is None else 0 * self.fixed[i]
             width = (
-                scale.at_limit((side.sign * side.schedule).max(), scale.variance, quantile)
+                scale.at_limit((side.sign * side.schedule).max(), 1.0, quantile)
                 if self.fixed is None
                 else self.fixed[i]
             )

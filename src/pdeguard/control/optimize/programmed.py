@@ -13,8 +13,10 @@ from torch import Tensor
 from pdeguard.control.data.runs import flat
 from pdeguard.control.models.forecast import Forecast
 from pdeguard.control.models.plant import Estimate
+from pdeguard.control.optimize.problem import PlanningProblem
 from pdeguard.control.optimize.quadratic import Instance, Program
-from pdeguard.control.optimize.sqp import solve
+from pdeguard.control.optimize.sqp import restored, solve
+from pdeguard.control.safety.hindcast import risks
 
 ROUNDS = 10  # of plan and margin in turn; most cases agree within three
 RELAXATION, OVERSHOOT = 0.6, 1.025  # a wider margin gives a plan that needs less, so whole steps would swing
@@ -48,12 +50,12 @@ def instances(program: Program, estimate: Estimate, margins: np.ndarray, calm: f
 
 
 def _margins(program: Program, estimate: Estimate, forecast: Forecast, usual: bool = False) -> np.ndarray:
-    """The margins that plans with these forecasts' variances, or with the `usual` one, need at the limits."""
+    """The margins that plans with these forecasts, or `usual` ones, need at the limits."""
     problem, widths = program.problem, []
     for side, scale in zip(problem.criteria.sides, problem.margin.scales, strict=True):
         bound = side.sign * side.values(forecast).double() - side.excess(forecast)
-        variance = scale.variance if usual else forecast.variance(side.watched, side.final)
-        widths.append(scale.at_limit(bound, variance, problem.margin_scale * problem.margin.quantile))
+        inflation = 1.0 if usual else scale.inflation(*risks(side, forecast))
+        widths.append(scale.at_limit(bound, inflation, problem.margin_scale * problem.margin.quantile))
     return program.margins(widths, estimate.given.shape[1])
 
 
@@ -62,18 +64,19 @@ def programmed(
 ) -> tuple[Tensor, Tensor]:
     """Each case's best control (cases, steps, actuators) from the `code` to start at, and whether to try on.
 
-    That is where the usual margin left room for a plan, but the plan's own did not.
+    That is where the usual margin left room for a plan, but the plan's own did not, or was set by its
+    amplification. A program answers that by retreating at the late steps, where only another path would help.
     """
-    best, least, hopeful = _agreed(program, PRICES[0], estimate, code, randoms, iterations)
+    best, least, hopeful, amplified = _agreed(program, PRICES[0], estimate, code, randoms, iterations)
     rows = np.flatnonzero(hopeful)
     for price in PRICES[1:]:
         if not len(rows) or not len(rows := rows[_widened(program, estimate[rows], best[rows])]):
             break
         start = program.problem.plant.coding.control.encode(best[rows])
-        calmer, cost, _ = _agreed(program, price, estimate[rows], start, [None] * len(rows), iterations)
+        calmer, cost, *_ = _agreed(program, price, estimate[rows], start, [None] * len(rows), iterations)
         best[rows] = calmer.where((cost < least[rows])[:, None, None], best[rows])
         least[rows] = cost.minimum(least[rows])
-    return best, least.isinf().cpu() & torch.from_numpy(hopeful)
+    return best, torch.from_numpy((least.isinf().cpu().numpy() | amplified) & hopeful)
 
 
 def _predicted(program: Program, estimate: Estimate, control: Tensor) -> Forecast:
@@ -94,6 +97,15 @@ def _widened(program: Program, estimate: Estimate, control: Tensor) -> np.ndarra
     return (_leaning(program, forecast, own) & (own > WIDENED * usual)).any((1, 2))
 
 
+def _amplifies(problem: PlanningProblem, forecast: Forecast) -> np.ndarray:
+    """Which plans' amplification widens a margin by more than one round may."""
+    ratios = (
+        (forecast.amplification(side.watched, side.final) / scale.amplification).amax((1, 2))
+        for side, scale in zip(problem.criteria.sides, problem.margin.scales, strict=True)
+    )
+    return torch.stack(list(ratios)).amax(0).cpu().numpy() > GROWTH**2
+
+
 def _agreed(
     program: Program,
     price: float,
@@ -101,8 +113,10 @@ def _agreed(
     code: Tensor,
     randoms: Sequence[np.random.Generator | None],
     iterations: int,
-) -> tuple[Tensor, Tensor, np.ndarray]:
-    """The best controls, their J or ∞ if none is accepted, and whether the usual margin left room."""
+) -> tuple[Tensor, Tensor, np.ndarray, np.ndarray]:
+    """The best controls, their J or ∞ if none is accepted, whether the usual margin left room, and whether a
+    plan that amplifies errors was turned down.
+    """
     problem = program.problem
     forecast = problem.realise(estimate, code)
     control = flat(forecast.runs.control).clone()
@@ -111,7 +125,7 @@ def _agreed(
         torch.full((len(code),), torch.inf, dtype=torch.float64, device=code.device),
     )
     margins, pending = _margins(program, estimate, forecast, usual=True), np.arange(len(code))
-    hopeful = np.ones(len(code), bool)
+    hopeful, amplified = np.ones(len(code), bool), np.zeros(len(code), bool)
     for round_ in range(ROUNDS):
         part = estimate[pending]
         for i, case in zip(pending.tolist(), instances(program, part, margins[pending], price), strict=True):
@@ -120,12 +134,15 @@ def _agreed(
             for _ in range(1 if round_ or program.dynamics.affine else 3):
                 solution = solve(program, case, plan, iterations, random=None if round_ else randoms[i])
                 plan = solution.control
+            if solution.slack.min() < 0 and not program.dynamics.affine:
+                solution = restored(program, case, solution, iterations)
             # A plan that misses even the usual margin by a tenth is not helped by a wider one.
             hopeful[i] &= bool(round_) or (solution.slack > -0.1 * margins[i]).all()
-            control[i] = torch.from_numpy(plan)
+            control[i] = torch.from_numpy(solution.control)
         within = problem.actuators.project(control[pending], part.in_force, settings=False)
         forecast = _predicted(program, part, within)
         cost = problem.cost(forecast).double().where(problem.accepts(forecast), torch.inf)
+        amplified[pending] |= cost.isinf().cpu().numpy() & _amplifies(problem, forecast)
         better = (cost < least[pending]) | least[pending].isinf()
         best[pending], least[pending] = (
             within.where(better[:, None, None], best[pending]),
@@ -141,4 +158,4 @@ def _agreed(
         pending = pending[(cost.isinf().cpu().numpy() | wasted) & hopeful[pending]]
         if not len(pending):
             break
-    return best, least, hopeful
+    return best, least, hopeful, amplified

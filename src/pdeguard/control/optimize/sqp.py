@@ -49,8 +49,25 @@ def solve(
         w, z, settled = other, search.predict(other[None])[0], False
     if not settled:
         w, z = search.descended(w, z, iterations, tolerance)
-    w = np.minimum(np.maximum(w, search.limits.low), search.limits.high)
-    return Planned(program.low + program.span * w, z, *search.limits.slack(w, z))
+    return search.planned(w, z)
+
+
+def restored(program: Program, case: Instance, plan: Planned, iterations: int) -> Planned:
+    """A plan nearby that keeps the limits, if Newton's shortest steps toward them find one.
+
+    Where a limit curves sharply, as near an unstable point, steps that also lower J stall just outside it.
+    """
+    search = _Search(program, case, plan.control, None, lambda: True)
+    w, z, size = search.start, plan.z, search.start.size
+    for _ in range(iterations):
+        slopes = search.linearised(w, None)[1]
+        step, _ = gauss_newton_step(search.limits, np.eye(size), np.zeros(size), np.zeros(0), w, z, slopes)
+        w, z, before = w + step, search.predict((w + step)[None])[0], search.limits.slack(w, z)[0].min()
+        if (slack := search.limits.slack(w, z)[0].min()) >= 0:
+            return search.planned(w, z)
+        if not slack > before / 2:
+            break
+    return plan
 
 
 @lru_cache(maxsize=4)
@@ -125,6 +142,10 @@ class _Search:
         merits = self.merits(np.concatenate([tried, w[None]]), np.concatenate([zs, z[None]]), 1.0, 1.0)
         best = merits.argmin() % count  # the plan itself stands first, roughly predicted, and last
         return tried[best] if best else None
+
+    def planned(self, w: Array, z: Array) -> Planned:
+        w = np.minimum(np.maximum(w, self.limits.low), self.limits.high)
+        return Planned(self.program.low + self.program.span * w, z, *self.limits.slack(w, z))
 
     def size_of(self, z: Array) -> float:
         """|J| of the first run that is asked about."""

@@ -94,7 +94,7 @@ class Account:
         hindcast = Hindcast.of(model.held_out.pieces(), plant, criteria)
         safe = inside = torch.ones(len(model.held_out), dtype=torch.bool, device=plant.device)
         for side, runs, scale in zip(criteria.sides, hindcast.sides, margin.scales, strict=True):
-            upper = runs.predicted + margin.quantile * scale.sigma(runs.predicted, runs.variance)
+            upper = runs.predicted + margin.quantile * scale.of_logged(runs)
             safe, inside = (
                 kept & ~(values > side.sign * side.bound).any((1, 2))
                 for kept, values in ((safe, runs.true), (inside, upper))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pdeguard.control.data.runs import Batch, Runs, Selection
 from pdeguard.control.data.series import interpolated
+from pdeguard.control.models.forecast import Forecast
 from pdeguard.control.models.plant import PlantModel
 from pdeguard.control.task.criteria import Criteria, Side
 
@@ -45,7 +46,14 @@ class Watched(Batch):
 
     true: Tensor  # NaN where there was no reading
     predicted: Tensor
+    shift: Tensor  # of the prediction, were the model's bias to recur at every step
     variance: Tensor  # the model's own
+    amplification: Tensor  # of a lasting error
+
+
+def risks(side: Side, forecast: Forecast) -> tuple[Tensor, Tensor]:
+    """A forecast's variance and amplification at a side's values."""
+    return forecast.variance(side.watched, side.final), forecast.amplification(side.watched, side.final)
 
 
 @dataclass(frozen=True)
@@ -89,11 +97,12 @@ class Hindcast:
             estimate, forecast = plant.hindcast(piece.runs, criteria, piece.fold, history)
             fine = piece.runs.to(plant.device).between(layout.history * layout.substeps)
             true = criteria.with_own_target(fine.coarsened(layout.substeps).map(interpolated))
+            biased = forecast.biased(plant.bias)
             for parts, side in zip(watched, sides, strict=True):
                 seen = side.values(fine if isinstance(side.watched, Selection) else true).double()
                 expected = side.values(forecast).double()
-                variance = forecast.variance(side.watched, side.final)
-                parts.append(Watched(side.sign * seen, side.sign * expected, variance))
+                shift = side.values(biased) - expected
+                parts.append(Watched(side.sign * seen, side.sign * expected, shift, *risks(side, forecast)))
             own, other = (
                 replace(forecast, start=replace(forecast.start, target=target))
                 for target in (

@@ -1,10 +1,13 @@
 """The margin. A plan is accepted where û + Q σ ≤ limit, at every step and watched value, with
 
-    σ² = s² · max(1, v / v̄) + (ε / L) · g².
+    σ² = max(s², d²) · max(1, v / v̄) · max(1, a / ā) + (ε / L) · g².
 
 s is that step and value's root-mean-square error out of fold, and L the value's spread in the logs.
+d is how far the model's bias would move it by recurring at every step; see `bias.py`. Q is set without d.
 v is the model's own variance for this plan, and v̄ its geometric mean. A search is drawn to where a model is
 sure of itself, right or wrong, so a small v earns no discount.
+a is how much this plan amplifies a usual error that recurs at every step, and ā likewise. Members that share
+an error agree, so v misses it, and a plan that lingers at an unstable point multiplies it.
 g is how far û lies past the peaks that the logs reach. The part ε of s that is the model's own, and not
 noise, can have a slope of about √(ε / L) (Landau's inequality), and is taken to keep it where nothing was
 measured.
@@ -25,7 +28,7 @@ from torch import Tensor
 from pdeguard.conformal.quantile import conformal_quantile, runs_needed
 from pdeguard.control.data.runs import Fitted, Selection
 from pdeguard.control.models.forecast import Forecast
-from pdeguard.control.safety.hindcast import Hindcast, Watched
+from pdeguard.control.safety.hindcast import Hindcast, Watched, risks
 from pdeguard.control.task.criteria import Side
 from pdeguard.errors import InputError
 
@@ -40,6 +43,7 @@ class ErrorScale(Fitted):
 
     error: Tensor  # s, (frames, values)
     variance: Tensor  # v̄, the same or with axes of length 1
+    amplification: Tensor  # ā, likewise
     spread: Tensor  # L, (values,)
     frontier: Tensor  # (values,), signed
     growth: Tensor  # ε / L, (frames, values)
@@ -56,8 +60,12 @@ class ErrorScale(Fitted):
                 runs.map(lambda part: part.expand_as(runs.true).reshape(-1, 1, 1)),
                 weights.repeat_interleave(runs.true[0].numel()),
             )
-        usual = torch.tensordot(weights / weights.sum(), runs.variance.double().log(), 1).exp().float()
-        squares = (runs.true - runs.predicted).square() / (runs.variance / usual).clamp_min(1)
+        variance, amplification = (
+            torch.tensordot(weights / weights.sum(), part.double().log(), 1).exp().float()
+            for part in (runs.variance, runs.amplification)
+        )
+        inflation = _inflation(runs.variance / variance, runs.amplification / amplification)
+        squares = (runs.true - runs.predicted).square() / inflation
         counted = weights[:, None, None] * squares.isfinite()
         square = (counted * squares.nan_to_num()).sum(0) / counted.sum(0)
         spread = (runs.true - runs.true.nanmean((0, 1))).square().nanmean((0, 1)).sqrt()
@@ -72,28 +80,54 @@ class ErrorScale(Fitted):
         )
         return cls(
             error=relative * spread,
-            variance=usual,
+            variance=variance,
+            amplification=amplification,
             spread=spread,
             frontier=frontier,
             growth=own_share * relative,
         )
 
-    def sigma(self, predicted: Tensor, variance: Tensor) -> Tensor:
-        """For signed values (cases, frames, values). Frames past the horizon start from its last."""
-        frames = torch.arange(predicted.shape[1], device=predicted.device)
-        error, usual, growth = (
-            part[frames.clamp_max(len(part) - 1)].to(predicted)
-            for part in (self.error, self.variance, self.growth)
-        )
-        gap = (predicted - self.frontier.to(predicted)).relu() / error
-        return error * ((variance / usual).clamp_min(1) + growth * gap.square()).sqrt()
+    def lingering(self, runs: Watched, weights: Tensor) -> "ErrorScale":
+        """With s raised to d, where that is more."""
+        squares = runs.shift.nan_to_num().square() / self.inflation(runs.variance, runs.amplification)
+        square = torch.tensordot(weights / weights.sum(), squares, 1)
+        square = square.mean(dim=(0, 1), keepdim=True) if self.error.numel() == 1 else square
+        return ErrorScale(**self.state_dict() | {"error": self.error.maximum(square.sqrt())})
 
-    def at_limit(self, bound: Tensor, variance: Tensor, quantile: float) -> Tensor:
+    def inflation(self, variance: Tensor, amplification: Tensor) -> Tensor:
+        """max(1, v / v̄) · max(1, a / ā)."""
+        return _inflation(
+            variance / _over(self.variance, variance),
+            amplification / _over(self.amplification, amplification),
+        )
+
+    def sigma(self, predicted: Tensor, inflation: Tensor) -> Tensor:
+        """For signed values (cases, frames, values)."""
+        error, growth = _over(self.error, predicted), _over(self.growth, predicted)
+        gap = (predicted - self.frontier.to(predicted)).relu() / error
+        return error * (inflation + growth * gap.square()).sqrt()
+
+    def of_logged(self, runs: Watched) -> Tensor:
+        """σ for some logged runs."""
+        return self.sigma(runs.predicted, self.inflation(runs.variance, runs.amplification))
+
+    def at_limit(self, bound: Tensor, inflation: Tensor | float, quantile: float) -> Tensor:
         """Q σ for the û at which û + Q σ meets a signed bound: the root of a quadratic in g."""
-        within = quantile * self.error * (variance / self.variance).clamp_min(1).sqrt()
+        within = quantile * self.error * inflation**0.5
         room, slope = (bound - self.frontier).maximum(within), quantile**2 * self.growth
         root = (slope * (room.square() - within.square()) + within.square()).sqrt()
         return room - (room.square() - within.square()) / (room + root + 1e-300)
+
+
+def _inflation(variance: Tensor, amplification: Tensor) -> Tensor:
+    return variance.clamp_min(1) * amplification.clamp_min(1)
+
+
+def _over(each: Tensor, like: Tensor) -> Tensor:
+    """A figure for `each` frame, at the frames of `like`. Those past the horizon take its last."""
+    if len(each) not in (1, frames := like.shape[1]):
+        each = each[torch.arange(frames, device=each.device).clamp_max(len(each) - 1)]
+    return each.to(like)
 
 
 @dataclass(frozen=True)
@@ -136,13 +170,14 @@ class Margin:
             )
         scales = fitted(weights)
         errors = [
-            (runs.true - runs.predicted) / scale.sigma(runs.predicted, runs.variance)
+            (runs.true - runs.predicted) / scale.of_logged(runs)
             for runs, scale in zip(hindcast.sides, scales, strict=True)
         ]
         paths = torch.cat([error.flatten(1) for error in errors], 1).nan_to_num()
         size = float(weights.sum() ** 2 / (weights.square() / share).sum())
         conformal = _conformal(paths.amax(1), weights, share, coverage)
         gaussian = _gaussian_quantile(paths, weights, coverage, size * _looks(errors, share))
+        scales = [scale.lingering(runs, weights) for runs, scale in zip(hindcast.sides, scales, strict=True)]
         return cls(sides, scales, hindcast.optimism * max(conformal, gaussian, 0.0), tilt, size)
 
     @property
@@ -168,7 +203,7 @@ class Margin:
         """Q σ for each side, (cases, frames, values)."""
         return [
             self.quantile
-            * scale.sigma(side.sign * side.values(forecast), forecast.variance(side.watched, side.final))
+            * scale.sigma(side.sign * side.values(forecast), scale.inflation(*risks(side, forecast)))
             for side, scale in zip(self.sides, self.scales, strict=True)
         ]
 

@@ -4,6 +4,7 @@ It follows each window's readings, learns a lasting disturbance as it goes, and 
 All is in codes.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,8 @@ class Followed:
     """Windows, with the model's hidden state at some of their steps, and its error in the step after each."""
 
     @torch.no_grad()
-    def __init__(self, plant: PlantModel, windows: HeldOut) -> None:
+    def __init__(self, plant: PlantModel, windows: HeldOut, followed: Sequence[int] = ()) -> None:
+        """Unless the steps to be `followed` are given, they are those around the end of the history."""
         (history, steps), s = (plant.layout.history, plant.layout.steps), plant.layout.substeps
         coded = plant.coding.encode(windows.runs.to(plant.device), history)
         times = plant.times(-history, steps).repeat_interleave(s, 0).expand(len(windows), -1, -1)
@@ -38,7 +40,7 @@ class Followed:
         )
         self._past = Coded(coded.z[:, ::s], self.v.unflatten(1, (-1, s)).mean(2))
         self._filled = interpolated(self._past.z)
-        followed = range(max(history - ORIGINS, 0), history + min(steps, ORIGINS))
+        followed = followed or range(max(history - ORIGINS, 0), history + min(steps, ORIGINS))
         self.states = {now: self.state(now, window_of(plant)) for now in followed}
         self.errors = np.stack(
             [
