@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pdeguard as pg
+from pdeguard.control.data.cases import Cases
 from pdeguard.control.safety.margin import ErrorScale, _conformal
 
 
@@ -98,6 +99,25 @@ def test_the_bias_is_what_a_model_misses_of_the_plant_and_not_its_noise(ripple):
     if ripple:  # it adds up as a geometric series does
         lingering = abs(bias) * 2 * (1 - 0.5 ** np.arange(1, 11))
         assert (model.margin.scales[0].error[:, 0].numpy() > 0.9 * lingering).all()
+
+
+def test_a_runs_amplification_is_the_product_of_the_plants_slopes():
+    random = np.random.default_rng(0)
+
+    def step(state, setting):
+        return 0.5 * state + 0.4 * state**2 + setting
+
+    control = random.uniform(-0.4, 0.2, (200, 6, 1))
+    model = train(
+        rolled(step, random.uniform(-0.5, 0.5, (200, 1)), control), control, {"kind": "final"}, 9, 30
+    ).model
+    cases = Cases.of({"initial": [[0.5], [-0.5]], "target": [[0.0], [0.0]]}, model.criteria)
+    held = np.array([0.15, -0.35])[:, None, None].repeat(6, 1)
+    forecast = model.plant.predict(model.plant.estimate(cases), torch.from_numpy(held))
+    slopes, gains = 0.5 + 0.8 * rolled(step, np.array([[0.5], [-0.5]]), held), [np.ones((2, 1))]
+    for k in range(1, 6):
+        gains.append(1 + slopes[:, k] * gains[-1])
+    np.testing.assert_allclose(forecast.amplified(), 1 + np.stack(gains, 1) ** 2, rtol=0.05)
 
 
 def test_a_precise_model_may_go_far_past_its_logs():

@@ -51,6 +51,21 @@ def test_the_compiled_rollout_and_its_gradient_are_torchs(kind, lags, delay):
     assert lost.tolist() == [case == 1 for case in range(19)]
 
 
+@SHAPES
+def test_a_predictor_follows_readings_with_the_memory_of_its_run(lags, delay):
+    model, x, v = network(Predictor, lags, delay)
+    for part in model.parameters():  # members that agree have a mean that is itself a run
+        if part.ndim == 3 and len(part) == model.members and part is not model.opening:
+            part.data[1:] = part.data[0]
+    for cell in model.cells[1:]:
+        cell.load_state_dict(model.cells[0].state_dict())
+    z = model.simulate(x, v).mean.detach()
+    torch.testing.assert_close(model.followed(x, v, z), z, rtol=1e-3, atol=1e-4)
+    z[:, 3] += 1
+    moved = (model.followed(x, v, z) - model.simulate(x, v).mean).abs().amax((0, 2))
+    assert moved[:4].max() < 1e-3 < moved[4]
+
+
 def test_the_variance_is_the_members_disagreement_near_each_step():
     model, x, v = network(Stepper, 1, (0, 0))
     v[:, 5] += 5  # a brief move far from the logs

@@ -98,7 +98,15 @@ class Dynamics(ABC):
         """How the rollout z moves if every step errs by a further `error` (r,)."""
         scale = max(SLIGHT / float(error.norm()), 1)
         push = (scale * error).to(z).expand(len(z), -1)
-        return (self.simulate(x, v, push if drift is None else push + drift, fold).mean - z) / scale
+        return (self.pushed(x, v, push if drift is None else push + drift, fold) - z) / scale
+
+    def pushed(self, x: Tensor, v: Tensor, drift: Tensor, fold: Tensor | None) -> Tensor:
+        """The mean of `simulate`, which may be cheaper alone."""
+        return self.simulate(x, v, drift, fold).mean
+
+    def followed(self, x: Tensor, v: Tensor, z: Tensor) -> Tensor | None:
+        """Each step's prediction along the readings z, if a run remembers more than `estimate` reads."""
+        return None
 
     def pulled_back(self, x: Tensor, v: Tensor, z: Tensor, rows: Tensor) -> Tensor:
         """Many slopes in z (batch, rows, steps, r) as slopes in v, roughly, along the rollout z from x."""

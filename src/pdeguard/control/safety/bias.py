@@ -19,13 +19,17 @@ WINDOWS = 400  # with ORIGINS steps each, they resolve a bias of a quarter of th
 SURE = 3.0  # standard errors that b² is lowered by, so that noise alone leaves none
 
 
+@torch.no_grad()
 def with_errors(plant: PlantModel, held_out: HeldOut) -> PlantModel:
     """With the root mean squares of e and b, for each code, in one of the model's steps."""
     layout, s = plant.layout, plant.layout.substeps
     steps = layout.history + np.unique(np.linspace(0, layout.steps - 1, ORIGINS).astype(int))
     logs = Followed(plant, held_out[:: len(held_out) // WINDOWS + 1], steps.tolist())
     following, stops = logs.z[:, (steps + 1) * s], plant.dynamics.stops
-    predicted = following - logs.errors
+    predicted, first = following - logs.errors, layout.history * s
+    z = torch.from_numpy(logs.z[:, first + 1 :]).to(logs.v)
+    if (run := plant.dynamics.followed(logs.states[layout.history], logs.v[:, first:], z)) is not None:
+        predicted = run[:, steps - first].double().cpu().numpy()
     errors = following - (predicted if stops is None else predicted.clip(*stops))
     now = np.concatenate([logs.z[:, steps * s], logs.v[:, steps * s].cpu()], 2)
     size = torch.from_numpy(errors).square().nanmean((0, 1)).nan_to_num().sqrt().float()

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.codec import affine, layer, whitening
 from pdeguard.control.models.dynamics import Coded
 from pdeguard.control.models.neural.network import Network, aligned, gate, transitions
@@ -81,6 +82,9 @@ class Recurrent(Network):
         inputs = affine(v, self.whiten_inputs).expand(self.members, *v.shape[-3:])
         z = (self.run(past, inputs) @ self.exit).unflatten(1, inputs.shape[1:3]) * self.scale + self.centre
         return z if drift is None else z + drift[:, None]
+
+    def followed(self, x: Tensor, v: Tensor, z: Tensor) -> Tensor:
+        return self.fitted(*self.felt(self.past_of(x, v.shape[2]), v), interpolated(z)).mean(0)
 
     def launched(self, past: Coded) -> tuple[Tensor, Tensor]:
         """The cells' first output and memory."""

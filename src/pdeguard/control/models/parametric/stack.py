@@ -87,22 +87,22 @@ class Stack(Dynamics):
         states = [model.observe(z, v, member, case)[1].reshape(len(z), -1) for model in self.models]
         return np.concatenate(states, 1)
 
-    def _rolled(self, x: Tensor, v: Tensor, drift: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The mean, each member's run, and the variances that are the model's own and the noise's."""
+    def _runs(self, x: Tensor, v: Tensor, drift: Tensor | None, noisy: int) -> Tensor:
+        """(models, batch, FOLDS + noisy, steps, r): each member's run, and then some with logged errors."""
         count, r = len(x), self.box.shape[1]
-        case, path = np.divmod(np.arange(count * (FOLDS + NOISY)), FOLDS + NOISY)
+        case, path = np.divmod(np.arange(count * (FOLDS + noisy)), FOLDS + noisy)
         runs = []
         for model, states, noise in zip(self.models, self._states(x), self.innovations, strict=True):
-            push = np.concatenate([np.zeros((FOLDS, *noise.shape[1:])), noise])
+            push = np.concatenate([np.zeros((FOLDS, *noise.shape[1:])), noise[:noisy]])
             if drift is not None:
                 push = (push + _array(drift)[:, None, None]).reshape(-1, *noise.shape[1:])
             paths = np.stack([path % FOLDS, case, 0 * case, np.arange(len(case)) % len(push)], 1)
-            runs.append(
-                _Rollouts.apply(v, model, paths, states[case, path % FOLDS], push).view(
-                    count, -1, v.shape[1], r
-                )
-            )
-        each = torch.stack(runs)
+            runs.append(_Rollouts.apply(v, model, paths, states[case, path % FOLDS], push))
+        return torch.stack(runs).view(len(runs), count, -1, v.shape[1], r)
+
+    def _rolled(self, x: Tensor, v: Tensor, drift: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The mean, each member's run, and the variances that are the model's own and the noise's."""
+        each = self._runs(x, v, drift, NOISY)
         shares = torch.from_numpy(self.shares).view(-1, 1, 1, 1)
         members, noisy = (each * shares[..., None]).sum(0).split([FOLDS, NOISY], 1)
         mean = members.mean(1)
@@ -118,9 +118,11 @@ class Stack(Dynamics):
         mean, members, own, noise = self._rolled(x, v, drift)
         low, high = torch.from_numpy(self.box)
         novelty = ((2 * mean - low - high) / (high - low + 1e-30)).square().amax((1, 2)).clamp_min(1)
-        if fold is not None:
-            mean = members[torch.arange(len(x)), fold.cpu()].where(fold.cpu()[:, None, None] >= 0, mean)
-        return Rollout(*(part.to(v) for part in (mean, own + noise + 1e-16, novelty)))
+        return Rollout(*(part.to(v) for part in (_without(fold, members), own + noise + 1e-16, novelty)))
+
+    def pushed(self, x: Tensor, v: Tensor, drift: Tensor, fold: Tensor | None) -> Tensor:
+        members = torch.tensordot(torch.from_numpy(self.shares), self._runs(x, v, drift, 0), 1)
+        return _without(fold, members).to(v)
 
     def mean(self, x: Tensor, v: Array, drift: Array, rough: bool = False) -> Array:
         total, push, unread = (
@@ -226,6 +228,14 @@ class _Rollouts(torch.autograd.Function):
     def backward(context: Any, cotangent: Tensor) -> tuple:
         gradient = kernels.gradient(*context.call, _array(cotangent))
         return torch.from_numpy(gradient).to(context.like), None, None, None, None
+
+
+def _without(fold: Tensor | None, members: Tensor) -> Tensor:
+    """Of each case's members, the one that left its `fold` out, or else their mean."""
+    if fold is None:
+        return members.mean(1)
+    own = members[torch.arange(len(members)), fold.cpu()]
+    return own.where(fold.cpu()[:, None, None] >= 0, members.mean(1))
 
 
 @lru_cache(maxsize=32)
