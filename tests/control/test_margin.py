@@ -8,7 +8,11 @@ from hypothesis import strategies as st
 
 import pdeguard as pg
 from pdeguard.control.data.cases import Cases
+from pdeguard.control.optimize.programmed import instances
+from pdeguard.control.optimize.quadratic import Program
+from pdeguard.control.optimize.sqp import restored, solve
 from pdeguard.control.safety.margin import ErrorScale, _conformal
+from pdeguard.control.settings import Settings
 
 
 def train(state, control, objective, limit, steps):
@@ -101,20 +105,34 @@ def test_the_bias_is_what_a_model_misses_of_the_plant_and_not_its_noise(ripple):
         assert (model.margin.scales[0].error[:, 0].numpy() > 0.9 * lingering).all()
 
 
-def test_a_runs_amplification_is_the_product_of_the_plants_slopes():
+def quadratic(state, setting):
+    return 0.5 * state + 0.4 * state**2 + setting
+
+
+@pytest.fixture(scope="module")
+def model():
     random = np.random.default_rng(0)
+    control = random.uniform(-0.4, 0.4, (200, 6, 1))
+    state = rolled(quadratic, random.uniform(-0.5, 0.9, (200, 1)), control)
+    return train(state, control, {"kind": "final"}, 0.8, 30).model
 
-    def step(state, setting):
-        return 0.5 * state + 0.4 * state**2 + setting
 
-    control = random.uniform(-0.4, 0.2, (200, 6, 1))
-    model = train(
-        rolled(step, random.uniform(-0.5, 0.5, (200, 1)), control), control, {"kind": "final"}, 9, 30
-    ).model
+def test_a_plan_just_past_a_curved_limit_is_brought_back_inside(model):
+    program = Program(model.problem(Settings()), model.plant.dynamics.box)
+    estimate = model.plant.estimate(Cases.of({"initial": [[0.5]], "target": [[2.0]]}, model.criteria))
+    (case,) = instances(program, estimate, np.full((1, 6, 1), 0.01))
+    outside = solve(program, case, np.full((6, 1), 0.22), 0)
+    plans = np.stack([outside.control, restored(program, case, outside, 10).control])
+    before, after = rolled(quadratic, np.full((2, 1), 0.5), plans).max((1, 2))
+    assert before > 0.85 and after == pytest.approx(0.79, abs=0.003)
+    assert np.abs(plans[1] - plans[0]).max() < 0.05
+
+
+def test_a_runs_amplification_is_the_product_of_the_plants_slopes(model):
     cases = Cases.of({"initial": [[0.5], [-0.5]], "target": [[0.0], [0.0]]}, model.criteria)
     held = np.array([0.15, -0.35])[:, None, None].repeat(6, 1)
     forecast = model.plant.predict(model.plant.estimate(cases), torch.from_numpy(held))
-    slopes, gains = 0.5 + 0.8 * rolled(step, np.array([[0.5], [-0.5]]), held), [np.ones((2, 1))]
+    slopes, gains = 0.5 + 0.8 * rolled(quadratic, np.array([[0.5], [-0.5]]), held), [np.ones((2, 1))]
     for k in range(1, 6):
         gains.append(1 + slopes[:, k] * gains[-1])
     np.testing.assert_allclose(forecast.amplified(), 1 + np.stack(gains, 1) ** 2, rtol=0.05)

@@ -67,7 +67,7 @@ class Forecast:
     spread: Tensor  # the model's variance of the readings' codes; see `Rollout`
     novelty: Tensor
     response: Callable[[Tensor], Tensor]  # to a bias; see `Dynamics.response`
-    amplified: Callable[[], Tensor] | None  # (cases, steps, 1), on demand, since it costs a rollout
+    amplified: Callable[[], Tensor] | None  # (cases, steps, 1), on demand, since it costs rollouts
     control: Tensor | None = None  # in physical units, where the code came from one
 
     def values(self, selection: Selection, first: int, between: bool = False) -> Tensor:
@@ -95,14 +95,14 @@ class Forecast:
         return part @ (weights / weights.sum(0).clamp_min(1e-300)).float() + 1e-16
 
     def amplification(self, watched: Selection | Function, final: bool) -> Tensor:
-        """1 + |∂z / ∂b|² at the frames of those values, for an error b at every step. 1 if it is unknown."""
+        """1 + |Δz / e|² at the frames of those values, for a usual error e at every step. 1 if unknown."""
         each = self.amplified() if self.amplified else self.spread.new_ones(len(self.spread), 1, 1)
         if not isinstance(watched, Selection):
             return each.mean(1, keepdim=True)
         return each[:, -1:] if final else each
 
     def biased(self, bias: Tensor) -> "Forecast":
-        """The same runs if every step erred by `bias`, to first order."""
+        """The same runs if every step erred by `bias`."""
         if not bias.any():
             return self
         shifts = self.response(bias).tensor_split([self.decoder.coding.state.rank], -1)

@@ -116,7 +116,7 @@ class PlantModel:
         return self.dynamics.simulate(estimate.x, self._inputs(estimate, code), estimate.drift)
 
     def predict_code(self, estimate: Estimate, code: Tensor, amplified: bool = False) -> Forecast:
-        """For a search, which leaves out the amplification unless it asks: that doubles the work."""
+        """For a search, which leaves out the amplification unless it asks: that takes two more rollouts."""
         forecast = self._forecast(estimate, code, self._inputs(estimate, code))
         return forecast if amplified else replace(forecast, amplified=None)
 
