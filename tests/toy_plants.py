@@ -57,7 +57,7 @@ def diffusion_planner():
 
 def networks_only(monkeypatch):
     """Makes training keep its networks, whatever else fits better."""
-    monkeypatch.setattr("pdeguard.control.models.select.NETWORK_WINS", np.inf)
+    monkeypatch.setattr("pdeguard.control.models.select.NETWORK_WINS", (np.inf, np.inf))
     monkeypatch.setattr("pdeguard.control.models.parametric.candidates.Candidates.exact", False)
     monkeypatch.setattr("pdeguard.control.models.select.extend", lambda *_: None)
 

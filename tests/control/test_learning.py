@@ -18,6 +18,7 @@ from toy_plants import (
 import pdeguard as pg
 from pdeguard.control.models.neural.recurrent import Recurrent
 from pdeguard.control.models.neural.stepper import Stepper
+from pdeguard.control.models.parametric.stack import Stack
 from pdeguard.io import large_runs
 
 
@@ -35,6 +36,16 @@ def test_steps_make_training_reproducible_and_large_files_are_read_in_pieces(tmp
     monkeypatch.setattr("pdeguard.workflows.control.logs_of", None)
     planners = [train(tmp_path / "runs.h5", TASK, 20), *reversed(planners)]
     assert planners[0].fingerprint == planners[1].fingerprint != planners[2].fingerprint
+
+
+@pytest.mark.parametrize("programmed", [True, False])
+def test_a_network_that_is_a_little_better_is_kept_unless_a_program_can_plan(programmed, monkeypatch):
+    select = "pdeguard.control.models.select"
+    monkeypatch.setattr("pdeguard.control.models.parametric.candidates.Candidates.exact", False)
+    monkeypatch.setattr(f"{select}.extend", lambda *_: None)
+    monkeypatch.setattr(f"{select}.fits_program", lambda *_: programmed)
+    monkeypatch.setattr(f"{select}._error", lambda model, *_: 1.0 if isinstance(model, Stack) else 0.8)
+    assert isinstance(train(furnace_logs(200), TASK, 4).model.plant.dynamics, Stack) == programmed
 
 
 def test_a_plant_with_memory_plans_from_its_history():

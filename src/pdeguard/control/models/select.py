@@ -36,7 +36,7 @@ PLENTIFUL = 60  # independent windows, from which networks and diffusion can lea
 SAMPLE_VALUES, SAMPLE_ROWS = 2**25, 100_000  # of whole runs, for the parametric models
 SHARES = 0.04, 0.5  # of the time for parametric models, if networks may follow: on a large plant, and a small
 NONLINEAR = 0.5  # the share of a series' error that its curves must cause, for a network to be worth a try
-NETWORK_WINS = 0.7  # its error beside the parametric models', which plan far faster
+NETWORK_WINS = 1.0, 0.7  # its error beside theirs: on a large plant, and a small, where they plan far faster
 LOOP_BEARS = 0.5  # a rollout's error, beside the logs' spread, that feedback makes up for
 JOB = "Identifying the plant"
 
@@ -106,7 +106,7 @@ def identify(
             _error(dynamics, checked, layout.history, torch.from_numpy(fold[steering]), candidates.one_step)
             for dynamics in (network, stack)
         )
-        if own < NETWORK_WINS * parametric:
+        if own < NETWORK_WINS[small] * parametric:
             loop_stack = loop_stack if not obstacles and parametric < LOOP_BEARS else None
             # What feedback hides of an actuator, it hides from any model. A field always has faint modes.
             obstacles = obstacles if candidates.one_step and small else []
