@@ -39,11 +39,11 @@ def with_errors(plant: PlantModel, held_out: HeldOut) -> PlantModel:
 def _shared(now: np.ndarray, predicted: np.ndarray, errors: np.ndarray) -> Tensor:
     """√E[e e′], from arrays (windows, steps, ·). The prediction tells steps apart by their hidden state."""
     rows, r = np.concatenate([now, predicted, errors], 2, dtype=np.float32), errors.shape[2]
-    window, step = np.isfinite(rows).all(2).nonzero()
+    window, step = np.nonzero(np.isfinite(rows).all(2))
     # Windows that overlap hold the same step, which must count once.
     _, once = np.unique(now[window, step], axis=0, return_index=True)
-    steps, early = torch.from_numpy(rows[window[once], step[once]]), window[once] < len(rows) / 2
-    first, second = steps[early], steps[~early]
+    steps, early = rows[window[once], step[once]], window[once] < len(rows) / 2
+    first, second = torch.from_numpy(steps[early]), torch.from_numpy(steps[~early])
     if min(len(first), len(second)) < 2:
         return torch.zeros(r)
     products = first[:, -r:] * second[torch.cdist(first[:, :-r], second[:, :-r]).argmin(1), -r:]
