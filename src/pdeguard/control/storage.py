@@ -127,30 +127,40 @@ def restore(stored: store.StoredModel, functions: Sequence[Function], device: to
 
     if version < 3:
         runs = Runs.join([Runs(**group(f"held_out.{i}", "cpu")) for i in range(2)])
-        old, weights = group("support"), hashlib.sha256(safetensors.torch.save(tensors)).hexdigest()
+        old = group("support")
         support, prior = Support(reconstruction_error=old.pop("lost"), **old), ControlPrior(**group("habits"))
-        return _migrated(
-            criteria, plant, diffusion, prior, support, runs, store.digest([3, config["task"], weights])
-        )
+        return _migrated(criteria, plant, diffusion, prior, support, runs, _origin(stored))
 
     stacks = {
         name: Stack.restore(stack) if (stack := group(key, "cpu")) else None for key, name in STACKS.items()
     }
     extra, errors = group("held_out", "cpu"), group("errors", "cpu")
+    held_out = HeldOut(Runs(**group("held_out.runs", "cpu")), extra["fold"], extra["share"])
+    if errors:
+        plant, origin = replace(plant, error=errors["error"], bias=errors["bias"]), config["origin"]
+        margin = Margin.restore(group("margin"), criteria.sides)
+    else:  # its margin lacks the bias and the amplification, and is calibrated again
+        plant = with_errors(plant, held_out)
+        margin, origin = calibration(held_out.pieces(), plant, criteria)[0], _origin(stored)
     return Model(
         criteria=criteria,
-        plant=replace(plant, error=errors["error"], bias=errors["bias"]),
+        plant=plant,
         **stacks,
         diffusion=diffusion,
         prior=ControlPrior(**group("prior")),
         support=Support(**group("support")),
-        margin=Margin.restore(group("margin"), criteria.sides),
+        margin=margin,
         scale=CostScale(**group("scale")),
-        held_out=HeldOut(Runs(**group("held_out.runs", "cpu")), extra["fold"], extra["share"]),
+        held_out=held_out,
         marks=extra["marks"].numpy(),
         findings=Findings(**config["findings"]),
-        origin=config["origin"],
+        origin=origin,
     )
+
+
+def _origin(stored: store.StoredModel) -> str:
+    config, tensors, _ = stored
+    return store.digest([3, config["task"], hashlib.sha256(safetensors.torch.save(tensors)).hexdigest()])
 
 
 def _migrated(
