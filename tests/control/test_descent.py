@@ -13,8 +13,8 @@ from pdeguard.control.data.cases import Cases
 from pdeguard.control.models.codec import Codec
 from pdeguard.control.models.neural.stepper import Stepper
 from pdeguard.control.optimize.curvature import Curvature
-from pdeguard.control.optimize.descent import refine
-from pdeguard.control.optimize.lbfgs import Point, lowered
+from pdeguard.control.optimize.descent import _converged, _Merit, descend, refine
+from pdeguard.control.optimize.lbfgs import Point, Search
 from pdeguard.control.proposals.diffusion import Diffusion, Examples, _context
 from pdeguard.training.loop import seeded
 
@@ -37,8 +37,43 @@ def test_known_curvature_solves_an_ill_conditioned_problem_in_a_few_steps():
 
     least = cost(torch.linalg.lstsq(rows.double(), wanted.double()).solution.float())
     start = Point.at(cost, torch.zeros(3, 20))
-    assert (lowered(cost, start, 3, 1e4, rows=rows).value < 1.001 * least).all()
-    assert (lowered(cost, start, 3, 1e4).value > 1.1 * least).all()
+    assert (Search(start, 3, 1e4, rows).lowered(cost, 3).value < 1.001 * least).all()
+    assert (Search(start, 3, 1e4).lowered(cost, 3).value > 1.1 * least).all()
+
+
+@pytest.mark.parametrize("curved", [True, False])
+def test_a_search_that_drops_cases_takes_the_same_steps_for_the_rest(curved):
+    with seeded(0):
+        rows, wanted = torch.randn(4, 30, 20).double() * torch.logspace(0, 2, 20), torch.randn(4, 30).double()
+
+    def cost(x, cases=slice(None)):
+        return ((rows[cases] @ x[..., None])[..., 0] - wanted[cases]).pow(4).sum(1)
+
+    start, kept = Point.at(cost, torch.zeros(4, 20).double()), torch.tensor([False, True, False, True])
+    whole, thinned = (Search(start, 12, 1.0, rows if curved else None) for _ in range(2))
+    halfway = thinned.lowered(cost, 6).value[kept]
+    thinned.keep(kept)
+    end = thinned.lowered(lambda x: cost(x, kept), 6)
+    torch.testing.assert_close(end.x, whole.lowered(cost, 12).x[kept])
+    assert (end.value < halfway).all()
+
+
+def test_descent_without_curvature_stops_when_less_than_js_error_is_left_to_gain(planner, monkeypatch):
+    monkeypatch.setattr(Curvature, "pays", False)
+    problem, calls = planner.model.problem(planner.settings), []
+    estimate = problem.plant.estimate(Cases.of(furnace_cases(8), problem.criteria))
+    total = _Merit.total
+    monkeypatch.setattr(_Merit, "total", lambda merit, x: calls.append(len(x)) or total(merit, x))
+    merit = _Merit.of(problem, estimate, torch.zeros(8, 6, 2), 1.0)
+
+    def reached(code):
+        forecast = problem.plant.predict_code(estimate, code)
+        return merit.weight * problem.cost(forecast) + problem.penalty(estimate, forecast, 1.0)
+
+    early, spent = reached(_converged(merit, 300, None)), sum(calls)
+    late = reached(descend(problem, estimate, merit.start, 300, 1.0))
+    assert spent < (sum(calls) - spent) / 2
+    assert (early - late).median() < problem.scale.resolution
 
 
 @pytest.mark.parametrize("objective", [{"kind": "final"}, {"kind": "final", "weights": [3.0, 1.0, 0.2]}])
@@ -117,7 +152,7 @@ def test_padding_stays_a_copy_of_its_case_where_rows_round_apart(planner, curved
     monkeypatch.setattr(Curvature, "pays", curved)
     estimate = problem.plant.estimate(Cases.of(furnace_cases(1), problem.criteria))
     assert refine(problem, estimate, torch.zeros(1, 6, 2), 12).any()
-    assert len(seen) > 6 and all(len(code) == 8 and (code == code[0]).all() for code in seen)
+    assert sum(len(code) == 8 for code in seen) > 6 and all((code == code[0]).all() for code in seen)
 
 
 def test_a_proposals_context_is_the_code_of_each_tokens_start_and_inputs():

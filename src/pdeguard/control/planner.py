@@ -25,6 +25,7 @@ from pdeguard.control.optimize.programmed import programmed
 from pdeguard.control.optimize.quadratic import Program
 from pdeguard.control.optimize.switching import settle
 from pdeguard.control.optimize.verdict import verdict
+from pdeguard.control.proposals.diffusion import tokens
 from pdeguard.control.proposals.splicing import DRAWS, splice
 from pdeguard.control.safety.diagnostics import Account
 from pdeguard.control.settings import Settings
@@ -179,15 +180,16 @@ class Planner:
         randoms = [np.random.default_rng([int(digest, 16), seed]) for digest in cases.digests(model.criteria)]
         with threads_for(len(cases) * model.plant.layout.values):
             control = self._search(problem, estimate, randoms, count)
-        plans = verdict(problem, cases, estimate, control, model.findings.obstacles)
-        return {name: array[:count] for name, array in plans.items()}
+            return verdict(problem, cases[:count], estimate[:count], control, model.findings.obstacles)
 
     def _search(
         self, problem: PlanningProblem, estimate: Estimate, randoms: list[np.random.Generator], count: int
     ) -> Tensor:
-        """The best control found for each case, of which the first `count` differ."""
+        """The best control found for the first `count` cases. The rest are padding."""
         plant, iterations = problem.plant, self.settings.refinement
-        code, pending = self._propose(problem, estimate, randoms), torch.arange(count)
+        # With a token for each step, one case has rows enough, and its padding would cost the most.
+        proposed = count if tokens(problem.criteria) > 1 else len(estimate)
+        code, pending = self._propose(problem, estimate[:proposed], randoms[:proposed]), torch.arange(count)
         box = plant.dynamics.box if iterations and fits_program(problem.criteria, plant.coding) else None
         if box is not None:
             control, again = programmed(
@@ -205,8 +207,8 @@ class Planner:
             code[pending] = refine(problem, part, start, iterations)
             if box is not None:
                 code[pending] = problem.better(part, code[pending], start)
-        code = code[padded(torch.arange(count))]
-        return plant.decoder.whole("control", settle(problem, estimate, code).nan_to_num(0.0, 0.0, 0.0))
+        code = settle(problem, estimate, code[padded(torch.arange(count))])[:count]
+        return plant.decoder.whole("control", code.nan_to_num(0.0, 0.0, 0.0))
 
     def _propose(
         self, problem: PlanningProblem, estimate: Estimate, randoms: list[np.random.Generator]

@@ -37,6 +37,8 @@ PATTERN = re.compile(
 DEVIATIONS = 7  # rounding passes this with a chance under 2 exp(−7² / 2) = 5e-11
 RANGES = {"forecast": "disturbance", "in_force": "control"}  # other parts of a case have their own names'
 
+Group = list[tuple[np.ndarray, np.ndarray]]  # values (cases, frames, n), each with their logged range (2, n)
+
 
 @dataclass(frozen=True)
 class PlanId:
@@ -74,7 +76,9 @@ def issue(
     """The id of each plan of a batch, from its `accepted` (cases,) and `best_effort` (cases, steps, ...)."""
     names, accepted = case_names(model, cases), plans["accepted"]
     batch, count = digest([planner, names])[:12], int(accepted.sum())
-    sketches = _sketch(model, cases, plans["best_effort"])[0].astype(">f4")
+    sketches = np.hstack([_sketch(group) for group in _groups(model, cases, plans["best_effort"])]).astype(
+        ">f4"
+    )
     ids = (
         PlanId(planner, batch, row, len(names), count, name, sketches[row].tobytes().hex())
         for row, name in enumerate(names)
@@ -85,12 +89,13 @@ def issue(
 def edited(model: Model, ids: list[PlanId], cases: Cases, planned: np.ndarray) -> np.ndarray:
     """Whether each case, or its `planned` control, differs from its id's by more than rounding."""
     issued = np.array([np.frombuffer(bytes.fromhex(plan.sketch), ">f4") for plan in ids], float)
-    sketches, tolerance = _sketch(model, cases, planned)
+    groups = _groups(model, cases, planned)
+    sketches, tolerance = (np.hstack(list(map(measure, groups))) for measure in (_sketch, _tolerance))
     return ~(np.abs(sketches - issued) <= tolerance + SINGLE * np.abs(issued)).all(1)
 
 
-def _sketch(model: Model, cases: Cases, control: np.ndarray) -> np.ndarray:
-    """The sketches, and how far rounding may have moved them: (2, cases, 4)."""
+def _groups(model: Model, cases: Cases, control: np.ndarray) -> list[Group]:
+    """What is sketched of the cases, and of their controls."""
     parts, criteria = cases.tensors(), model.criteria
     case = [
         (flat(part if name != "in_force" else part[:, None]), getattr(model.support, RANGES.get(name, name)))
@@ -102,22 +107,28 @@ def _sketch(model: Model, cases: Cases, control: np.ndarray) -> np.ndarray:
     if cases.target is not None:  # of which only the values that are read matter
         logged = getattr(model.support, criteria.wanted.of).cpu().double()
         case.append((criteria.read(cases.target), criteria.wanted.pick(logged[None])[0]))
-    groups = case, [(flat(torch.tensor(control)), model.support.control)]
-    return np.concatenate([_project(group) for group in groups], -1)
+    return [
+        [(values.double().numpy(), logged.cpu().double().numpy()) for values, logged in group]
+        for group in (case, [(flat(torch.tensor(control)), model.support.control)])
+    ]
 
 
-def _project(parts: list[tuple[torch.Tensor, torch.Tensor]]) -> np.ndarray:
-    """Two sums and their tolerances, (2, cases, 2), of values (cases, frames, n) with ranges (2, n)."""
-    scaled, rounding = [], []
-    for part, logged in parts:
-        values, bounds = part.double().numpy(), logged.cpu().double().numpy()
-        span = span_of(bounds)
-        # A value that was not given counts as one far outside the logs.
-        scaled.append(np.nan_to_num((values - bounds[0]) / span, nan=-10.0).reshape(len(part), -1))
-        rounding.append(np.nan_to_num(saving_unit(values, span) / span).reshape(len(part), -1))
-    x, error = np.concatenate(scaled, 1), np.concatenate(rounding, 1) / 2 + SINGLE
-    # Unlike a random generator's stream, a hash is the same in every release of every library.
-    uniform = np.frombuffer(hashlib.shake_128(b"plan").digest(8 * x.shape[1]), "<i4").reshape(-1, 2) / 2**31
-    weights = uniform + np.sign(uniform)
-    likely = DEVIATIONS * np.sqrt(error**2 @ weights**2)
-    return np.stack([x @ weights, np.minimum(2 * error @ np.abs(weights), likely)])
+def _sketch(group: Group) -> np.ndarray:
+    """s, (cases, 2). A value that was not given counts as one far outside the logs."""
+    scaled = ((values - logged[0]) / span_of(logged) for values, logged in group)
+    x = np.hstack([np.nan_to_num(part, nan=-10.0).reshape(len(part), -1) for part in scaled])
+    return x @ _weights(x.shape[1])
+
+
+def _tolerance(group: Group) -> np.ndarray:
+    """How far rounding may have moved s."""
+    units = (saving_unit(values, span_of(logged)) / span_of(logged) for values, logged in group)
+    error = np.hstack([np.nan_to_num(part).reshape(len(part), -1) for part in units]) / 2 + SINGLE
+    weights = _weights(error.shape[1])
+    return np.minimum(2 * error @ np.abs(weights), DEVIATIONS * np.sqrt(error**2 @ weights**2))
+
+
+def _weights(count: int) -> np.ndarray:
+    """Wᵀ. Unlike a random generator's stream, a hash is the same in every release of every library."""
+    uniform = np.frombuffer(hashlib.shake_128(b"plan").digest(8 * count), "<i4").reshape(-1, 2) / 2**31
+    return uniform + np.sign(uniform)

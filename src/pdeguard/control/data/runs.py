@@ -46,7 +46,7 @@ class Batch:
         return self.map(lambda value: value[index])
 
     def __len__(self) -> int:
-        return len(next(iter(self.tensors().values())))
+        return next(iter(vars(self).values())).shape[0]
 
     def to(self, device: torch.device) -> Self:
         return self.map(lambda value: value.to(device))

@@ -7,6 +7,7 @@ where the columns of `basis` are the leading eigenvectors of the scaled values' 
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from pdeguard.control.data.runs import Fitted
 
@@ -170,4 +171,4 @@ def regress(inputs: Tensor, targets: Tensor, ridge: float) -> Tensor:
 
 
 def affine(inputs: Tensor, coefficients: Tensor) -> Tensor:
-    return inputs @ coefficients[:-1] + coefficients[-1]
+    return linear(inputs, coefficients[:-1].T, coefficients[-1])

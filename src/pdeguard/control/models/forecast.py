@@ -72,13 +72,13 @@ class Forecast:
 
     def values(self, selection: Selection, first: int, between: bool = False) -> Tensor:
         """As `Runs.values`, for frames after the first: at the instants, or also `between` them."""
-        matrix, offset = self.decoder.readout(selection)
-        code = (
-            self.codes[selection.of]
-            if between or selection.of == "control"
-            else self._at_instants(selection.of)
-        )
-        return code[:, first - (first > 0) :] @ matrix + offset
+        key = selection, first, between
+        if key not in self._values:  # the two sides of a limit read the same
+            matrix, offset = self.decoder.readout(selection)
+            whole = between or selection.of == "control"
+            code = self.codes[selection.of] if whole else self._at_instants(selection.of)
+            self._values[key] = code[:, first - (first > 0) :] @ matrix + offset
+        return self._values[key]
 
     def variance(self, watched: Selection | Function, final: bool) -> Tensor:
         """The model's variance of those values, up to a factor for each.
@@ -132,6 +132,10 @@ class Forecast:
             self.decoder.whole("control", self.codes["control"]) if self.control is None else self.control
         )
         return replace(self.start, state=state, control=control, output=output)
+
+    @cached_property
+    def _values(self) -> dict[tuple[Selection, int, bool], Tensor]:
+        return {}
 
     def _at_instants(self, name: str) -> Tensor:
         substeps = self.decoder.layout.substeps

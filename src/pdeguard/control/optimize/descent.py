@@ -16,14 +16,14 @@ from pdeguard.control.data.runs import padded
 from pdeguard.control.models.forecast import Forecast
 from pdeguard.control.models.plant import Estimate
 from pdeguard.control.optimize.curvature import Curvature
-from pdeguard.control.optimize.lbfgs import Point, lowered, minimise
+from pdeguard.control.optimize.lbfgs import Point, Search, minimise
 from pdeguard.control.optimize.problem import PlanningProblem
 from pdeguard.control.proposals.diffusion import tokens
 
 # A case still outside its margin is tried again with stiffer penalties, and with its amplification in view.
 ROUNDS, HARDENING = 4, 10.0
 TRUST_REGION = 3.0  # λ, in errors of the predicted J: a move by the logs' own spread must gain more than that
-BETWEEN = 6  # iterations from one Gauss-Newton Hessian, which itself costs one or two
+STRETCH = 6  # iterations from one Gauss-Newton Hessian, which itself costs one or two
 HALF_NOISED = 0.55  # the diffusion time at which a run's outline is kept, and its detail drawn again
 
 Predict = Callable[[Estimate, Tensor], Forecast]
@@ -39,9 +39,9 @@ def refine(problem: PlanningProblem, estimate: Estimate, code: Tensor, iteration
         iterations = -(-iterations // 5)
     for attempt in range(ROUNDS):
         part, predict = estimate[padded(pending)], partial(problem.plant.predict_code, amplified=attempt > 0)
-        search = part, code[pending], iterations, HARDENING**attempt, predict
-        code[pending] = _descend_curved(curvature, *search) if curvature.pays else descend(problem, *search)
-        pending = pending[~problem.accepts(problem.realise(part, code[padded(pending)]))[: len(pending)]]
+        merit = _Merit.of(problem, part, code[pending], HARDENING**attempt, predict)
+        code[pending] = _converged(merit, iterations, curvature if curvature.pays else None)
+        pending = pending[~problem.accepts(problem.realise(estimate[pending], code[pending]))]
         if not len(pending):
             break
     return code
@@ -62,31 +62,31 @@ def descend(
     return search.moved(minimise(search.total, search.origin, iterations, search.longest, proceed))
 
 
-def _descend_curved(
-    curvature: Curvature,
-    estimate: Estimate,
-    start: Tensor,
-    iterations: int,
-    hardening: float,
-    predict: Predict,
-) -> Tensor:
-    """A few iterations from each Gauss-Newton Hessian. A case stops once they gain under J's own error."""
-    problem = curvature.problem
-    whole = _Merit.of(problem, estimate, start, hardening, predict)
-    best, pending = Point.at(whole.total, whole.origin), torch.arange(len(start), device=start.device)
-    for done in range(0, iterations, BETWEEN):
-        search, before = whole[pending], best[pending]
-        code = _filled(search.moved(before.x), search.estimate)
-        rows = search.pulled_back(
-            curvature.rows(search.estimate, code, search.weight, hardening, len(pending))
-        )
-        after = lowered(search.total, before, min(BETWEEN, iterations - done), search.longest, rows=rows)
-        for name, values in after.tensors().items():
-            getattr(best, name)[pending] = values
-        pending = pending[before.value - after.value > problem.scale.resolution]
+def _converged(whole: "_Merit", iterations: int, curvature: Curvature | None) -> Tensor:
+    """Descent in stretches, each from its own Gauss-Newton Hessian if there is a `curvature`.
+
+    A case stops once what is left to gain is under J's own error. With the Hessian, gains shrink so fast that
+    the last stretch's bounds the rest. Without it, they may keep their pace to the last iteration.
+    """
+    search = Search(Point.at(whole.total, whole.origin), 0 if curvature else iterations, whole.longest)
+    x, merit, error = whole.origin, whole, whole.problem.scale.resolution
+    pending = torch.arange(len(x), device=x.device)
+    for left in range(iterations, 0, -STRETCH):
+        before, length = search.point, min(STRETCH, left)
+        if curvature:
+            search = Search(before, length, whole.longest, merit.rows(curvature, before.x))
+        after = search.lowered(merit.total, length)
+        gain = before.value - after.value
+        going = gain > error
+        if not curvature:  # a stretch that gains nothing is still backtracking
+            going = (gain * (left - length) / length > error / whole.hardening) | (gain == 0)
+        x[pending], pending = after.x, pending[going]
         if not len(pending):
             break
-    return whole.moved(best.x)
+        if not going.all():
+            search.keep(going)
+            merit = whole[pending]
+    return whole.moved(x)
 
 
 def _descend_among_runs(
@@ -174,8 +174,10 @@ class _Merit:
         change = (x.view(len(x), self.width, -1).double() @ self.in_time).float().mT
         return self.code(change) if self.code else self.start + change * self.spread
 
-    def pulled_back(self, slopes: Tensor) -> Tensor:
-        """Slopes in the control's code (..., steps, m), as slopes in x."""
+    def rows(self, curvature: Curvature, x: Tensor) -> Tensor:
+        """R of the Gauss-Newton Hessian in x."""
+        code = _filled(self.moved(x), self.estimate)
+        slopes = curvature.rows(self.estimate, code, self.weight, self.hardening, len(x))
         return ((slopes * self.spread).mT @ self.in_time.T.float()).flatten(-2)
 
     def total(self, x: Tensor) -> Tensor:

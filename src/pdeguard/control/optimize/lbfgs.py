@@ -50,45 +50,58 @@ def minimise(
     Each iteration costs one gradient. A step that does not help is not taken, but still teaches curvature.
     It stops early unless `proceed` allows the next iteration.
     """
-    return lowered(cost, Point.at(cost, x), iterations, longest, proceed).x
+    return Search(Point.at(cost, x), iterations, longest).lowered(cost, iterations, proceed).x
 
 
-def lowered(
-    cost: Callable[[Tensor], Tensor],
-    start: Point,
-    iterations: int,
-    longest: float,
-    proceed: Callable[[], bool] = lambda: True,
-    rows: Tensor | None = None,
-) -> Point:
-    """The same from a known point. With `rows` R (cases, k, n), H starts from (2 Rᵀ R + I / s)⁻¹.
+class Search:
+    """From a known point, for at most so many `iterations`.
 
-    That is Levenberg and Marquardt's step, damped so that s ∇f is as long as a step may be.
+    With `rows` R (cases, k, n), H starts from (2 Rᵀ R + I / s)⁻¹. That is Levenberg and Marquardt's step,
+    damped so that s ∇f is as long as a step may be.
     """
-    x, value, gradient = start.x, start.value, start.gradient
-    memory = _Memory(x, iterations)
-    # With no curvature known, the first step is a short probe.
-    scale = (0.1 if rows is None else 1.0) * longest / gradient.norm(dim=1, keepdim=True).clamp_min(1e-12)
-    stride, known = torch.ones_like(scale), None if rows is None else _curved(rows, scale)
-    for _ in range(iterations):
-        if not proceed():
-            break
-        move = -memory.newton_step(gradient, scale, known)
-        move = move * (stride * (longest / move.norm(dim=1, keepdim=True)).clamp_max(1))
-        new_value, new_gradient = value_and_gradient(cost, x + move)
-        change = new_gradient - gradient
+
+    def __init__(self, start: Point, iterations: int, longest: float, rows: Tensor | None = None) -> None:
+        self.point, self.longest, self.memory = start, longest, _Memory(start.x, iterations)
+        # With no curvature known, the first step is a short probe.
+        length = (0.1 if rows is None else 1.0) * longest
+        self.scale = length / start.gradient.norm(dim=1, keepdim=True).clamp_min(1e-12)
+        self.stride = torch.ones_like(self.scale)
+        self.known = None if rows is None else _curved(rows, self.scale)
+
+    def keep(self, cases: Tensor) -> None:
+        """Go on with only these."""
+        self.point, self.scale, self.stride = self.point[cases], self.scale[cases], self.stride[cases]
+        self.known = None if self.known is None else self.known[cases]
+        self.memory.keep(cases)
+
+    def lowered(
+        self, cost: Callable[[Tensor], Tensor], iterations: int, proceed: Callable[[], bool] = lambda: True
+    ) -> Point:
+        """Where it stands after so many more iterations."""
+        for _ in range(iterations):
+            if not proceed():
+                break
+            self._step(cost)
+        return self.point
+
+    def _step(self, cost: Callable[[Tensor], Tensor]) -> None:
+        old, stride = self.point, self.stride
+        move = -self.memory.newton_step(old.gradient, self.scale, self.known)
+        move = move * (stride * (self.longest / move.norm(dim=1, keepdim=True)).clamp_max(1))
+        new = Point.at(cost, old.x + move)
+        change = new.gradient - old.gradient
         curvature, size = (move * change).sum(1, keepdim=True), change.square().sum(1, keepdim=True)
         # Only clearly positive curvature is kept, so that the update stays positive definite.
         convex = curvature > 1e-4 * move.norm(dim=1, keepdim=True) * size.sqrt() + 1e-20
-        memory.add(move.where(convex, 0), change.where(convex, 0))
-        better = (new_value < value)[:, None]
-        if known is None:
-            scale = (curvature / size).where(convex, scale * (0.5 + 1.5 * better))
+        self.memory.add(move.where(convex, 0), change.where(convex, 0))
+        better = (new.value < old.value)[:, None]
+        if self.known is None:
+            self.scale = (curvature / size).where(convex, self.scale * (0.5 + 1.5 * better))
         # Backtracking, spread over iterations: it shrinks faster than it grows, so that it cannot cycle.
-        stride = (2 * stride).clamp_max(1).where(better, (0.4 * stride).clamp_min(1e-3))
-        x, gradient = (x + move).where(better, x), new_gradient.where(better, gradient)
-        value = torch.minimum(value, new_value)
-    return Point(x, value, gradient)
+        self.stride = (2 * stride).clamp_max(1).where(better, (0.4 * stride).clamp_min(1e-3))
+        self.point = Point(
+            new.x.where(better, old.x), old.value.minimum(new.value), new.gradient.where(better, old.gradient)
+        )
 
 
 def _curved(rows: Tensor, scale: Tensor) -> Tensor:
@@ -112,6 +125,10 @@ class _Memory:
         # The inverse of R, the upper triangle of S Yᵀ in time order.
         self.inverse = self.moves.new_zeros(len(x), size, size)
         self.diagonal, self.count = self.moves.new_zeros(len(x), 1, size), 0
+
+    def keep(self, cases: Tensor) -> None:
+        self.moves, self.changes = self.moves[cases], self.changes[cases]
+        self.inverse, self.diagonal = self.inverse[cases], self.diagonal[cases]
 
     def add(self, move: Tensor, change: Tensor) -> None:
         slot, self.count = self.count % MEMORY, self.count + 1

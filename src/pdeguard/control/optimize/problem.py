@@ -147,7 +147,7 @@ class PlanningProblem:
             soft = soft + near.relu().square().sum((1, 2)) / past.shape[2]
         return hardening * STIFFNESS * hard + self.lean * soft
 
-    @property
+    @cached_property
     def lean(self) -> Tensor:
         """That λ."""
         return LEAN * self.scale.resolution

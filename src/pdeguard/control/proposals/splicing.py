@@ -31,8 +31,11 @@ def splice(problem: PlanningProblem, estimate: Estimate, draws: Tensor) -> Tenso
             penalty = problem.guidance(estimate[case : case + 1].repeat(len(joins)), joins).nan_to_num(
                 torch.inf
             )
+            settled = len(scores) and scores[0] - penalty.min() < problem.scale.resolution
             scores, order = torch.cat([scores, penalty]).sort(stable=True)
             elite, scores = torch.cat([elite, joins])[order[:ELITE]], scores[:ELITE]
+            if settled:
+                break
         best.append(elite[0])
     return torch.stack(best)
 

@@ -9,6 +9,7 @@ or ± mean(weights · u) in place of the first term. A run is safe where sign ·
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -45,7 +46,7 @@ class Side:
     watched: Selection | Function
     final: bool
 
-    @property
+    @cached_property
     def bound(self) -> float:
         """The tightest on the schedule."""
         return self.sign * float((self.sign * self.schedule).min())
