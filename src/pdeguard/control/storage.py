@@ -125,35 +125,45 @@ def restore(stored: store.StoredModel, functions: Sequence[Function], device: to
         }
         diffusion = Diffusion(**codecs("diffusion", "known", "target", "remainder"), **denoisers)
 
-    if version < 3:
-        runs = Runs.join([Runs(**group(f"held_out.{i}", "cpu")) for i in range(2)])
-        old = group("support")
+    if version < 3:  # these keep their networks, and their held-out runs give the rest
+        runs, old = Runs.join([Runs(**group(f"held_out.{i}", "cpu")) for i in range(2)]), group("support")
+        held_out = HeldOut(runs, torch.full((len(runs),), -1), torch.ones(len(runs), dtype=torch.float64))
         support, prior = Support(reconstruction_error=old.pop("lost"), **old), ControlPrior(**group("habits"))
-        return _migrated(criteria, plant, diffusion, prior, support, runs, _origin(stored))
-
+        marks = distinctive(marks_of(runs, support.state, support.control))
+    else:
+        extra, support, prior = (
+            group("held_out", "cpu"),
+            Support(**group("support")),
+            ControlPrior(**group("prior")),
+        )
+        held_out = HeldOut(Runs(**group("held_out.runs", "cpu")), extra["fold"], extra["share"])
+        marks = extra["marks"].numpy()
+    if errors := group("errors", "cpu"):
+        plant, origin = replace(plant, error=errors["error"], bias=errors["bias"]), config["origin"]
+        margin, scale = Margin.restore(group("margin"), criteria.sides), CostScale(**group("scale"))
+    else:  # the stored margin is an older kind
+        plant, origin = with_errors(plant, held_out), _origin(stored)
+        margin, scale, _ = calibration(held_out.pieces(), plant, criteria)
+    findings = config.get("findings") or {
+        "feedback": False,
+        "obstacles": obstacles_of(held_out, plant, criteria, support),
+        "interval": task.table.interval if task.table else None,
+    }
     stacks = {
         name: Stack.restore(stack) if (stack := group(key, "cpu")) else None for key, name in STACKS.items()
     }
-    extra, errors = group("held_out", "cpu"), group("errors", "cpu")
-    held_out = HeldOut(Runs(**group("held_out.runs", "cpu")), extra["fold"], extra["share"])
-    if errors:
-        plant, origin = replace(plant, error=errors["error"], bias=errors["bias"]), config["origin"]
-        margin = Margin.restore(group("margin"), criteria.sides)
-    else:  # its margin lacks the bias and the amplification, and is calibrated again
-        plant = with_errors(plant, held_out)
-        margin, origin = calibration(held_out.pieces(), plant, criteria)[0], _origin(stored)
     return Model(
         criteria=criteria,
         plant=plant,
         **stacks,
         diffusion=diffusion,
-        prior=ControlPrior(**group("prior")),
-        support=Support(**group("support")),
+        prior=prior,
+        support=support,
         margin=margin,
-        scale=CostScale(**group("scale")),
+        scale=scale,
         held_out=held_out,
-        marks=extra["marks"].numpy(),
-        findings=Findings(**config["findings"]),
+        marks=marks,
+        findings=Findings(**findings),
         origin=origin,
     )
 
@@ -161,34 +171,3 @@ def restore(stored: store.StoredModel, functions: Sequence[Function], device: to
 def _origin(stored: store.StoredModel) -> str:
     config, tensors, _ = stored
     return store.digest([3, config["task"], hashlib.sha256(safetensors.torch.save(tensors)).hexdigest()])
-
-
-def _migrated(
-    criteria: Criteria,
-    plant: PlantModel,
-    diffusion: Diffusion | None,
-    prior: ControlPrior,
-    support: Support,
-    runs: Runs,
-    origin: str,
-) -> Model:
-    """Formats 1 and 2 keep their networks, and their held-out `runs` give today's margin."""
-    held_out = HeldOut(runs, torch.full((len(runs),), -1), torch.ones(len(runs), dtype=torch.float64))
-    plant = with_errors(plant, held_out)
-    margin, scale, _ = calibration(held_out.pieces(), plant, criteria)
-    obstacles, table = obstacles_of(held_out, plant, criteria, support), criteria.task.table
-    return Model(
-        criteria=criteria,
-        plant=plant,
-        reference=None,
-        loop_stack=None,
-        diffusion=diffusion,
-        prior=prior,
-        support=support,
-        margin=margin,
-        scale=scale,
-        held_out=held_out,
-        marks=distinctive(marks_of(runs, support.state, support.control)),
-        findings=Findings(False, obstacles, table.interval if table else None),
-        origin=origin,
-    )

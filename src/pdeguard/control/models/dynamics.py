@@ -38,6 +38,14 @@ def delayed(v: Tensor, delay: tuple[int, ...]) -> Tensor:
     return torch.stack([v[..., longest - d : v.shape[-2] - d, i] for i, d in enumerate(delay)], -1)
 
 
+def without(fold: Tensor | None, members: Tensor) -> Tensor:
+    """Of each case's members (batch, folds, steps, r), the one that left its `fold` out, or their mean."""
+    if fold is None:
+        return members.mean(1)
+    fold = fold.to(members.device)
+    return members[torch.arange(len(members)), fold].where(fold[:, None, None] >= 0, members.mean(1))
+
+
 @dataclass(frozen=True)
 class Rollout:
     """A prediction of the readings after each step."""

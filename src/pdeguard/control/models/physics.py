@@ -20,7 +20,7 @@ from torch.func import functional_call
 from pdeguard.control.data.runs import Layout, flat
 from pdeguard.control.data.series import interpolated
 from pdeguard.control.models.coding import Coding
-from pdeguard.control.models.dynamics import BOUND, Coded, Dynamics, Rollout, delayed
+from pdeguard.control.models.dynamics import BOUND, Coded, Dynamics, Rollout, delayed, without
 from pdeguard.control.models.folds import FOLDS, JACKKNIFE
 from pdeguard.control.task.sections import Function
 from pdeguard.errors import InputError
@@ -100,28 +100,33 @@ class Physics(Dynamics):
     def simulate(
         self, x: Tensor, v: Tensor, drift: Tensor | None = None, fold: Tensor | None = None
     ) -> Rollout:
-        count, steps, runs = len(x), v.shape[1], []
-        noise = self.innovations[:, torch.arange(steps) % self.innovations.shape[1]].unflatten(
-            0, (FOLDS, NOISY)
+        members, noisy = self._runs(x, v, drift, NOISY).split([1, NOISY], 1)
+        own = JACKKNIFE * (members - members.mean((0, 1))).square().mean((0, 1))
+        variance = own + (noisy - members).square().mean((0, 1))
+        # The user's physics is trusted past the logs; the margin still grows there.
+        return Rollout(
+            without(fold, members[:, 0].transpose(0, 1)).to(v), variance.to(v) + 1e-16, v.new_ones(len(x))
         )
-        push = torch.cat([0 * noise[:, :1], noise], 1)[:, :, None] + (0 if drift is None else drift[:, None])
-        push = push.expand(-1, -1, count, -1, -1).flatten(1, 2)
+
+    def pushed(self, x: Tensor, v: Tensor, drift: Tensor, fold: Tensor | None) -> Tensor:
+        return without(fold, self._runs(x, v, drift, 0)[:, 0].transpose(0, 1)).to(v)
+
+    def _runs(self, x: Tensor, v: Tensor, drift: Tensor | None, noisy: int) -> Tensor:
+        """(FOLDS, 1 + noisy, batch, steps, r): each member's run, and then some with logged errors."""
+        count, steps = len(x), torch.arange(v.shape[1]) % self.innovations.shape[1]
+        noise = self.innovations[:, steps].unflatten(0, (FOLDS, NOISY))
+        push = torch.cat([0 * noise[:, :1], noise[:, :noisy]], 1)[:, :, None]
+        push = (push if drift is None else push + drift[:, None]).expand(-1, -1, count, -1, -1).flatten(1, 2)
         x, pending = x.tensor_split([2 * self.bounds.shape[1]], 1)
         felt = delayed(
             torch.cat([pending.view(count, max(self.delay), v.shape[2]), v.double()], 1), self.delay
         )
-        x, felt = x.repeat(1 + NOISY, 1), felt.repeat(1 + NOISY, 1, 1)
-        for theta, correction, pushed in zip(self.theta, self.correction, push, strict=True):
-            runs.append(self._run(theta, correction, x, felt, push=pushed)[0].unflatten(0, (-1, count)))
-        members, noisy = torch.stack(runs).split([1, NOISY], 1)
-        mean = members.mean((0, 1))
-        variance = JACKKNIFE * (members - mean).square().mean((0, 1)) + (noisy - members).square().mean(
-            (0, 1)
-        )
-        if fold is not None:
-            mean = members[fold, 0, torch.arange(count)].where(fold[:, None, None].to(mean) >= 0, mean)
-        # The user's physics is trusted past the logs; the margin still grows there.
-        return Rollout(mean.to(v), variance.to(v) + 1e-16, v.new_ones(count))
+        x, felt = x.repeat(1 + noisy, 1), felt.repeat(1 + noisy, 1, 1)
+        runs = [
+            self._run(theta, correction, x, felt, push=pushed)[0]
+            for theta, correction, pushed in zip(self.theta, self.correction, push, strict=True)
+        ]
+        return torch.stack(runs).unflatten(1, (-1, count))
 
     def tensors(self) -> dict[str, Tensor]:
         module = self.function.call

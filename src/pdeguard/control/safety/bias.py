@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdeguard.control.models.observer import window_of
 from pdeguard.control.models.plant import PlantModel
 from pdeguard.control.safety.hindcast import HeldOut
 from pdeguard.control.safety.replay import ORIGINS, Followed
@@ -26,10 +27,9 @@ def with_errors(plant: PlantModel, held_out: HeldOut) -> PlantModel:
     steps = layout.history + np.unique(np.linspace(0, layout.steps - 1, ORIGINS).astype(int))
     logs = Followed(plant, held_out[:: len(held_out) // WINDOWS + 1], steps.tolist())
     following, stops = logs.z[:, (steps + 1) * s], plant.dynamics.stops
-    predicted, first = following - logs.errors, layout.history * s
-    z = torch.from_numpy(logs.z[:, first + 1 :]).to(logs.v)
-    if (run := plant.dynamics.followed(logs.states[layout.history], logs.v[:, first:], z)) is not None:
-        predicted = run[:, steps - first].double().cpu().numpy()
+    first, x = layout.history * s, logs.state(layout.history, window_of(plant))
+    run = plant.dynamics.followed(x, logs.v[:, first:], torch.from_numpy(logs.z[:, first + 1 :]).to(logs.v))
+    predicted = following - logs.errors if run is None else run[:, steps - first].double().cpu().numpy()
     errors = following - (predicted if stops is None else predicted.clip(*stops))
     now = np.concatenate([logs.z[:, steps * s], logs.v[:, steps * s].cpu()], 2)
     size = torch.from_numpy(errors).square().nanmean((0, 1)).nan_to_num().sqrt().float()

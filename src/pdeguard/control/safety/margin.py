@@ -87,11 +87,11 @@ class ErrorScale(Fitted):
             growth=own_share * relative,
         )
 
-    def lingering(self, runs: Watched, weights: Tensor) -> "ErrorScale":
+    def lingering(self, runs: Watched, weights: Tensor, pooled: bool) -> "ErrorScale":
         """With s raised to d, where that is more."""
         squares = runs.shift.nan_to_num().square() / self.inflation(runs.variance, runs.amplification)
         square = torch.tensordot(weights / weights.sum(), squares, 1)
-        square = square.mean(dim=(0, 1), keepdim=True) if self.error.numel() == 1 else square
+        square = square.mean(dim=(0, 1), keepdim=True) if pooled else square
         return ErrorScale(**self.state_dict() | {"error": self.error.maximum(square.sqrt())})
 
     def inflation(self, variance: Tensor, amplification: Tensor) -> Tensor:
@@ -150,14 +150,11 @@ class Margin:
         ):
             raise InputError("The task's objective or score is NaN or infinite on some logged runs. Mend it.")
 
+        pooled = [not isinstance(side.watched, Selection) for side in sides]
+
         def fitted(weights: Tensor) -> list[ErrorScale]:
-            pairs = zip(sides, hindcast.sides, strict=True)
-            return [
-                ErrorScale.fit(
-                    runs, weights, coverage, hindcast.own_share, not isinstance(side.watched, Selection)
-                )
-                for side, runs in pairs
-            ]
+            pairs = zip(hindcast.sides, pooled, strict=True)
+            return [ErrorScale.fit(runs, weights, coverage, hindcast.own_share, one) for runs, one in pairs]
 
         weights, tilt = share, torch.inf
         if tilted:  # as sharply as leaves most of a short log, or enough of a long one for the quantile
@@ -177,7 +174,8 @@ class Margin:
         size = float(weights.sum() ** 2 / (weights.square() / share).sum())
         conformal = _conformal(paths.amax(1), weights, share, coverage)
         gaussian = _gaussian_quantile(paths, weights, coverage, size * _looks(errors, share))
-        scales = [scale.lingering(runs, weights) for runs, scale in zip(hindcast.sides, scales, strict=True)]
+        parts = zip(scales, hindcast.sides, pooled, strict=True)
+        scales = [scale.lingering(runs, weights, one) for scale, runs, one in parts]
         return cls(sides, scales, hindcast.optimism * max(conformal, gaussian, 0.0), tilt, size)
 
     @property

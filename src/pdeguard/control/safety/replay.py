@@ -6,6 +6,7 @@ All is in codes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -40,15 +41,22 @@ class Followed:
         )
         self._past = Coded(coded.z[:, ::s], self.v.unflatten(1, (-1, s)).mean(2))
         self._filled = interpolated(self._past.z)
-        followed = followed or range(max(history - ORIGINS, 0), history + min(steps, ORIGINS))
-        self.states = {now: self.state(now, window_of(plant)) for now in followed}
-        self.errors = np.stack(
-            [
-                self.z[:, (now + 1) * s] - self.prediction(x, self.v[:, now * s : (now + 1) * s])[:, -1]
-                for now, x in self.states.items()
-            ],
-            1,
-        )
+        self._followed = followed or range(max(history - ORIGINS, 0), history + min(steps, ORIGINS))
+
+    @cached_property
+    @torch.no_grad()
+    def states(self) -> dict[int, Tensor]:
+        return {now: self.state(now, window_of(self.plant)) for now in self._followed}
+
+    @cached_property
+    @torch.no_grad()
+    def errors(self) -> Array:
+        s = self.plant.layout.substeps
+        errors = [
+            self.z[:, (now + 1) * s] - self.prediction(x, self.v[:, now * s : (now + 1) * s])[:, -1]
+            for now, x in self.states.items()
+        ]
+        return np.stack(errors, 1)
 
     def state(self, now: int, known: int) -> Tensor:
         """At a step, from so many before it."""

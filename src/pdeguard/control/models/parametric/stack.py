@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout
+from pdeguard.control.models.dynamics import Coded, Dynamics, Rollout, without
 from pdeguard.control.models.folds import FOLDS, JACKKNIFE, Folds, every_member
 from pdeguard.control.models.parametric import kernels
 from pdeguard.control.models.parametric.state_space import StateSpace
@@ -118,11 +118,11 @@ class Stack(Dynamics):
         mean, members, own, noise = self._rolled(x, v, drift)
         low, high = torch.from_numpy(self.box)
         novelty = ((2 * mean - low - high) / (high - low + 1e-30)).square().amax((1, 2)).clamp_min(1)
-        return Rollout(*(part.to(v) for part in (_without(fold, members), own + noise + 1e-16, novelty)))
+        return Rollout(*(part.to(v) for part in (without(fold, members), own + noise + 1e-16, novelty)))
 
     def pushed(self, x: Tensor, v: Tensor, drift: Tensor, fold: Tensor | None) -> Tensor:
         members = torch.tensordot(torch.from_numpy(self.shares), self._runs(x, v, drift, 0), 1)
-        return _without(fold, members).to(v)
+        return without(fold, members).to(v)
 
     def mean(self, x: Tensor, v: Array, drift: Array, rough: bool = False) -> Array:
         total, push, unread = (
@@ -228,14 +228,6 @@ class _Rollouts(torch.autograd.Function):
     def backward(context: Any, cotangent: Tensor) -> tuple:
         gradient = kernels.gradient(*context.call, _array(cotangent))
         return torch.from_numpy(gradient).to(context.like), None, None, None, None
-
-
-def _without(fold: Tensor | None, members: Tensor) -> Tensor:
-    """Of each case's members, the one that left its `fold` out, or else their mean."""
-    if fold is None:
-        return members.mean(1)
-    own = members[torch.arange(len(members)), fold.cpu()]
-    return own.where(fold.cpu()[:, None, None] >= 0, members.mean(1))
 
 
 @lru_cache(maxsize=32)
