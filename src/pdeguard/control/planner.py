@@ -38,7 +38,7 @@ from pdeguard.io.atomic import PathLike
 from pdeguard.io.columns import Columns
 from pdeguard.io.plans import read_cases
 from pdeguard.progress import announce
-from pdeguard.training.device import threads_for
+from pdeguard.training.threads import threads_for
 
 BATCH, BATCH_VALUES = 256, 2**22  # cases planned together, and the predicted values that they may hold
 GPU_BATCHES, GPU_STEPS = 16, 2**17  # a GPU takes so many batches at once, up to so many steps of 16 kB each

@@ -24,6 +24,7 @@ from pdeguard.control.proposals.diffusion import tokens
 ROUNDS, HARDENING = 4, 10.0
 TRUST_REGION = 3.0  # λ, in errors of the predicted J: a move by the logs' own spread must gain more than that
 STRETCH = 6  # iterations from one Gauss-Newton Hessian, which itself costs one or two
+SLIGHT = 0.1  # of the error of a predicted J, most of which nearby plans share
 HALF_NOISED = 0.55  # the diffusion time at which a run's outline is kept, and its detail drawn again
 
 Predict = Callable[[Estimate, Tensor], Forecast]
@@ -65,8 +66,8 @@ def descend(
 def _converged(whole: "_Merit", iterations: int, curvature: Curvature | None) -> Tensor:
     """Descent in stretches, each from its own Gauss-Newton Hessian if there is a `curvature`.
 
-    A case stops once what is left to gain is under J's own error. With the Hessian, gains shrink so fast that
-    the last stretch's bounds the rest. Without it, they may keep their pace to the last iteration.
+    A case stops once what is left to gain is slight beside J's own error. With the Hessian, that is far less
+    than the last stretch gained. Without it, gains may keep their pace to the last iteration.
     """
     search = Search(Point.at(whole.total, whole.origin), 0 if curvature else iterations, whole.longest)
     x, merit, error = whole.origin, whole, whole.problem.scale.resolution
@@ -79,7 +80,7 @@ def _converged(whole: "_Merit", iterations: int, curvature: Curvature | None) ->
         gain = before.value - after.value
         going = gain > error
         if not curvature:  # a stretch that gains nothing is still backtracking
-            going = (gain * (left - length) / length > error / whole.hardening) | (gain == 0)
+            going = (gain * (left - length) / length > SLIGHT * error / whole.hardening) | (gain == 0)
         x[pending], pending = after.x, pending[going]
         if not len(pending):
             break
