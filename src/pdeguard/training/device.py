@@ -1,15 +1,11 @@
 """Where the tensors live."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from threading import Lock, Thread
+from collections.abc import Mapping
 
 import torch
 
 from pdeguard.errors import InputError
-
-_changing_threads = Lock()
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -33,25 +29,3 @@ def low_precision(device: torch.device) -> torch.autocast:
     abilities: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     native = bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
     return torch.autocast("cpu", torch.bfloat16, enabled=native)
-
-
-def threads_for(values: int) -> AbstractContextManager[None]:
-    """A block that works on about this many values. On few, waking threads costs more than it saves."""
-    return one_thread() if values < 2**15 else nullcontext()
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """A block in which the calling thread's torch uses no others. Other threads keep their own numbers."""
-    with _changing_threads:
-        if (before := torch.get_num_threads()) > 1:
-            # This also sets the number that new threads start with, which another thread can put back.
-            torch.set_num_threads(1)
-            restorer = Thread(target=torch.set_num_threads, args=(before,))
-            restorer.start()
-            restorer.join()
-    try:
-        yield
-    finally:
-        if before > 1:
-            torch.set_num_threads(before)

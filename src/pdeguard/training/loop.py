@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,12 @@ from pdeguard.training import team
 from pdeguard.training.budget import Budget, now
 from pdeguard.training.checkpoint import FitState, journal
 from pdeguard.training.soap import Soap
+from pdeguard.training.threads import Race, one_thread
 
 WARM_UP = 30  # steps
 PATIENCE = 10  # steps in a row with no finite gradient
+
+_RACE = Race()  # shared, since a short fit has no time to find out how busy the machine is
 
 
 @contextmanager
@@ -53,6 +56,8 @@ def fit(
     ]
     optimiser, record, seed = Soap(parameters, weight_decay), journal(), int(torch.randint(2**31, ()))
     start, seconds, failures = now(), budget.seconds, 0
+    # The number of threads changes the rounding, which a budget in steps must repeat.
+    first, later = (nullcontext, nullcontext) if seconds is None else (one_thread, _RACE.step)
 
     def gradient(step: int, done: float) -> float:
         """Each step of each process has its own seed, so a checkpoint needs no random state."""
@@ -68,18 +73,20 @@ def fit(
 
     with seeded(seed):
         model.train()
-        at, stored = record.begin(FitState(job, gradient(0, 0.0)))
+        with first():
+            at, stored = record.begin(FitState(job, gradient(0, 0.0)))
         if stored:
             model.load_state_dict({name: stored[name] for name in model.state_dict()})
             optimiser.restore(stored)
         while at.done < 1:
-            value = gradient(at.step, at.done) if at.step else at.first_loss
-            limit = 3 * at.usual_norm or 1e30
-            norm = float(nn.utils.clip_grad_norm_(parameters, limit))
-            failures = 0 if math.isfinite(norm + value) else failures + 1
-            if not failures:
-                optimiser.step(rate * min((at.step + 1) / WARM_UP, 1 - at.done))
-                at.usual_norm = 0.9 * at.usual_norm + 0.1 * min(norm, limit) if at.usual_norm else norm
+            with later() if at.step else first():
+                value = gradient(at.step, at.done) if at.step else at.first_loss
+                limit = 3 * at.usual_norm or 1e30
+                norm = float(nn.utils.clip_grad_norm_(parameters, limit))
+                failures = 0 if math.isfinite(norm + value) else failures + 1
+                if not failures:
+                    optimiser.step(rate * min((at.step + 1) / WARM_UP, 1 - at.done))
+                    at.usual_norm = 0.9 * at.usual_norm + 0.1 * min(norm, limit) if at.usual_norm else norm
             at.step, at.seconds = at.step + 1, now() - start
             at.done = max(
                 0.0 if budget.steps is None else at.step / max(budget.steps, 1),

@@ -12,7 +12,7 @@ from pdeguard.io.arrays import Arrays
 from pdeguard.problems.plant import Plant, Policy, in_blocks
 from pdeguard.problems.tokamak.kstar import HIGH, LOW, ActorPolicy, Kstar, read_actor, truncated
 from pdeguard.problems.tokamak.weights import weights_folder
-from pdeguard.training.device import one_thread
+from pdeguard.training.threads import one_thread
 
 STEPS, BLOCK = 121, 64
 Q95, LIMIT = 1, 4.98
