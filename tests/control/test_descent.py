@@ -13,7 +13,7 @@ from pdeguard.control.data.cases import Cases
 from pdeguard.control.models.codec import Codec
 from pdeguard.control.models.neural.stepper import Stepper
 from pdeguard.control.optimize.curvature import Curvature
-from pdeguard.control.optimize.descent import _converged, _Merit, descend, refine
+from pdeguard.control.optimize.descent import ROUNDS, _converged, _Merit, descend, refine
 from pdeguard.control.optimize.lbfgs import Point, Search
 from pdeguard.control.proposals.diffusion import Diffusion, Examples, _context
 from pdeguard.training.loop import seeded
@@ -152,7 +152,9 @@ def test_padding_stays_a_copy_of_its_case_where_rows_round_apart(planner, curved
     monkeypatch.setattr(Curvature, "pays", curved)
     estimate = problem.plant.estimate(Cases.of(furnace_cases(1), problem.criteria))
     assert refine(problem, estimate, torch.zeros(1, 6, 2), 12).any()
-    assert sum(len(code) == 8 for code in seen) > 6 and all((code == code[0]).all() for code in seen)
+    searched = [code for code in seen if len(code) > 1]
+    assert len(seen) - len(searched) <= ROUNDS  # only each attempt's acceptance is checked without padding
+    assert len(searched) > 6 and all(len(code) == 8 and (code == code[0]).all() for code in searched)
 
 
 def test_a_proposals_context_is_the_code_of_each_tokens_start_and_inputs():
